@@ -1,0 +1,26 @@
+// Statuses with messages, and notices for the host's log.
+#ifndef FIRT_CORE_ERROR_H
+#define FIRT_CORE_ERROR_H
+
+#include "firt.h"
+
+// Sets this thread's message. It names the argument, what came and what would do, but not the call: the
+// caller knows that, and the Lua binding puts it in front.
+__attribute__((format(printf, 1, 2))) void firt_set_error(const char *format, ...);
+
+// A macro, so that compilers and analysers see which status comes back.
+#define firt_fail(status, ...) (firt_set_error(__VA_ARGS__), (status))
+#define firt_refuse(...) firt_fail(FIRT_BAD_ARGUMENT, __VA_ARGS__)
+
+#define FIRT_TRY(call)                                                                                       \
+  do {                                                                                                       \
+    firt_status tried_ = (call);                                                                             \
+    if (tried_ != FIRT_OK) return tried_;                                                                    \
+  } while (0)
+
+__attribute__((format(printf, 2, 3))) void firt_log(firt_log_level level, const char *format, ...);
+
+// Copies a host's sized struct over a zeroed `to` of `size` bytes. NULL leaves the defaults.
+firt_status firt_read_options(const char *name, const void *from, void *to, size_t size);
+
+#endif

@@ -1,0 +1,36 @@
+// What an op does to put work on a stream.
+#ifndef FIRT_CORE_QUEUE_H
+#define FIRT_CORE_QUEUE_H
+
+#include "firt.h"
+
+typedef struct firt_use {
+  firt_tensor *tensor; // NULL is skipped
+  bool written;
+} firt_use;
+
+// Declares the GPU tensors that the work queued next will touch, so that their memory outlives it and
+// host reads wait for it. It refuses a stream of another device. When nothing changed streams it makes
+// no driver call and allocates nothing.
+firt_status firt_queue_uses(firt_stream *stream, const firt_use *uses, int count);
+
+// Runs a CPU op now or, if `stream` is capturing, at each replay: the graph then keeps a copy of the
+// `size` bytes at `arguments`, and a reference to each of `objects` (NULLs are skipped).
+typedef firt_status firt_host_op(const void *arguments);
+firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void *arguments, size_t size,
+                               void *const *objects, int count);
+
+bool firt_stream_is_capturing(const firt_stream *stream); // false for NULL
+
+// Pinned memory on its way to a GPU. It is not handed out again until its copy is done.
+typedef struct firt_staging firt_staging;
+
+// Never waits for the GPU: it takes more memory when all that it has is in flight.
+firt_status firt_staging_acquire(firt_device device, size_t bytes, firt_staging **staging);
+void *firt_staging_data(firt_staging *staging);
+// Queues a copy of the first `bytes` to the start of `to`, and gives the memory back even if that fails.
+// On a capturing stream the copy is done at once, outside the graph.
+firt_status firt_staging_send(firt_staging *staging, size_t bytes, firt_tensor *to, firt_stream *stream);
+void firt_staging_discard(firt_staging *staging);
+
+#endif

@@ -1,0 +1,39 @@
+// Tensors: strided views of counted storage.
+#ifndef FIRT_CORE_TENSOR_H
+#define FIRT_CORE_TENSOR_H
+
+#include "core/object.h"
+
+typedef struct firt_storage firt_storage;
+
+struct firt_tensor {
+  firt_object object;
+  firt_storage *storage;
+  char *data; // the first element; storage is aligned to 256 bytes
+  firt_layout layout;
+};
+
+typedef struct firt_shape_text {
+  char text[24 * FIRT_MAX_DIMS];
+} firt_shape_text;
+
+// "[2, 3]", for messages.
+firt_shape_text firt_format_shape(int dims, const int64_t *shape);
+
+bool firt_tensor_is_dense(const firt_tensor *tensor);
+// Whether an element of one is an element of the other. Disjoint slices of one tensor do not overlap.
+bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b);
+
+// `count` elements of `dtype`, from byte `offset` of a dense tensor.
+firt_status firt_tensor_reinterpret(firt_tensor *tensor, int64_t offset, firt_dtype dtype, int64_t count,
+                                    firt_tensor **view);
+
+// Checks an op's destination `*result` against the device, dtype and shape of `wanted`, or allocates it.
+firt_status firt_tensor_result(const char *name, const firt_layout *wanted, firt_stream *stream,
+                               firt_tensor **result);
+
+// From now on each use of this tensor's memory waits for the previous one, whatever their streams, and
+// in graph replays too. It is for workspaces.
+void firt_tensor_serialize(firt_tensor *tensor);
+
+#endif

@@ -1,0 +1,262 @@
+// The C interface of fi: tensors, streams, graphs, attention and LSE ops.
+//
+// A call that can fail returns a status and leaves a message for firt_last_error(). Dimensions and
+// positions count from 0. A struct that starts with `size` takes its own sizeof there, so that it can
+// grow, and is otherwise all defaults when zeroed. A `firt_tensor **` result of an op is written in place
+// if it points to a tensor, and allocated if it points to NULL. The release functions accept NULL.
+#ifndef FIRT_H
+#define FIRT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FIRT_VERSION "0.1.0"
+#define FIRT_MAX_DIMS 8
+
+// Errors and messages
+
+typedef enum firt_status {
+  FIRT_OK,
+  FIRT_BAD_ARGUMENT,
+  FIRT_UNSUPPORTED,
+  FIRT_OUT_OF_MEMORY, // nothing was changed, so the call can be repeated after releasing memory
+  FIRT_NOT_FOUND,     // the driver, a GPU, NVRTC or CCCL
+  FIRT_COMPILE_FAILED,
+  FIRT_DRIVER_FAILED,
+} firt_status;
+
+// Why this thread's last failed call failed.
+const char *firt_last_error(void);
+
+typedef enum firt_log_level { FIRT_LOG_PROGRESS, FIRT_LOG_WARNING } firt_log_level;
+typedef void firt_log_fn(void *context, firt_log_level level, const char *message);
+
+// The library prints nothing; its notices go to `log`, which any thread may call.
+void firt_set_log(firt_log_fn *log, void *context);
+
+// Devices
+
+typedef int32_t firt_device; // a GPU's ordinal, or FIRT_CPU
+#define FIRT_CPU (-1)
+
+typedef struct firt_device_info {
+  size_t size;
+  char name[128];
+  int arch; // compute capability, such as 90; 0 for the CPU
+  int sms;
+  int shared_per_block, shared_per_sm; // bytes
+  int64_t memory, free_memory;         // bytes
+  double bandwidth;                    // nominal, in bytes a second
+  double clock;                        // of an SM, in hertz
+} firt_device_info;
+
+// The first GPU, else the CPU, as FIRT_DEVICE allows.
+firt_status firt_default_device(firt_device *device);
+firt_status firt_device_count(int *gpus);
+firt_status firt_device_parse(const char *name, firt_device *device);
+const char *firt_device_name(firt_device device); // "cpu", "cuda:0"
+firt_status firt_device_describe(firt_device device, firt_device_info *info);
+firt_status firt_device_sync(firt_device device);
+
+// Bytes that live tensors and plans hold, on all devices.
+int64_t firt_bytes_in_use(void);
+
+// Streams, events and graphs
+//
+// Ops on CPU tensors take any stream, or NULL, and finish before they return unless it is capturing.
+
+typedef struct firt_stream firt_stream;
+typedef struct firt_event firt_event;
+typedef struct firt_graph firt_graph;
+
+firt_status firt_stream_create(firt_device device, int priority, firt_stream **stream);
+firt_device firt_stream_device(const firt_stream *stream);
+firt_status firt_stream_record(firt_stream *stream, firt_event **event);
+firt_status firt_stream_wait(firt_stream *stream, firt_event *event);
+firt_status firt_stream_sync(firt_stream *stream);
+void firt_stream_release(firt_stream *stream);
+
+// Waits for both events.
+firt_status firt_event_elapsed(firt_event *earlier, firt_event *later, double *milliseconds);
+void firt_event_release(firt_event *event);
+
+// Between these, ops on `stream` are recorded and not run. A NULL `graph` abandons the capture.
+firt_status firt_capture_begin(firt_stream *stream);
+firt_status firt_capture_end(firt_stream *stream, firt_graph **graph);
+firt_status firt_graph_replay(firt_graph *graph, firt_stream *stream);
+void firt_graph_release(firt_graph *graph);
+
+// Tensors
+
+typedef enum firt_dtype {
+  FIRT_F16 = 1, // 0 stands for "the default" in options
+  FIRT_BF16,
+  FIRT_F32,
+  FIRT_F64,
+  FIRT_E4M3,
+  FIRT_E5M2,
+  FIRT_I32,
+  FIRT_I64,
+  FIRT_U8,
+  FIRT_BOOL,
+} firt_dtype;
+
+firt_status firt_dtype_parse(const char *name, firt_dtype *dtype);
+const char *firt_dtype_name(firt_dtype dtype);
+int firt_dtype_size(firt_dtype dtype);
+
+typedef struct firt_tensor firt_tensor;
+
+typedef struct firt_layout {
+  firt_device device;
+  firt_dtype dtype;
+  int dims;
+  int64_t shape[FIRT_MAX_DIMS];
+  int64_t strides[FIRT_MAX_DIMS]; // in elements
+} firt_layout;
+
+// A dense tensor of unspecified contents, allocated in the order of `stream`.
+firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
+                               firt_stream *stream, firt_tensor **tensor);
+void firt_tensor_release(firt_tensor *tensor);
+const firt_layout *firt_tensor_layout(const firt_tensor *tensor);
+int64_t firt_tensor_count(const firt_tensor *tensor);
+void *firt_tensor_data(const firt_tensor *tensor); // an address on the tensor's device
+
+// Views share their source's memory and keep it alive. One size of `shape` may be -1.
+firt_status firt_tensor_view(firt_tensor *tensor, int dims, const int64_t *shape, firt_tensor **view);
+firt_status firt_tensor_narrow(firt_tensor *tensor, int dim, int64_t first, int64_t n, firt_tensor **view);
+firt_status firt_tensor_select(firt_tensor *tensor, int dim, int64_t index, firt_tensor **view);
+firt_status firt_tensor_transpose(firt_tensor *tensor, int a, int b, firt_tensor **view);
+
+// Copies between tensors of one shape, and any dtypes, strides and devices. A copy to the CPU waits for
+// the work that wrote `from`; one from the CPU has read `from` when it returns.
+firt_status firt_copy(firt_tensor *to, firt_tensor *from, firt_stream *stream);
+// `value` is one element of type `value_dtype`, so that 64-bit integers stay exact.
+firt_status firt_fill(firt_tensor *tensor, firt_dtype value_dtype, const void *value, firt_stream *stream);
+firt_status firt_randn(firt_tensor *tensor, uint64_t seed, firt_stream *stream);
+firt_status firt_allclose(firt_tensor *a, firt_tensor *b, double rtol, double atol, firt_stream *stream,
+                          bool *close);
+
+// LSE ops
+
+typedef struct firt_lse_options {
+  size_t size;
+  bool natural_log; // LSEs are in base e, not 2
+  bool no_pdl;
+} firt_lse_options;
+
+firt_status firt_lse_from_md(firt_tensor *md, const firt_lse_options *options, firt_stream *stream,
+                             firt_tensor **lse);
+firt_status firt_merge_state(firt_tensor *v_a, firt_tensor *s_a, firt_tensor *v_b, firt_tensor *s_b,
+                             const firt_lse_options *options, firt_stream *stream, firt_tensor **out,
+                             firt_tensor **lse);
+firt_status firt_merge_states(firt_tensor *v, firt_tensor *s, const firt_lse_options *options,
+                              firt_stream *stream, firt_tensor **out, firt_tensor **lse);
+
+// Attention
+
+typedef struct firt_plan firt_plan;
+
+typedef struct firt_number {
+  bool given;
+  double value;
+} firt_number;
+
+// Where each request's queries and keys are: i32 or i64 tensors on any device, and a bool mask.
+typedef struct firt_tables {
+  size_t size;
+  firt_tensor *qo_indptr, *kv_indptr, *kv_indices, *kv_last_page_len, *block_table, *kv_lens, *mask;
+  int origin; // the number that messages give to a table's first entry
+} firt_tables;
+
+// What may differ from one run of a plan to the next. What is not given keeps its planned value.
+typedef struct firt_layer {
+  size_t size;
+  firt_number scale, k_scale, v_scale;
+  firt_tensor *sinks, *alibi_slopes;
+  bool no_pdl;
+} firt_layer;
+
+typedef enum firt_family { FIRT_ANY_FAMILY, FIRT_MMA, FIRT_WGMMA } firt_family;
+
+// Overrides of the planner; 0 leaves a choice to it.
+typedef struct firt_config {
+  size_t size;
+  firt_family family;
+  int splits;          // pieces that each KV range is cut into
+  int tile_q, tile_kv; // query rows and keys in a tile
+  int stages;          // KV tiles that shared memory holds for each team
+  int teams;           // groups of warps in a block, each on KV tiles of its own
+  int heads;           // KV heads that a block takes at once
+  int blocks;          // for each SM
+} firt_config;
+
+// The largest batch that a plan takes; 0 is what the first tables need.
+typedef struct firt_capacity {
+  int64_t requests, q_tokens, q_len, kv_len;
+} firt_capacity;
+
+typedef struct firt_attention_options {
+  size_t size;
+  const firt_tables *tables;
+  const firt_layer *layer;
+  const firt_config *config;
+  firt_capacity capacity;
+  firt_number window_left, window_right;
+  double soft_cap;
+  firt_dtype out_dtype;
+  int sms;
+  bool causal;
+  bool heads_first; // pages are [Hkv, page, D]
+  bool natural_log;
+  bool half_scores; // q.k is accumulated in f16
+  bool batch_invariant;
+} firt_attention_options;
+
+typedef struct firt_plan_info {
+  size_t size;
+  int64_t workspace; // bytes
+  firt_capacity capacity;
+  char kernels[256]; // in words
+} firt_plan_info;
+
+firt_status firt_attention(firt_tensor *q, firt_tensor *k, firt_tensor *v,
+                           const firt_attention_options *options, firt_stream *stream, firt_tensor **out,
+                           firt_tensor **lse);
+firt_status firt_plan_create(firt_tensor *q, firt_tensor *k, firt_tensor *v,
+                             const firt_attention_options *options, firt_stream *stream, firt_plan **plan);
+firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_tensor *v,
+                          const firt_layer *layer, firt_stream *stream, firt_tensor **out,
+                          firt_tensor **lse);
+// A failed update leaves the plan as it was.
+firt_status firt_plan_update(firt_plan *plan, const firt_tables *tables, firt_stream *stream);
+firt_device firt_plan_device(const firt_plan *plan);
+firt_status firt_plan_describe(const firt_plan *plan, firt_plan_info *info);
+void firt_plan_release(firt_plan *plan);
+
+// The JIT
+
+// Makes kernels and plans that are made from now on see edited sources.
+void firt_jit_refresh(void);
+
+typedef struct firt_jit_counts {
+  size_t size;
+  int64_t compiled, cache_hits; // by this process
+} firt_jit_counts;
+
+firt_status firt_jit_count(firt_jit_counts *counts);
+
+// Lines on the driver, GPUs, NVRTC, CCCL and cache that were found, and how to get what was not.
+// Cut to fit `capacity`, as by snprintf.
+void firt_report(char *text, size_t capacity);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
