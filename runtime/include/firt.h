@@ -79,6 +79,8 @@ firt_device firt_stream_device(const firt_stream *stream);
 firt_status firt_stream_record(firt_stream *stream, firt_event **event);
 firt_status firt_stream_wait(firt_stream *stream, firt_event *event);
 firt_status firt_stream_sync(firt_stream *stream);
+// Keeps `stream` busy for a while, so that work can be queued behind it; the CPU sleeps.
+firt_status firt_stream_sleep(firt_stream *stream, double milliseconds);
 void firt_stream_release(firt_stream *stream);
 
 // Waits for both events.
