@@ -1,0 +1,93 @@
+// The CUDA driver, opened on first use. Only types come from cuda.h; nothing links against it.
+#ifndef FIRT_CORE_DRIVER_H
+#define FIRT_CORE_DRIVER_H
+
+#include <cuda.h>
+
+#include "firt.h"
+
+// Each function, and the suffix of the symbol that has its signature in every driver from 12.0 on. The
+// header's own macros will not do: a newer one picks symbols that an older driver lacks.
+#define FIRT_DRIVER_FUNCTIONS(X)                                                                             \
+  X(cuInit, "")                                                                                              \
+  X(cuDriverGetVersion, "")                                                                                  \
+  X(cuGetErrorName, "")                                                                                      \
+  X(cuGetErrorString, "")                                                                                    \
+  X(cuDeviceGetCount, "")                                                                                    \
+  X(cuDeviceGet, "")                                                                                         \
+  X(cuDeviceGetName, "")                                                                                     \
+  X(cuDeviceGetAttribute, "")                                                                                \
+  X(cuDeviceTotalMem, "_v2")                                                                                 \
+  X(cuDevicePrimaryCtxRetain, "")                                                                            \
+  X(cuDevicePrimaryCtxGetState, "")                                                                          \
+  X(cuCtxGetCurrent, "")                                                                                     \
+  X(cuCtxPushCurrent, "_v2")                                                                                 \
+  X(cuCtxPopCurrent, "_v2")                                                                                  \
+  X(cuCtxSynchronize, "")                                                                                    \
+  X(cuCtxGetStreamPriorityRange, "")                                                                         \
+  X(cuStreamCreateWithPriority, "")                                                                          \
+  X(cuStreamDestroy, "_v2")                                                                                  \
+  X(cuStreamSynchronize, "")                                                                                 \
+  X(cuStreamWaitEvent, "")                                                                                   \
+  X(cuStreamBeginCapture, "_v2")                                                                             \
+  X(cuStreamEndCapture, "")                                                                                  \
+  X(cuEventCreate, "")                                                                                       \
+  X(cuEventDestroy, "_v2")                                                                                   \
+  X(cuEventRecord, "")                                                                                       \
+  X(cuEventQuery, "")                                                                                        \
+  X(cuEventSynchronize, "")                                                                                  \
+  X(cuEventElapsedTime, "")                                                                                  \
+  X(cuGraphInstantiateWithFlags, "")                                                                         \
+  X(cuGraphLaunch, "")                                                                                       \
+  X(cuGraphDestroy, "")                                                                                      \
+  X(cuGraphExecDestroy, "")                                                                                  \
+  X(cuMemGetInfo, "_v2")                                                                                     \
+  X(cuMemPoolCreate, "")                                                                                     \
+  X(cuMemPoolSetAttribute, "")                                                                               \
+  X(cuMemPoolTrimTo, "")                                                                                     \
+  X(cuMemAllocFromPoolAsync, "")                                                                             \
+  X(cuMemFreeAsync, "")                                                                                      \
+  X(cuMemHostAlloc, "")                                                                                      \
+  X(cuMemFreeHost, "")                                                                                       \
+  X(cuMemcpyHtoDAsync, "_v2")                                                                                \
+  X(cuMemcpyDtoHAsync, "_v2")                                                                                \
+  X(cuMemcpyDtoDAsync, "_v2")                                                                                \
+  X(cuMemsetD8Async, "")                                                                                     \
+  X(cuMemsetD16Async, "")                                                                                    \
+  X(cuMemsetD32Async, "")                                                                                    \
+  X(cuModuleLoadData, "")                                                                                    \
+  X(cuModuleUnload, "")                                                                                      \
+  X(cuModuleGetFunction, "")                                                                                 \
+  X(cuFuncSetAttribute, "")                                                                                  \
+  X(cuFuncGetAttribute, "")                                                                                  \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "")                                                         \
+  X(cuLaunchKernelEx, "")                                                                                    \
+  X(cuTensorMapEncodeTiled, "")
+
+typedef struct firt_driver {
+#define FIRT_DRIVER_FIELD(name, suffix) __typeof__(name) *(name);
+  FIRT_DRIVER_FUNCTIONS(FIRT_DRIVER_FIELD)
+#undef FIRT_DRIVER_FIELD
+  int version;      // such as 12040 for CUDA 12.4
+  const char *path; // of the library
+} firt_driver;
+
+// Filled once firt_driver_open has succeeded, as it has wherever a GPU's stream, tensor or info exists.
+extern firt_driver firt_cuda;
+
+// Opens and starts the driver, once; a failure is repeated, with its message, on each call.
+firt_status firt_driver_open(void);
+
+// Sets a message that names `function` and the driver's reason.
+void firt_driver_explain(CUresult result, const char *function);
+
+static inline firt_status firt_driver_check(CUresult result, const char *function) {
+  if (result == CUDA_SUCCESS) return FIRT_OK;
+  firt_driver_explain(result, function);
+  return result == CUDA_ERROR_OUT_OF_MEMORY ? FIRT_OUT_OF_MEMORY : FIRT_DRIVER_FAILED;
+}
+
+// Calls the driver and gives a status: FIRT_TRY(FIRT_CUDA(cuEventRecord, event, stream)).
+#define FIRT_CUDA(function, ...) firt_driver_check(firt_cuda.function(__VA_ARGS__), #function)
+
+#endif

@@ -1,0 +1,13 @@
+// The driver's side of a stream.
+#ifndef FIRT_CORE_STREAM_H
+#define FIRT_CORE_STREAM_H
+
+#include "core/driver.h"
+
+// NULL for a CPU stream.
+CUstream firt_stream_handle(const firt_stream *stream);
+
+// Refuses NULL, and a stream of any other device than this GPU.
+firt_status firt_stream_check(const firt_stream *stream, firt_device device);
+
+#endif
