@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Prints C that defines SYMBOL as a list of firt_embedded_file (see runtime/core/embedded.h).
+# A file under FOLDER is named relative to it, and any other by its base name.
+#
+# usage: embed.sh SYMBOL FOLDER FILE...
+set -euo pipefail
+
+symbol=$1 folder=$2
+shift 2
+
+echo '#include "core/embedded.h"'
+echo "const firt_embedded_file ${symbol}[] = {"
+for file in "$@"; do
+  name=${file#"$folder"/}
+  [[ $name != "$file" ]] || name=${file##*/}
+  echo "{\"$name\", \"\""
+  od -An -v -tx1 -w32 "$file" | sed 's/ /\\x/g; s/.*/"&"/'
+  echo ", $(wc -c <"$file")},"
+done
+echo '{NULL, NULL, 0}};'

@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# Functions for the scripts that install things.
+
+die() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+# Installs those of the given Debian packages that are missing. Without root, prints the command that would.
+# Other distributions name their packages differently, so there the compiler is left to say what it lacks.
+need_packages() {
+  command -v dpkg-query >/dev/null || return 0
+  local installed package missing=()
+  installed=$(dpkg-query --show --showformat '${Package}=${db:Status-Status} ' "$@" 2>/dev/null || true)
+  for package in "$@"; do
+    [[ " $installed" == *" $package=installed "* ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  ((EUID == 0)) || die "some packages are missing. Run this command, then try again:
+  sudo apt-get update && sudo apt-get install -y ${missing[*]}"
+  echo "setup: installing ${missing[*]}"
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}

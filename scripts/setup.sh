@@ -1,0 +1,106 @@
+#!/usr/bin/env bash
+# Gets whatever the build lacks. It is quick when nothing is missing, so make runs it every time.
+#
+#   .deps/cccl      the header trees of the pinned CCCL
+#   .deps/cuda      NVRTC and the CUDA headers from NVIDIA's wheels, where there is no usable toolkit
+#   .deps/include   a link to the CUDA headers that the build uses
+#   .deps/lua       links to the system's Lua modules that are embedded in fi
+#
+# CUDA_HOME or CUDA_PATH, if set, is the only toolkit considered.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# shellcheck source=scripts/packages.sh
+source scripts/packages.sh
+
+readonly CCCL_WHEEL=nvidia-cuda-cccl==13.3.3.3.1
+readonly CUDA_WHEELS=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88)
+readonly OLDEST_CUDA=12040
+readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
+
+# Unpacks wheels into .deps/staging/wheels. With --target, pip also works under an externally managed Python.
+fetch_wheels() {
+  python3 -m pip --version &>/dev/null || need_packages python3-pip
+  echo "setup: fetching $*"
+  rm -rf .deps/staging
+  mkdir -p .deps/staging/tree
+  PIP_ROOT_USER_ACTION=ignore PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 python3 -m pip install --quiet \
+    --disable-pip-version-check --no-deps --no-compile --only-binary :all: --target .deps/staging/wheels "$@" ||
+    die "pip could not fetch $*; check the network and pip's configuration, then run make again"
+}
+
+# A tree appears by one rename, with the record of its wheels inside, so an interrupted run leaves no half of one.
+publish() {
+  local name=$1
+  shift
+  echo "$*" >.deps/staging/tree/.wheels
+  [[ ! -e .deps/$name ]] || mv ".deps/$name" .deps/staging/old
+  mv .deps/staging/tree ".deps/$name"
+  rm -rf .deps/staging
+}
+
+is_staged() {
+  local record=.deps/$1/.wheels
+  shift
+  [[ -f $record && $(<"$record") == "$*" ]]
+}
+
+stage_cccl() {
+  is_staged cccl "$CCCL_WHEEL" && return
+  fetch_wheels "$CCCL_WHEEL"
+  mv .deps/staging/wheels/nvidia/cu13/include/cccl/{cub,cuda,thrust} .deps/staging/tree
+  mv .deps/staging/wheels/nvidia/cu13/include/nv .deps/staging/tree
+  find .deps/staging/tree -name cmake -type d -prune -exec rm -r {} +
+  publish cccl "$CCCL_WHEEL"
+}
+
+stage_cuda() {
+  is_staged cuda "${CUDA_WHEELS[@]}" && return
+  fetch_wheels "${CUDA_WHEELS[@]}"
+  mkdir .deps/staging/tree/lib
+  mv .deps/staging/wheels/nvidia/cu13/include .deps/staging/tree
+  mv .deps/staging/wheels/nvidia/cu13/lib/libnvrtc{,-builtins}.so.* .deps/staging/tree/lib
+  publish cuda "${CUDA_WHEELS[@]}"
+}
+
+is_usable_toolkit() {
+  local root=$1 version
+  [[ -f $root/include/cuda.h && -f $root/include/nvrtc.h ]] || return 1
+  version=$(sed -n '/^#define CUDA_VERSION /{s/[^0-9]//gp;q}' "$root/include/cuda.h")
+  ((${version:-0} >= OLDEST_CUDA)) && [[ -n $(find "$root"/lib*/ -maxdepth 1 -name 'libnvrtc.so*') ]]
+}
+
+link() {
+  [[ $(readlink "$2") == "$1" ]] || ln -sfn "$1" "$2"
+}
+
+choose_cuda() {
+  local toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}
+  if is_usable_toolkit "$toolkit"; then
+    link "$(realpath "$toolkit")/include" .deps/include
+  else
+    stage_cuda
+    link cuda/include .deps/include
+  fi
+}
+
+# Older releases package these modules for earlier versions of Lua only, but the same source runs on 5.4.
+link_lua_module() {
+  local file
+  for file in /usr/{local/,}share/lua/5.{4,3,2,1}/"$1".lua; do
+    if [[ -f $file ]]; then
+      link "$file" ".deps/lua/$1.lua"
+      return
+    fi
+  done
+  die "the Lua module $1 is not under /usr/share/lua or /usr/local/share/lua; install the package lua-$1"
+}
+
+mkdir -p .deps/lua
+exec 9>.deps/lock
+flock 9 # several makes may share one checkout
+
+need_packages "${PACKAGES[@]}"
+link_lua_module argparse
+link_lua_module dkjson
+stage_cccl
+choose_cuda
