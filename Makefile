@@ -21,8 +21,8 @@ quote = '$(subst ','\'',$1)'
 files = $(sort $(shell find $1 -type f -name '$2' 2>/dev/null))
 objects = $(patsubst %.c,$(B)/obj/%.o,$(call files,$1,*.c))
 
-SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Iruntime -Iruntime/include -Ikernels \
-  -isystem .deps/include -isystem /usr/include/lua5.4 $(call quote,-DFIRT_DEPS_DIR="$(CURDIR)/.deps")
+# clang-tidy and clangd read compile_flags.txt too.
+SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-DFIRT_DEPS_DIR="$(CURDIR)/.deps")
 COMPILE := $(CC) $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition -pthread $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 LINK := $(CC) -pthread $(SANITIZERS) $(CFLAGS) $(LDFLAGS)
 

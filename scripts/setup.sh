@@ -17,15 +17,10 @@ readonly CUDA_WHEELS=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nv
 readonly OLDEST_CUDA=12040
 readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
 
-# Unpacks wheels into .deps/staging/wheels. With --target, pip also works under an externally managed Python.
 fetch_wheels() {
-  python3 -m pip --version &>/dev/null || need_packages python3-pip
-  echo "setup: fetching $*"
   rm -rf .deps/staging
   mkdir -p .deps/staging/tree
-  PIP_ROOT_USER_ACTION=ignore PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 python3 -m pip install --quiet \
-    --disable-pip-version-check --no-deps --no-compile --only-binary :all: --target .deps/staging/wheels "$@" ||
-    die "pip could not fetch $*; check the network and pip's configuration, then run make again"
+  pip_install .deps/staging/wheels --no-deps "$@"
 }
 
 # A tree appears by one rename, with the record of its wheels inside, so an interrupted run leaves no half of one.

@@ -53,7 +53,9 @@ local function parse(arguments)
   return options
 end
 
-local function summary(counts) return ("%d passed, %d failed, %d skipped"):format(counts.passed, counts.failed, counts.skipped) end
+local function summary(counts)
+  return ("%d passed, %d failed, %d skipped"):format(counts.passed, counts.failed, counts.skipped)
+end
 
 local parsed, options = pcall(parse, table.move(arg, 1, #arg, 1, {}))
 if not parsed then
@@ -70,7 +72,14 @@ jobs.run(options, function(result)
     total[test.outcome] = total[test.outcome] + 1
     if test.outcome == "failed" then table.insert(failures, result.file .. ": " .. test.name) end
   end
-  print(("%-4s %-40s %6.1f s  %s"):format(counts.failed > 0 and "FAIL" or "ok", result.file, result.seconds, summary(counts)))
+  print(
+    ("%-4s %-40s %6.1f s  %s"):format(
+      counts.failed > 0 and "FAIL" or "ok",
+      result.file,
+      result.seconds,
+      summary(counts)
+    )
+  )
   for _, test in ipairs(options.names and result.tests or {}) do
     print(("     %-7s %s"):format(test.outcome, test.name))
   end

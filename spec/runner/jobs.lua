@@ -93,7 +93,8 @@ local function collect(job, status, seconds)
 
   local cut_short = job.results and not report:match("finished\n$") or not job.results and status > 1
   if cut_short or (status ~= 0 and not any_failed) then
-    local why = status == 124 and "timed out" or ("ended %s with status %d"):format(cut_short and "early" or "badly", status)
+    local why = status == 124 and "timed out"
+      or ("ended %s with status %d"):format(cut_short and "early" or "badly", status)
     local last = result.tests[#result.tests]
     local where = cut_short and last and (", after '%s'"):format(last.name) or ""
     table.insert(result.tests, { outcome = "failed", name = "the process " .. why .. where })
@@ -120,7 +121,8 @@ function jobs.run(options, report)
   end
   if #queue == 0 then return end
 
-  local pipe <close> = assert(io.popen(("printf '%%s\\0' %s | xargs -0 -n 1 -P %d sh"):format(join(scripts), options.jobs)))
+  local pipe <close> =
+    assert(io.popen(("printf '%%s\\0' %s | xargs -0 -n 1 -P %d sh"):format(join(scripts), options.jobs)))
   for line in pipe:lines() do
     local number, status, milliseconds = line:match("(%d+) (%d+) (%-?%d+)")
     report(collect(queue[tonumber(number)], tonumber(status), milliseconds / 1000))
