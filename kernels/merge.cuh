@@ -1,0 +1,217 @@
+// Merges attention states: the mean of their values, weighted by the exponentials of their LSEs.
+//
+// A few neighbouring threads of one warp share a row. Each reads the row's LSEs and works out the weights
+// for itself, then streams its pieces of the values through registers; nothing sits in shared memory.
+// A piece is read and written by the same thread, and the row's first thread writes the LSE after a warp
+// barrier, so the results may replace a state whatever the head size.
+#pragma once
+
+#include "ptx/base.cuh"
+#include "shared/arguments.h"
+
+// Each dtype turns the elements of a 32-bit word into floats and back. The first is in the low bits.
+
+struct F32 {
+  using Element = u32;
+  static DEVICE void unpack(u32 word, float *x) { x[0] = __uint_as_float(word); }
+  static DEVICE u32 pack(const float *x) { return __float_as_uint(x[0]); }
+};
+
+struct F16 {
+  using Element = u16;
+  static DEVICE void unpack(u32 word, float *x) {
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(x[0]), "=f"(x[1])
+        : "r"(word));
+  }
+  static DEVICE u32 pack(const float *x) {
+    u32 word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[1]), "f"(x[0]));
+    return word;
+  }
+};
+
+struct BF16 {
+  using Element = u16;
+  static DEVICE void unpack(u32 word, float *x) {
+    x[0] = __uint_as_float(word << 16);
+    x[1] = __uint_as_float(word & 0xffff0000);
+  }
+  static DEVICE u32 pack(const float *x) {
+    u32 word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[1]), "f"(x[0]));
+    return word;
+  }
+};
+
+// Channels of a row in registers: FIRT_WIDE bytes of them, or one at any stride and alignment.
+template <typename Type, bool WIDE>
+struct Piece {
+  using Element = typename Type::Element;
+  static constexpr int WORDS = WIDE ? FIRT_WIDE / 4 : 1;
+  static constexpr int PER_WORD = 4 / sizeof(Element);
+  static constexpr int FLOATS = WORDS * PER_WORD;
+
+  u32 words[WORDS] = {};
+
+  DEVICE void load(const Element *row, i64 piece, i64 stride) {
+    if constexpr (WIDE) {
+      uint4 wide = reinterpret_cast<const uint4 *>(row)[piece];
+      words[0] = wide.x, words[1] = wide.y, words[2] = wide.z, words[3] = wide.w;
+    } else {
+      words[0] = row[piece * stride];
+    }
+  }
+
+  // An empty state adds nothing, even if its values are NaN.
+  DEVICE void add_to(float (&sums)[FLOATS], float weight, float lse) const {
+#pragma unroll
+    for (int word = 0; word < WORDS; word++) {
+      float x[PER_WORD];
+      Type::unpack(lse == -infinity() ? 0 : words[word], x);
+#pragma unroll
+      for (int i = 0; i < PER_WORD; i++) sums[word * PER_WORD + i] += weight * x[i];
+    }
+  }
+
+  static DEVICE void store(Element *row, i64 piece, i64 stride, const float (&x)[FLOATS]) {
+    if constexpr (WIDE) {
+      reinterpret_cast<uint4 *>(row)[piece] =
+          uint4{Type::pack(x), Type::pack(x + PER_WORD), Type::pack(x + 2 * PER_WORD),
+                Type::pack(x + 3 * PER_WORD)};
+    } else {
+      row[piece * stride] = Element(Type::pack(x));
+    }
+  }
+};
+
+// The row that a thread works on, and its place among the threads that share it.
+struct Row {
+  i64 token, head;
+  int lane, lanes;
+  bool exists;
+
+  DEVICE explicit Row(const firt_merge_arguments &arguments) {
+    i64 row = (i64(blockIdx.x) * FIRT_THREADS + threadIdx.x) >> arguments.lane_bits;
+    token = firt_divide(row, &arguments.heads);
+    head = row - token * arguments.heads.value;
+    lanes = 1 << arguments.lane_bits;
+    lane = threadIdx.x & (lanes - 1);
+    exists = row < arguments.rows;
+  }
+
+  template <typename Element>
+  DEVICE Element *in(const firt_states &states) const {
+    return static_cast<Element *>(states.data) + token * states.token + head * states.head;
+  }
+};
+
+// Where the largest LSE is infinite, the difference would be NaN. With a weight of 1 instead, states that
+// are all empty come out as (0, -inf) with no case of their own.
+DEVICE float weight_of(float lse, float largest, const firt_merge_arguments &arguments) {
+  return lse == largest ? 1 : exp2_approx((lse - largest) * arguments.to_log2);
+}
+
+DEVICE float merged_lse(float largest, float total, const firt_merge_arguments &arguments) {
+  return largest + log2_approx(total) * arguments.from_log2;
+}
+
+// Writes a thread's share of the row's values, and returns its LSE.
+template <typename Values>
+DEVICE float merge_pair_row(const Row &row, const firt_merge_arguments &arguments) {
+  using Element = typename Values::Element;
+  const Element *v_a = row.in<Element>(arguments.v[0]), *v_b = row.in<Element>(arguments.v[1]);
+  Element *out = row.in<Element>(arguments.out);
+  Values a[FIRT_PAIR_PIECES], b[FIRT_PAIR_PIECES];
+  auto load_from = [&](i64 first) {
+#pragma unroll
+    for (int i = 0; i < FIRT_PAIR_PIECES; i++) {
+      i64 piece = first + i * row.lanes;
+      if (piece >= arguments.pieces) continue;
+      a[i].load(v_a, piece, arguments.v[0].channel);
+      b[i].load(v_b, piece, arguments.v[1].channel);
+    }
+  };
+
+  // The first values are asked for before the LSEs are needed, so that a row costs one trip to memory.
+  float s_a = *row.in<float>(arguments.s[0]), s_b = *row.in<float>(arguments.s[1]);
+  load_from(row.lane);
+  float largest = fmaxf(s_a, s_b);
+  float weight_a = weight_of(s_a, largest, arguments), weight_b = weight_of(s_b, largest, arguments);
+  float total = weight_a + weight_b, share = reciprocal_approx(total);
+
+#pragma unroll 1
+  for (i64 piece = row.lane; piece < arguments.pieces; load_from(piece)) {
+#pragma unroll
+    for (int i = 0; i < FIRT_PAIR_PIECES; i++, piece += row.lanes) {
+      float sums[Values::FLOATS] = {};
+      a[i].add_to(sums, weight_a * share, s_a);
+      b[i].add_to(sums, weight_b * share, s_b);
+      if (piece < arguments.pieces) Values::store(out, piece, arguments.out.channel, sums);
+    }
+  }
+  return merged_lse(largest, total, arguments);
+}
+
+template <typename Type, bool WIDE>
+__global__
+__launch_bounds__(FIRT_THREADS) void merge_pair(const __grid_constant__ firt_merge_arguments arguments) {
+  Row row(arguments);
+  wait_for_predecessor();
+  release_successor();
+  float lse = row.exists ? merge_pair_row<Piece<Type, WIDE>>(row, arguments) : 0;
+  __syncwarp(); // every thread of the row has read the LSEs that this one may replace
+  if (row.exists && row.lane == 0) *row.in<float>(arguments.lse) = lse;
+}
+
+// Writes one piece of the row's values, if it has that piece, and returns its LSE. States come a few at a
+// time, and the sums are rescaled as the largest LSE grows: finding that first would be a second pass.
+template <typename Values>
+DEVICE float merge_stack_piece(const Row &row, i64 piece, const firt_merge_arguments &arguments) {
+  using Element = typename Values::Element;
+  const firt_states &v = arguments.v[0], &s = arguments.s[0];
+  float largest = -infinity(), total = 1, sums[Values::FLOATS] = {}; // an empty state
+#pragma unroll 1
+  for (i64 first = 0; first < arguments.states; first += FIRT_IN_FLIGHT) {
+    Values values[FIRT_IN_FLIGHT];
+    float lses[FIRT_IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
+      i64 state = first + i;
+      lses[i] = state < arguments.states ? row.in<float>(s)[state * s.state] : -infinity();
+      if (state < arguments.states && piece < arguments.pieces)
+        values[i].load(row.in<Element>(v) + state * v.state, piece, v.channel);
+    }
+    float before = largest;
+    for (float lse : lses) largest = fmaxf(largest, lse);
+    float rescale = weight_of(before, largest, arguments);
+    total *= rescale;
+    for (float &sum : sums) sum *= rescale;
+#pragma unroll
+    for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
+      float weight = weight_of(lses[i], largest, arguments);
+      total += weight;
+      values[i].add_to(sums, weight, lses[i]);
+    }
+  }
+  for (float &sum : sums) sum *= reciprocal_approx(total);
+  if (piece < arguments.pieces)
+    Values::store(row.in<Element>(arguments.out), piece, arguments.out.channel, sums);
+  return merged_lse(largest, total, arguments);
+}
+
+// Its results never replace its inputs, so it needs no barrier.
+template <typename Type, bool WIDE>
+__global__
+__launch_bounds__(FIRT_THREADS) void merge_stack(const __grid_constant__ firt_merge_arguments arguments) {
+  Row row(arguments);
+  wait_for_predecessor();
+  release_successor();
+  if (!row.exists) return;
+  i64 piece = row.lane;
+  do { // at least once, since a row of no channels still has an LSE
+    float lse = merge_stack_piece<Piece<Type, WIDE>>(row, piece, arguments);
+    if (piece == 0) *row.in<float>(arguments.lse) = lse;
+    piece += row.lanes;
+  } while (piece < arguments.pieces);
+}

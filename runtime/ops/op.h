@@ -1,0 +1,46 @@
+// What the small ops have in common: checks, results and a launch.
+#ifndef FIRT_OPS_OP_H
+#define FIRT_OPS_OP_H
+
+#include "core/error.h"
+#include "core/queue.h"
+#include "core/tensor.h"
+
+#define FIRT_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+// Refuses a null pointer by the name of its parameter.
+#define FIRT_NEED(pointer)                                                                                   \
+  do {                                                                                                       \
+    if (!(pointer)) return firt_refuse("%s is NULL", #pointer);                                              \
+  } while (0)
+
+// Refuses a stream that cannot run work on `device`. Any stream, or none, serves the CPU.
+firt_status firt_check_stream(const firt_stream *stream, firt_device device);
+firt_status firt_check_same_shape(const char *name, const firt_tensor *tensor, const char *other_name,
+                                  const firt_tensor *other);
+
+// Whether each index leads to the same bytes in both.
+bool firt_same_view(const firt_tensor *a, const firt_tensor *b);
+
+// A dense tensor with the shape of `like`.
+firt_status firt_create_like(const firt_tensor *like, firt_device device, firt_dtype dtype,
+                             firt_stream *stream, firt_tensor **tensor);
+
+// Ends an op that worked on `result`, a copy of the caller's pointer: on success the caller gets it, and on
+// failure it is released if the op allocated it.
+void firt_settle_result(firt_status status, firt_tensor *result, firt_tensor **callers);
+
+// A launch of a kernel that gives each block the same number of items.
+typedef struct firt_job {
+  const char *stub, *kernel;
+  const void *arguments;
+  int64_t items, items_per_block;
+  bool pdl;
+  const firt_use *uses;
+  int use_count;
+} firt_job;
+
+// On the stream's GPU, in blocks of FIRT_THREADS. There must be at least one item.
+firt_status firt_launch_job(const firt_job *job, firt_stream *stream);
+
+#endif

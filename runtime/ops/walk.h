@@ -1,0 +1,22 @@
+// Orders in which to visit the elements of strided tensors.
+#ifndef FIRT_OPS_WALK_H
+#define FIRT_OPS_WALK_H
+
+#include "firt.h"
+#include "shared/index.h"
+
+// For firt_divide(); `value` is positive.
+firt_divisor firt_divisor_of(int64_t value);
+
+// Over the shape of `a`, in the order of its memory, with as few axes as the strides allow. Only the
+// strides of `b` are read.
+firt_walk firt_walk_of(const firt_layout *a, const firt_layout *b);
+
+// Whether element n is at offset n in both.
+bool firt_walk_is_dense(const firt_walk *walk);
+
+// Joins neighbouring elements of `size` bytes into words that are as wide as the strides and both addresses
+// allow. The walk then counts words, and their size is returned.
+int firt_walk_widen(firt_walk *walk, int size, const void *a, const void *b);
+
+#endif
