@@ -1,0 +1,156 @@
+#include "jit/compile.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/error.h"
+#include "jit/dump.h"
+#include "jit/nvrtc.h"
+#include "jit/progress.h"
+
+enum { BUCKETS = 256, ATTEMPTS = 3 };
+
+// The cache in memory has a slot for each key that was ever asked for.
+typedef struct slot {
+  firt_digest key;
+  const firt_toolchain *toolchain;
+  pthread_mutex_t lock; // held while the slot is filled
+  firt_entry *entry;    // NULL until then
+  firt_binary binary;
+  struct slot *next;
+} slot;
+
+static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER;
+static slot *slots[BUCKETS];
+static _Atomic int64_t compiles, cache_hits;
+
+firt_target firt_target_of(int arch) {
+  firt_target target;
+  (void)snprintf(target.name, sizeof target.name, "sm_%d%s", arch, arch == 90 ? "a" : "");
+  return target;
+}
+
+firt_source firt_stub_source(const char *stub, const char *name, int arch) {
+  // Leaving out textures and the device runtime saves 10 ms of each compile.
+  static const char *const options[] = {"--minimal", NULL};
+  return (firt_source){.text = stub, .name = name, .arch = arch, .options = options};
+}
+
+firt_status firt_jit_count(firt_jit_counts *counts) {
+  if (!counts) return firt_refuse("counts is NULL");
+  if (counts->size < sizeof *counts)
+    return firt_refuse("counts.size is %zu, but must be the struct's size, %zu", counts->size,
+                       sizeof *counts);
+  counts->compiled = compiles;
+  counts->cache_hits = cache_hits;
+  return FIRT_OK;
+}
+
+// Jobs
+
+// These would reach headers behind the key's back.
+static bool affects_includes(const char *option) {
+  static const char *const names[] = {"I", "include", "pre-include", "no-source-include"};
+  option += strspn(option, " -");
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+    if (strncmp(option, names[i], strlen(names[i])) == 0) return true;
+  return false;
+}
+
+static firt_status make_job(const firt_source *source, firt_job *job) {
+  static const char *const none[] = {NULL};
+  if (!source->text) return firt_refuse("the source is NULL");
+  if (!source->name || !*source->name) return firt_refuse("the kernel's name is missing");
+  *job = (firt_job){.source = *source, .kernel_path = firt_setting("FIRT_KERNEL_PATH")};
+  if (!source->options) job->source.options = none;
+  if (!source->folders) job->source.folders = none;
+  for (const char *const *option = job->source.options; *option; option++)
+    if (affects_includes(*option))
+      return firt_refuse("option '%s' would hide headers from the cache; list include folders apart from the "
+                         "options, and use #include",
+                         *option);
+  if (job->kernel_path && !firt_is_folder(job->kernel_path))
+    return firt_fail(FIRT_NOT_FOUND, "FIRT_KERNEL_PATH is %s, which is not a folder", job->kernel_path);
+  return firt_toolchain_get(source->driver, &job->toolchain);
+}
+
+// Slots
+
+static slot *find_slot(firt_digest key, const firt_toolchain *toolchain) {
+  pthread_mutex_lock(&slots_lock);
+  slot **link = &slots[key.low % BUCKETS];
+  while (*link && !(firt_digest_equal((*link)->key, key) && (*link)->toolchain == toolchain))
+    link = &(*link)->next;
+  if (!*link) {
+    *link = malloc(sizeof **link);
+    if (*link) **link = (slot){.key = key, .toolchain = toolchain, .lock = PTHREAD_MUTEX_INITIALIZER};
+  }
+  slot *found = *link;
+  pthread_mutex_unlock(&slots_lock);
+  return found;
+}
+
+static void fill(slot *slot, const firt_job *job, firt_entry *entry, const char *ptx) {
+  slot->entry = entry;
+  slot->binary = firt_entry_binary(entry);
+  firt_dump(&job->source, slot->key, &slot->binary, ptx);
+}
+
+static bool fill_from_disk(slot *slot, const firt_job *job) {
+  firt_entry *entry = firt_cache_load(slot->key, job->toolchain);
+  if (!entry) return false;
+  cache_hits++;
+  fill(slot, job, entry, NULL);
+  return true;
+}
+
+// NVRTC reads the headers for itself. If one was edited meanwhile, the cubin may belong to either version,
+// so it is dropped and the slot stays empty.
+static firt_status fill_from_nvrtc(slot *slot, const firt_job *job, firt_key key) {
+  firt_entry *entry = NULL;
+  char *ptx = NULL;
+  firt_progress progress;
+  firt_progress_begin(&progress, &job->source);
+  firt_status status = firt_nvrtc_compile(job, slot->key, &entry, &ptx);
+  firt_progress_end(&progress);
+  if (status == FIRT_OK) compiles++;
+  firt_key after;
+  if (status == FIRT_OK) status = firt_job_key(job, &after);
+  if (status == FIRT_OK && firt_digest_equal(key.digest, after.digest)) {
+    if (key.complete) firt_cache_store(entry);
+    fill(slot, job, entry, ptx);
+  } else {
+    free(entry);
+  }
+  free(ptx);
+  return status;
+}
+
+// Leaves `*binary` alone if a header changed during the compile.
+static firt_status attempt(const firt_job *job, const firt_binary **binary) {
+  static _Atomic int64_t uncached;
+  firt_key key;
+  FIRT_TRY(firt_job_key(job, &key));
+  firt_digest name = key.digest;
+  if (!key.complete) firt_digest_add_number(&name, uncached++); // a slot that nothing will find again
+  slot *slot = find_slot(name, job->toolchain);
+  if (!slot) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compiled kernel");
+  pthread_mutex_lock(&slot->lock);
+  firt_status status = slot->entry || fill_from_disk(slot, job) ? FIRT_OK : fill_from_nvrtc(slot, job, key);
+  if (slot->entry) *binary = &slot->binary;
+  pthread_mutex_unlock(&slot->lock);
+  return status;
+}
+
+firt_status firt_compile(const firt_source *source, const firt_binary **binary) {
+  firt_job job;
+  FIRT_TRY(make_job(source, &job));
+  *binary = NULL;
+  for (int i = 0; i < ATTEMPTS && !*binary; i++) FIRT_TRY(attempt(&job, binary));
+  if (!*binary)
+    return firt_fail(FIRT_COMPILE_FAILED, "the headers of %s keep changing while it compiles", source->name);
+  return firt_nvrtc_check_driver(job.toolchain, (*binary)->nvrtc_version, source->driver);
+}

@@ -1,0 +1,39 @@
+// CUDA C++ to cubins, through the caches in memory and on disk. It needs no GPU.
+#ifndef FIRT_JIT_COMPILE_H
+#define FIRT_JIT_COMPILE_H
+
+#include "firt.h"
+
+typedef struct firt_source {
+  const char *text;
+  const char *name; // of the kernel: "scale", or "scale<float, 4>"
+  int arch;         // compute capability; 90 is compiled as sm_90a
+  int driver;       // CUDA version of the driver that is to load it, such as 12040; 0 for none
+  // Each of these is NULL, or ends with NULL. Headers are looked for in kernels/, CCCL, `folders` and the
+  // toolkit, in that order.
+  const char *const *options;
+  const char *const *folders;
+} firt_source;
+
+typedef struct firt_binary {
+  const void *cubin;
+  size_t size;
+  const char *symbol; // the kernel's name in the cubin
+  const char *log;    // the compiler's warnings, and ptxas's report of registers and spills
+  int nvrtc_version;  // such as 12040
+} firt_binary;
+
+// Each call hashes the sources. The same sources give the same pointer, which lives as long as the process.
+// Threads compile different kernels in parallel, and wait for each other on the same one.
+firt_status firt_compile(const firt_source *source, const firt_binary **binary);
+
+// A built-in kernel's source, with the options that firt_kernel_get() gives it.
+firt_source firt_stub_source(const char *stub, const char *name, int arch);
+
+typedef struct firt_target {
+  char name[16];
+} firt_target;
+
+firt_target firt_target_of(int arch); // "sm_80", "sm_90a"
+
+#endif

@@ -1,0 +1,19 @@
+#include "jit/digest.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+void firt_digest_add(firt_digest *digest, const void *data, size_t size) {
+  XXH128_hash_t piece = XXH3_128bits(data, size);
+  uint64_t both[] = {digest->high, digest->low, piece.high64, piece.low64};
+  XXH128_hash_t chained = XXH3_128bits(both, sizeof both);
+  *digest = (firt_digest){chained.high64, chained.low64};
+}
+
+void firt_digest_add_string(firt_digest *digest, const char *string) {
+  firt_digest_add(digest, string, strlen(string));
+}
+
+void firt_digest_add_number(firt_digest *digest, int64_t number) {
+  firt_digest_add(digest, &number, sizeof number);
+}

@@ -1,0 +1,218 @@
+// The key of a job. Includes are followed as NVRTC follows them, but with no regard for comments and
+// conditions: hashing a header too many costs microseconds, and one too few runs stale code.
+#include "jit/job.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "core/embedded.h"
+#include "core/error.h"
+
+// Raise it when the layout of an entry, or an option that nvrtc.c adds, changes.
+enum { FORMAT_VERSION = 1 };
+
+typedef struct header {
+  const firt_embedded_file *embedded; // or else:
+  char *path;
+  struct stat file, folder; // a link's neighbours are not those of its target
+  bool system;              // CCCL's or the toolkit's
+} header;
+
+typedef struct scan {
+  const firt_job *job;
+  firt_key key;
+  header *headers; // those reached so far
+  size_t count, capacity;
+  bool enters_system, out_of_memory;
+} scan;
+
+// Finding a header
+
+static bool find_embedded(const char *name, header *found) {
+  for (const firt_embedded_file *file = firt_kernel_files; file->name && !found->embedded; file++)
+    if (strcmp(file->name, name) == 0) found->embedded = file;
+  return found->embedded != NULL;
+}
+
+static bool find_in(const char *folder, const char *name, bool system, header *found) {
+  if (!folder || !*folder) return false;
+  firt_path path = firt_path_of("%s/%s", folder, name);
+  if (stat(path.text, &found->file) != 0 || !S_ISREG(found->file.st_mode)) return false;
+  firt_path parent = firt_path_parent(path.text);
+  if (stat(parent.text, &found->folder) != 0) return false;
+  found->path = strdup(path.text);
+  found->system = system;
+  return true;
+}
+
+static bool find_beside(const header *includer, const char *name, header *found) {
+  firt_path folder = firt_path_parent(includer->embedded ? includer->embedded->name : includer->path);
+  return find_in(folder.text, name, includer->system, found);
+}
+
+// `quoted_by` is the includer if the name is in quotes, and NULL for the source itself.
+static bool find_header(const firt_job *job, const header *quoted_by, const char *name, header *found) {
+  if (!job->kernel_path && find_embedded(name, found)) return true;
+  if (name[0] == '/') return find_in("/", name, false, found);
+  if (quoted_by && find_beside(quoted_by, name, found)) return true;
+  if (find_in(job->kernel_path, name, false, found)) return true;
+  if (find_in(job->toolchain->cccl.text, name, true, found)) return true;
+  for (const char *const *folder = job->source.folders; *folder; folder++)
+    if (find_in(*folder, name, false, found)) return true;
+  return find_in(job->toolchain->headers.text, name, true, found);
+}
+
+static bool same_file(const struct stat *a, const struct stat *b) {
+  return a->st_ino == b->st_ino && a->st_dev == b->st_dev;
+}
+
+static bool same_header(const header *a, const header *b) {
+  if (a->embedded || b->embedded) return a->embedded == b->embedded;
+  return same_file(&a->file, &b->file) && same_file(&a->folder, &b->folder);
+}
+
+static bool make_room(scan *scan) {
+  if (scan->count < scan->capacity) return true;
+  size_t capacity = 2 * scan->capacity + 16;
+  header *headers = reallocarray(scan->headers, capacity, sizeof *headers);
+  if (!headers) return false;
+  scan->headers = headers;
+  scan->capacity = capacity;
+  return true;
+}
+
+// Puts a header on the list, once, and hashes its place there.
+static void reach(scan *scan, const header *quoted_by, const char *name) {
+  header found = {0};
+  if (!find_header(scan->job, quoted_by, name, &found)) {
+    firt_digest_add_number(&scan->key.digest, -1);
+    return;
+  }
+  size_t index = 0;
+  while (index < scan->count && !same_header(&scan->headers[index], &found)) index++;
+  firt_digest_add_number(&scan->key.digest, (int64_t)index);
+  if (index == scan->count) {
+    if ((found.embedded || found.path) && make_room(scan)) {
+      scan->headers[scan->count++] = found;
+      return;
+    }
+    scan->out_of_memory = true;
+  }
+  free(found.path);
+}
+
+// Reading directives
+
+// Skips what may stand between the words of a directive.
+static const char *skip_blanks(const char *at) {
+  for (;;) {
+    at += strspn(at, " \t\f\v\r");
+    const char *comment_end = strncmp(at, "/*", 2) == 0 ? strstr(at + 2, "*/") : NULL;
+    if (comment_end)
+      at = comment_end + 2;
+    else if (strncmp(at, "\\\n", 2) == 0)
+      at += 2;
+    else if (strncmp(at, "\\\r\n", 3) == 0)
+      at += 3;
+    else
+      return at;
+  }
+}
+
+// What follows `word`, or NULL if it is not next.
+static const char *skip_word(const char *at, const char *word) {
+  at = skip_blanks(at);
+  return strncmp(at, word, strlen(word)) == 0 ? skip_blanks(at + strlen(word)) : NULL;
+}
+
+// Whether `at` can start a directive: only blanks, a comment or a byte order mark precede it on its line.
+static bool starts_line(const char *text, const char *at) {
+  while (at > text && (isblank((unsigned char)at[-1]) || (unsigned char)at[-1] > 0x7f)) at--;
+  return at == text || at[-1] == '\n' || (at - text >= 2 && strncmp(at - 2, "*/", 2) == 0);
+}
+
+// False if `operand` is not a name in quotes or angle brackets.
+static bool follow(scan *scan, const header *includer, const char *operand) {
+  if (*operand != '"' && *operand != '<') return false;
+  bool quoted = *operand == '"';
+  firt_path name = firt_path_of("%.*s", (int)strcspn(operand + 1, quoted ? "\"\n" : ">\n"), operand + 1);
+  reach(scan, quoted ? includer : NULL, name.text);
+  return true;
+}
+
+static bool follow_includes(scan *scan, const header *includer, const char *text) {
+  bool all = true;
+  for (const char *at = strchr(text, '#'); at; at = strchr(at + 1, '#')) {
+    const char *operand = skip_word(at + 1, "include");
+    if (operand && !follow(scan, includer, operand) && starts_line(text, at)) all = false;
+  }
+  static const char test[] = "__has_include";
+  for (const char *at = strstr(text, test); at; at = strstr(at + 1, test)) {
+    const char *operand = skip_word(at + strlen(test), "(");
+    if (operand && !follow(scan, includer, operand)) all = false;
+  }
+  return all;
+}
+
+// Hashing
+
+static void add_text(scan *scan, const header *header, const char *text, size_t size) {
+  firt_digest_add(&scan->key.digest, text, size);
+  bool system = header && header->system;
+  if (system && !scan->enters_system) return;
+  if (!follow_includes(scan, header, text) && !system) scan->key.complete = false;
+}
+
+static void add_header(scan *scan, header header) { // a copy, since the list may move
+  if (header.embedded) {
+    add_text(scan, &header, header.embedded->text, header.embedded->size);
+    return;
+  }
+  size_t size = 0;
+  char *text = firt_read_file(header.path, SIZE_MAX, &size);
+  if (text)
+    add_text(scan, &header, text, size);
+  else
+    scan->key.complete = false;
+  free(text);
+}
+
+static bool shares_a_name(const char *folder, const char *other) {
+  DIR *listing = opendir(folder);
+  if (!listing) return false;
+  bool shares = false;
+  for (struct dirent *entry = readdir(listing); entry && !shares; entry = readdir(listing)) {
+    firt_path twin = firt_path_of("%s/%s", other, entry->d_name);
+    struct stat about;
+    shares = entry->d_name[0] != '.' && stat(twin.text, &about) == 0;
+  }
+  closedir(listing);
+  return shares;
+}
+
+// Versions stand for the hundreds of files behind a system header, unless a user's file may be among them.
+static bool shadows_toolkit(const firt_job *job) {
+  const char *toolkit = job->toolchain->headers.text;
+  for (const char *const *folder = job->source.folders; *folder; folder++)
+    if (!*toolkit || shares_a_name(*folder, toolkit)) return true;
+  return false;
+}
+
+firt_status firt_job_key(const firt_job *job, firt_key *key) {
+  scan scan = {.job = job, .key.complete = true, .enters_system = shadows_toolkit(job)};
+  firt_digest_add_number(&scan.key.digest, FORMAT_VERSION);
+  firt_digest_add_number(&scan.key.digest, job->source.arch);
+  firt_digest_add_string(&scan.key.digest, job->source.name);
+  for (const char *const *option = job->source.options; *option; option++)
+    firt_digest_add_string(&scan.key.digest, *option);
+  add_text(&scan, NULL, job->source.text, strlen(job->source.text));
+  for (size_t i = 0; i < scan.count; i++) add_header(&scan, scan.headers[i]);
+
+  for (size_t i = 0; i < scan.count; i++) free(scan.headers[i].path);
+  free(scan.headers);
+  *key = scan.key;
+  return scan.out_of_memory ? firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a kernel's headers") : FIRT_OK;
+}

@@ -1,0 +1,23 @@
+// A source together with all else that decides what it compiles to.
+#ifndef FIRT_JIT_JOB_H
+#define FIRT_JIT_JOB_H
+
+#include "jit/compile.h"
+#include "jit/toolchain.h"
+
+typedef struct firt_job {
+  firt_source source; // its lists are never NULL
+  const firt_toolchain *toolchain;
+  const char *kernel_path; // stands in for the embedded kernels; or NULL
+} firt_job;
+
+typedef struct firt_key {
+  firt_digest digest;
+  bool complete; // false if a macro names a header, which hides it from the digest
+} firt_key;
+
+// Hashes the text, name, target and options, and the contents of each header that the text can reach. No
+// folder's name or file's time is part of it.
+firt_status firt_job_key(const firt_job *job, firt_key *key);
+
+#endif

@@ -1,0 +1,164 @@
+#include "jit/kernel.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/stream.h"
+#include "jit/compile.h"
+#include "jit/digest.h"
+
+enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90 };
+
+struct firt_kernel {
+  CUfunction function;
+  firt_device device;
+  unsigned shared;
+  bool has_clusters; // and programmatic dependent launch, which came with them
+  const firt_binary *binary;
+  firt_kernel *older; // from earlier sources; plans and graphs may still launch it
+};
+
+// One set of arguments to firt_kernel_get(), and the kernels that it has given.
+typedef struct request {
+  firt_digest digest;
+  pthread_mutex_t lock; // held while its kernel is compiled and loaded
+  int64_t generation;   // when its sources were last hashed
+  firt_kernel *current, *newest;
+  struct request *next;
+} request;
+
+static pthread_mutex_t requests_lock = PTHREAD_MUTEX_INITIALIZER;
+static request *requests[BUCKETS];
+static _Atomic int64_t generation;
+
+void firt_jit_refresh(void) { generation++; }
+
+// Loading
+
+static firt_status prepare_function(CUmodule module, firt_kernel *kernel) {
+  FIRT_TRY(FIRT_CUDA(cuModuleGetFunction, &kernel->function, module, kernel->binary->symbol));
+  if (kernel->shared == 0) return FIRT_OK;
+  FIRT_TRY(FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                     (int)kernel->shared));
+  return FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                   CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+}
+
+static firt_status load_function(firt_kernel *kernel) {
+  firt_scope scope;
+  FIRT_TRY(firt_device_enter(kernel->device, &scope));
+  CUmodule module = NULL;
+  firt_status status = FIRT_CUDA(cuModuleLoadData, &module, kernel->binary->cubin);
+  if (status == FIRT_OK) {
+    status = prepare_function(module, kernel);
+    if (status != FIRT_OK) firt_cuda.cuModuleUnload(module);
+  }
+  firt_device_leave(scope);
+  return status;
+}
+
+// Makes `wanted` the request's current kernel, and loads it unless it has been that before.
+static firt_status adopt(request *request, firt_kernel wanted) {
+  firt_kernel *kernel = request->newest;
+  while (kernel && kernel->binary != wanted.binary) kernel = kernel->older;
+  if (!kernel) {
+    FIRT_TRY(load_function(&wanted));
+    kernel = malloc(sizeof *kernel);
+    if (!kernel) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a kernel");
+    *kernel = wanted;
+    kernel->older = request->newest;
+    request->newest = kernel;
+  }
+  request->current = kernel;
+  return FIRT_OK;
+}
+
+static firt_status renew(request *request, firt_device device, const char *stub, const char *name,
+                         int shared) {
+  if (device == FIRT_CPU) return firt_refuse("%s is a CUDA kernel, which the CPU cannot run", name);
+  const firt_device_info *info = NULL;
+  FIRT_TRY(firt_device_lookup(device, &info));
+  if (shared < 0 || shared > info->shared_per_block)
+    return firt_fail(FIRT_UNSUPPORTED,
+                     "%s needs %d bytes of shared memory, but a block on %s can have 0 to %d", name, shared,
+                     firt_device_name(device), info->shared_per_block);
+  firt_source source = firt_stub_source(stub, name, info->arch);
+  source.driver = firt_cuda.version;
+  firt_kernel wanted = {
+      .device = device, .shared = (unsigned)shared, .has_clusters = info->arch >= FIRST_WITH_CLUSTERS};
+  FIRT_TRY(firt_compile(&source, &wanted.binary));
+  return adopt(request, wanted);
+}
+
+static request *find_request(firt_digest digest) {
+  pthread_mutex_lock(&requests_lock);
+  request **link = &requests[digest.low % BUCKETS];
+  while (*link && !firt_digest_equal((*link)->digest, digest)) link = &(*link)->next;
+  if (!*link) {
+    *link = malloc(sizeof **link);
+    if (*link) **link = (request){.digest = digest, .lock = PTHREAD_MUTEX_INITIALIZER, .generation = -1};
+  }
+  request *found = *link;
+  pthread_mutex_unlock(&requests_lock);
+  return found;
+}
+
+firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
+                            firt_kernel **kernel) {
+  firt_digest digest = {(uint64_t)device, (uint64_t)shared};
+  firt_digest_add_string(&digest, stub);
+  firt_digest_add_string(&digest, name);
+  request *request = find_request(digest);
+  if (!request) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a kernel");
+
+  pthread_mutex_lock(&request->lock);
+  int64_t now = generation;
+  firt_status status = request->generation == now ? FIRT_OK : renew(request, device, stub, name, shared);
+  if (status == FIRT_OK) {
+    request->generation = now;
+    *kernel = request->current;
+  }
+  pthread_mutex_unlock(&request->lock);
+  return status;
+}
+
+// Launching
+
+static unsigned list_attributes(const firt_launch *launch, CUlaunchAttribute attributes[2]) {
+  unsigned count = 0;
+  if (launch->pdl)
+    attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                              .value.programmaticStreamSerializationAllowed = 1};
+  if (launch->cluster > 0)
+    attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                              .value.clusterDim = {launch->cluster, 1, 1}};
+  return count;
+}
+
+firt_status firt_kernel_launch(const firt_kernel *kernel, const firt_launch *launch, const void *arguments,
+                               firt_stream *stream) {
+  FIRT_TRY(firt_stream_check(stream, kernel->device));
+  if (launch->cluster > 1 && !kernel->has_clusters)
+    return firt_fail(FIRT_UNSUPPORTED, "clusters of blocks need sm_90 or later");
+  if (launch->grid == 0) return FIRT_OK;
+  CUlaunchAttribute attributes[2];
+  CUlaunchConfig config = {.gridDimX = launch->grid,
+                           .gridDimY = 1,
+                           .gridDimZ = 1,
+                           .blockDimX = launch->block,
+                           .blockDimY = 1,
+                           .blockDimZ = 1,
+                           .sharedMemBytes = kernel->shared,
+                           .hStream = firt_stream_handle(stream),
+                           .attrs = attributes,
+                           .numAttrs = kernel->has_clusters ? list_attributes(launch, attributes) : 0};
+  void *parameters[] = {(void *)arguments};
+  firt_scope scope;
+  FIRT_TRY(firt_device_enter(kernel->device, &scope));
+  firt_status status = FIRT_CUDA(cuLaunchKernelEx, &config, kernel->function, parameters, NULL);
+  firt_device_leave(scope);
+  return status;
+}

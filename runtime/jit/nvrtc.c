@@ -1,0 +1,252 @@
+#include "jit/nvrtc.h"
+
+#include <nvrtc.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/embedded.h"
+#include "core/error.h"
+#include "core/library.h"
+
+#define FUNCTIONS(X)                                                                                         \
+  X(nvrtcVersion)                                                                                            \
+  X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram)        \
+      X(nvrtcDestroyProgram) X(nvrtcAddNameExpression) X(nvrtcCompileProgram) X(nvrtcGetLoweredName)         \
+          X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)              \
+              X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+
+enum { OLDEST_VERSION = 12040, FIRST_WITH_OWN_CACHE = 12090 };
+
+// A quoted include is first looked for beside the program. No such folder exists, and so the working
+// folder has no say in a compile.
+#define PROGRAM_NAME "/<fi>/kernel.cu"
+
+typedef struct compiler {
+#define FIELD(name) __typeof__(name) *(name);
+  FUNCTIONS(FIELD)
+#undef FIELD
+  int version;
+  firt_digest build;
+  struct compiler *next;
+} compiler;
+
+static int major_of(int version) { return version / 1000; }
+static int minor_of(int version) { return version % 1000 / 10; }
+
+static firt_status out_of_memory(void) {
+  return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compile");
+}
+
+static firt_status check(const compiler *nvrtc, nvrtcResult result) {
+  if (result == NVRTC_SUCCESS) return FIRT_OK;
+  if (result == NVRTC_ERROR_OUT_OF_MEMORY) return out_of_memory();
+  return firt_fail(FIRT_COMPILE_FAILED, "NVRTC failed with %s", nvrtc->nvrtcGetErrorString(result));
+}
+
+// Loading
+
+// NVRTC asks the loader for this library by name, which fails outside the loader's path unless it is
+// already loaded.
+static firt_status load_builtins(const char *nvrtc_path, int version) {
+  firt_path folder = firt_path_parent(nvrtc_path);
+  firt_path path =
+      firt_path_of("%s/libnvrtc-builtins.so.%d.%d", folder.text, major_of(version), minor_of(version));
+  void *library = NULL;
+  return firt_library_open("NVRTC's builtins library", (const char *[]){path.text}, 1,
+                           "it comes with NVRTC, and must lie beside it", &library);
+}
+
+static firt_status load(const char *path, compiler *nvrtc) {
+  void *library = NULL;
+  FIRT_TRY(firt_library_open("NVRTC", &path, 1, "FIRT_NVRTC picks another copy", &library));
+#define FUNCTION(name) {#name, &nvrtc->name},
+  const struct {
+    const char *name;
+    void *address;
+  } functions[] = {FUNCTIONS(FUNCTION)};
+#undef FUNCTION
+  for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
+    FIRT_TRY(firt_library_function(library, functions[i].name, functions[i].address));
+  int major = 0, minor = 0;
+  FIRT_TRY(check(nvrtc, nvrtc->nvrtcVersion(&major, &minor)));
+  nvrtc->version = 1000 * major + 10 * minor;
+  if (nvrtc->version < OLDEST_VERSION)
+    return firt_fail(FIRT_UNSUPPORTED,
+                     "%s is NVRTC %d.%d, but 12.4 or later is needed; FIRT_NVRTC picks another copy", path,
+                     major, minor);
+  return load_builtins(path, nvrtc->version);
+}
+
+static firt_status find_or_load(const firt_toolchain *toolchain, const compiler **found) {
+  static compiler *loaded;
+  for (*found = loaded; *found; *found = (*found)->next)
+    if (firt_digest_equal((*found)->build, toolchain->nvrtc_build)) return FIRT_OK;
+  compiler nvrtc = {.build = toolchain->nvrtc_build, .next = loaded};
+  FIRT_TRY(load(toolchain->nvrtc.text, &nvrtc));
+  compiler *kept = malloc(sizeof *kept);
+  if (!kept) return out_of_memory();
+  *kept = nvrtc;
+  *found = loaded = kept;
+  return FIRT_OK;
+}
+
+static firt_status get_compiler(const firt_toolchain *toolchain, const compiler **nvrtc) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  firt_status status = find_or_load(toolchain, nvrtc);
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
+firt_status firt_nvrtc_version(const firt_toolchain *toolchain, int *version) {
+  const compiler *nvrtc = NULL;
+  FIRT_TRY(get_compiler(toolchain, &nvrtc));
+  *version = nvrtc->version;
+  return FIRT_OK;
+}
+
+firt_status firt_nvrtc_check_driver(const firt_toolchain *toolchain, int version, int driver) {
+  if (driver == 0 || major_of(version) <= major_of(driver)) return FIRT_OK;
+  return firt_fail(
+      FIRT_UNSUPPORTED,
+      "NVRTC %d.%d (%s) makes code that this driver, for CUDA %d.%d, cannot run; update the driver, "
+      "or set FIRT_NVRTC to a libnvrtc.so.%d",
+      major_of(version), minor_of(version), toolchain->nvrtc.text, major_of(driver), minor_of(driver),
+      major_of(driver));
+}
+
+static firt_status check_target(const compiler *nvrtc, int arch) {
+  int archs[128], count = 0;
+  FIRT_TRY(check(nvrtc, nvrtc->nvrtcGetNumSupportedArchs(&count)));
+  if ((size_t)count > sizeof archs / sizeof *archs) return FIRT_OK; // the compile will tell
+  FIRT_TRY(check(nvrtc, nvrtc->nvrtcGetSupportedArchs(archs)));
+  for (int i = 0; i < count; i++)
+    if (archs[i] == arch) return FIRT_OK;
+  return firt_fail(FIRT_UNSUPPORTED, "NVRTC %d.%d cannot compile for sm_%d; FIRT_NVRTC picks another copy",
+                   major_of(nvrtc->version), minor_of(nvrtc->version), arch);
+}
+
+// Compiling
+
+static size_t length_of(const char *const *list) {
+  size_t length = 0;
+  while (list[length]) length++;
+  return length;
+}
+
+static firt_status create_program(const compiler *nvrtc, const firt_job *job, nvrtcProgram *program) {
+  size_t count = 0;
+  while (!job->kernel_path && firt_kernel_files[count].name) count++;
+  const char **texts = calloc(2 * count + 1, sizeof *texts);
+  if (!texts) return out_of_memory();
+  const char **names = texts + count;
+  for (size_t i = 0; i < count; i++) {
+    texts[i] = firt_kernel_files[i].text;
+    names[i] = firt_kernel_files[i].name;
+  }
+  nvrtcResult result =
+      nvrtc->nvrtcCreateProgram(program, job->source.text, PROGRAM_NAME, (int)count, texts, names);
+  free(texts);
+  return check(nvrtc, result);
+}
+
+typedef struct command {
+  const char **words;
+  int count;
+} command;
+
+static void add_word(command *command, const char *word) { command->words[command->count++] = word; }
+
+static void add_folder(command *command, const char *folder) {
+  if (!folder || !*folder) return;
+  add_word(command, "-I");
+  add_word(command, folder);
+}
+
+static bool chooses_dialect(const char *const *options) {
+  for (; *options; options++)
+    if (strncmp(*options + strspn(*options, "-"), "std", 3) == 0) return true;
+  return false;
+}
+
+static nvrtcResult run(const compiler *nvrtc, const firt_job *job, nvrtcProgram program) {
+  enum { OWN_WORDS = 11 };
+  const firt_source *source = &job->source;
+  command command = {
+      calloc(OWN_WORDS + length_of(source->options) + 2 * length_of(source->folders), sizeof(char *)), 0};
+  if (!command.words) return NVRTC_ERROR_OUT_OF_MEMORY;
+  firt_target target = firt_target_of(source->arch);
+  add_word(&command, "-arch");
+  add_word(&command, target.name);
+  add_word(&command, "--ptxas-options=-v");
+  if (!chooses_dialect(source->options)) add_word(&command, "--std=c++17");
+  // NVRTC's own cache would start the driver, and keep a second copy of each kernel in ~/.nv.
+  if (nvrtc->version >= FIRST_WITH_OWN_CACHE) add_word(&command, "--no-cache");
+  add_folder(&command, job->kernel_path);
+  add_folder(&command, job->toolchain->cccl.text);
+  for (const char *const *folder = source->folders; *folder; folder++) add_folder(&command, *folder);
+  add_folder(&command, job->toolchain->headers.text);
+  for (const char *const *option = source->options; *option; option++) add_word(&command, *option);
+  nvrtcResult result = nvrtc->nvrtcCompileProgram(program, command.count, command.words);
+  free(command.words);
+  return result;
+}
+
+// What a compile leaves.
+typedef struct outputs {
+  char *log, *cubin, *ptx;
+} outputs;
+
+static firt_status fetch(const compiler *nvrtc, nvrtcProgram program,
+                         nvrtcResult (*measure)(nvrtcProgram, size_t *),
+                         nvrtcResult (*copy)(nvrtcProgram, char *), char **data, size_t *size) {
+  FIRT_TRY(check(nvrtc, measure(program, size)));
+  *data = calloc(*size + 1, 1);
+  if (!*data) return out_of_memory();
+  return *size ? check(nvrtc, copy(program, *data)) : FIRT_OK;
+}
+
+static firt_status explain_failure(const compiler *nvrtc, const firt_source *source, nvrtcResult result,
+                                   const char *log) {
+  if (result == NVRTC_ERROR_OUT_OF_MEMORY) return out_of_memory();
+  firt_target target = firt_target_of(source->arch);
+  int length = (int)strlen(log);
+  while (length > 0 && log[length - 1] == '\n') length--;
+  return firt_fail(FIRT_COMPILE_FAILED, "cannot compile %s for %s (%s):\n%.*s", source->name, target.name,
+                   nvrtc->nvrtcGetErrorString(result), length, log);
+}
+
+static firt_status build(const compiler *nvrtc, const firt_job *job, nvrtcProgram program, outputs *outputs,
+                         firt_binary *binary) {
+  size_t size = 0;
+  FIRT_TRY(check(nvrtc, nvrtc->nvrtcAddNameExpression(program, job->source.name)));
+  nvrtcResult result = run(nvrtc, job, program);
+  FIRT_TRY(
+      fetch(nvrtc, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog, &outputs->log, &size));
+  if (result != NVRTC_SUCCESS) return explain_failure(nvrtc, &job->source, result, outputs->log);
+  FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &outputs->ptx, &size));
+  FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetCUBINSize, nvrtc->nvrtcGetCUBIN, &outputs->cubin, &size));
+  if (size == 0) return firt_refuse("the options of %s keep NVRTC from making a cubin", job->source.name);
+  *binary = (firt_binary){
+      .cubin = outputs->cubin, .size = size, .log = outputs->log, .nvrtc_version = nvrtc->version};
+  return check(nvrtc, nvrtc->nvrtcGetLoweredName(program, job->source.name, &binary->symbol));
+}
+
+firt_status firt_nvrtc_compile(const firt_job *job, firt_digest key, firt_entry **entry, char **ptx) {
+  const compiler *nvrtc = NULL;
+  nvrtcProgram program = NULL;
+  FIRT_TRY(get_compiler(job->toolchain, &nvrtc));
+  FIRT_TRY(firt_nvrtc_check_driver(job->toolchain, nvrtc->version, job->source.driver));
+  FIRT_TRY(check_target(nvrtc, job->source.arch));
+  FIRT_TRY(create_program(nvrtc, job, &program));
+  outputs outputs = {0};
+  firt_binary binary = {0};
+  firt_status status = build(nvrtc, job, program, &outputs, &binary);
+  if (status == FIRT_OK) status = firt_entry_create(key, job->toolchain, &binary, entry);
+  nvrtc->nvrtcDestroyProgram(&program);
+  free(outputs.log);
+  free(outputs.cubin);
+  *ptx = outputs.ptx;
+  return status;
+}

@@ -1,0 +1,31 @@
+#include "jit/progress.h"
+
+#include <errno.h>
+#include <time.h>
+
+#include "core/error.h"
+
+static void *watch(void *argument) {
+  firt_progress *progress = argument;
+  struct timespec deadline;
+  clock_gettime(CLOCK_MONOTONIC, &deadline);
+  deadline.tv_sec += 1;
+  do {
+    if (sem_clockwait(&progress->finished, CLOCK_MONOTONIC, &deadline) == 0) return NULL;
+  } while (errno == EINTR);
+  firt_target target = firt_target_of(progress->source->arch);
+  firt_log(FIRT_LOG_PROGRESS, "compiling %s for %s...", progress->source->name, target.name);
+  return NULL;
+}
+
+void firt_progress_begin(firt_progress *progress, const firt_source *source) {
+  progress->source = source;
+  sem_init(&progress->finished, 0, 0);
+  progress->watched = pthread_create(&progress->watcher, NULL, watch, progress) == 0;
+}
+
+void firt_progress_end(firt_progress *progress) {
+  sem_post(&progress->finished);
+  if (progress->watched) pthread_join(progress->watcher, NULL);
+  sem_destroy(&progress->finished);
+}

@@ -1,0 +1,224 @@
+#include "jit/toolchain.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "jit/text.h"
+
+enum { NEWEST_MAJOR = 13, OLDEST_MAJOR = 12, OLDEST_CCCL = 3003000, ELF_HEAD_BYTES = 4096 };
+
+typedef struct search {
+  bool (*look)(struct search *, const char *folder); // whether the folder has it
+  firt_toolchain *toolchain;
+  int major, oldest_cccl;
+  firt_text tried;
+  char tried_data[1024];
+} search;
+
+// The places
+
+static bool look_in(search *search, const char *folder) {
+  if (search->look(search, folder)) return true;
+  if (!search->tried.data) search->tried = firt_text_start(search->tried_data, sizeof search->tried_data);
+  firt_text_add(&search->tried, "%s%s", search->tried.length ? ", " : "", folder);
+  return false;
+}
+
+static bool look_under(search *search, const char *root, const char *inside) {
+  firt_path folder = firt_path_of("%s/%s", root, inside);
+  return look_in(search, folder.text);
+}
+
+// The program or shared library that holds this code.
+static bool find_own_file(firt_path *path) {
+  static const char marker;
+  Dl_info info;
+  struct link_map *map = NULL;
+  bool in_library = dladdr1(&marker, &info, (void **)&map, RTLD_DL_LINKMAP) && map->l_name[0];
+  return realpath(in_library ? map->l_name : "/proc/self/exe", path->text) != NULL;
+}
+
+// The nearest .deps beside or above this code. One that a stranger left in a shared parent does not count.
+static bool find_own_deps(firt_path *deps) {
+  firt_path folder;
+  struct stat own, about;
+  if (!find_own_file(&folder) || stat(folder.text, &own) != 0) return false;
+  while (strcmp(folder.text, "/") != 0) {
+    folder = firt_path_parent(folder.text);
+    *deps = firt_path_of("%s/.deps", folder.text);
+    if (stat(deps->text, &about) == 0 && (about.st_uid == own.st_uid || about.st_uid == geteuid()))
+      return true;
+  }
+  return false;
+}
+
+static bool look_in_deps(search *search, const char *inside) {
+  firt_path deps;
+  bool has_own = find_own_deps(&deps);
+  if (has_own && look_under(search, deps.text, inside)) return true;
+#ifdef FIRT_DEPS_DIR
+  if (!has_own || strcmp(deps.text, FIRT_DEPS_DIR) != 0) return look_under(search, FIRT_DEPS_DIR, inside);
+#endif
+  return false;
+}
+
+// `inside` ends with NULL.
+static bool look_in_toolkits(search *search, const char *const *inside) {
+  const char *roots[] = {firt_setting("CUDA_HOME"), firt_setting("CUDA_PATH"), "/usr/local/cuda"};
+  for (size_t i = 0; i < sizeof roots / sizeof *roots; i++)
+    for (const char *const *name = inside; roots[i] && *name; name++)
+      if (look_under(search, roots[i], *name)) return true;
+  return false;
+}
+
+static bool look_in_library_path(search *search) {
+  for (const char *rest = firt_setting("LD_LIBRARY_PATH"); rest && *rest; rest += strspn(rest, ":")) {
+    int length = (int)strcspn(rest, ":");
+    firt_path folder = firt_path_of("%.*s", length, rest);
+    if (length > 0 && look_in(search, folder.text)) return true;
+    rest += length;
+  }
+  return false;
+}
+
+// The loader tells where a library is only by loading it, but its index holds the paths as plain strings.
+static bool look_in_loader_index(search *search) {
+  size_t size = 0;
+  char *index = firt_read_file("/etc/ld.so.cache", SIZE_MAX, &size);
+  bool found = false;
+  for (size_t at = 0; index && at < size && !found; at += strlen(index + at) + 1) {
+    if (index[at] != '/' || !strstr(index + at, "/libnvrtc.so.")) continue;
+    firt_path folder = firt_path_parent(index + at);
+    found = search->look(search, folder.text);
+  }
+  free(index);
+  return found;
+}
+
+// NVRTC
+
+static bool has_nvrtc(search *search, const char *folder) {
+  for (int major = search->major; major >= OLDEST_MAJOR; major--) {
+    search->toolchain->nvrtc = firt_path_of("%s/libnvrtc.so.%d", folder, major);
+    if (firt_is_file(search->toolchain->nvrtc.text)) return true;
+  }
+  return false;
+}
+
+static bool look_for_nvrtc(search *search, const char *chosen) {
+  if (!chosen)
+    return look_in_deps(search, "cuda/lib") ||
+           look_in_toolkits(search, (const char *[]){"lib64", "lib", NULL}) || look_in_library_path(search) ||
+           look_in_loader_index(search);
+  search->toolchain->nvrtc = firt_path_of("%s", chosen);
+  return firt_is_file(chosen) || look_in(search, chosen);
+}
+
+// The first page holds the build id and the size of every segment, so the other 100 MB need not be read.
+static firt_status identify_nvrtc(firt_toolchain *toolchain) {
+  firt_path found = toolchain->nvrtc;
+  size_t size = 0;
+  char *head = NULL;
+  if (realpath(found.text, toolchain->nvrtc.text)) head = firt_read_file(found.text, ELF_HEAD_BYTES, &size);
+  if (!head) return firt_fail(FIRT_NOT_FOUND, "cannot read NVRTC at %s: %s", found.text, strerror(errno));
+  toolchain->nvrtc_build = (firt_digest){0};
+  firt_digest_add(&toolchain->nvrtc_build, head, size);
+  free(head);
+  return FIRT_OK;
+}
+
+static bool is_old_driver(int driver) { return driver != 0 && driver / 1000 < NEWEST_MAJOR; }
+
+firt_status firt_find_nvrtc(int driver, firt_toolchain *toolchain) {
+  const char *chosen = firt_setting("FIRT_NVRTC");
+  search old = {.look = has_nvrtc, .toolchain = toolchain, .major = OLDEST_MAJOR};
+  search any = {.look = has_nvrtc, .toolchain = toolchain, .major = NEWEST_MAJOR};
+  // One that is too new for the driver still serves to tell the user which two versions are at odds.
+  if ((is_old_driver(driver) && look_for_nvrtc(&old, chosen)) || look_for_nvrtc(&any, chosen))
+    return identify_nvrtc(toolchain);
+  toolchain->nvrtc.text[0] = '\0';
+  return firt_fail(
+      FIRT_NOT_FOUND,
+      "cannot find NVRTC (libnvrtc.so.13 or libnvrtc.so.12) in %s%s; `make setup` fetches it, and "
+      "FIRT_NVRTC %s",
+      any.tried_data, chosen ? "" : " or the loader's path",
+      chosen ? "must name the library or its folder, or be unset" : "picks another copy");
+}
+
+// Headers
+
+static int read_cccl_version(const char *folder) {
+  static const char definition[] = "#define CCCL_VERSION ";
+  firt_path path = firt_path_of("%s/cuda/std/__cccl/version.h", folder);
+  size_t size = 0;
+  char *text = firt_read_file(path.text, SIZE_MAX, &size);
+  const char *found = text ? strstr(text, definition) : NULL;
+  int version = found ? (int)strtol(found + strlen(definition), NULL, 10) : 0;
+  free(text);
+  return version;
+}
+
+static bool has_cccl(search *search, const char *folder) {
+  search->toolchain->cccl_version = read_cccl_version(folder);
+  return search->toolchain->cccl_version >= search->oldest_cccl &&
+         realpath(folder, search->toolchain->cccl.text);
+}
+
+firt_status firt_find_cccl(firt_toolchain *toolchain) {
+  const char *chosen = firt_setting("FIRT_CCCL");
+  search search = {.look = has_cccl, .toolchain = toolchain, .oldest_cccl = chosen ? 1 : OLDEST_CCCL};
+  if (chosen ? look_in(&search, chosen)
+             : look_in_deps(&search, "cccl") ||
+                   look_in_toolkits(&search, (const char *[]){"include/cccl", NULL}))
+    return FIRT_OK;
+  return firt_fail(FIRT_NOT_FOUND, "cannot find CCCL%s in %s; `make setup` fetches it, and FIRT_CCCL %s",
+                   chosen ? "" : " 3.3 or later", search.tried_data,
+                   chosen ? "must name the folder that holds cub/ and cuda/, or be unset"
+                          : "picks another copy");
+}
+
+static bool has_headers(search *search, const char *folder) {
+  firt_path header = firt_path_of("%s/cuda_fp16.h", folder);
+  return firt_is_file(header.text) && realpath(folder, search->toolchain->headers.text);
+}
+
+firt_status firt_find_headers(firt_toolchain *toolchain) {
+  search search = {.look = has_headers, .toolchain = toolchain};
+  firt_path libraries = firt_path_parent(toolchain->nvrtc.text);
+  if ((toolchain->nvrtc.text[0] && look_under(&search, libraries.text, "../include")) ||
+      look_in_deps(&search, "cuda/include") || look_in_toolkits(&search, (const char *[]){"include", NULL}) ||
+      look_in(&search, "/usr/include"))
+    return FIRT_OK;
+  toolchain->headers.text[0] = '\0';
+  return firt_fail(FIRT_NOT_FOUND, "cannot find the CUDA headers in %s; `make setup` fetches them",
+                   search.tried_data);
+}
+
+// All three
+
+static firt_status find_toolchain(int driver, firt_toolchain *toolchain) {
+  FIRT_TRY(firt_find_nvrtc(driver, toolchain));
+  FIRT_TRY(firt_find_cccl(toolchain));
+  (void)firt_find_headers(toolchain); // the built-in kernels need none
+  return FIRT_OK;
+}
+
+firt_status firt_toolchain_get(int driver, const firt_toolchain **toolchain) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static firt_toolchain toolchains[2];
+  static bool found[2];
+  int which = is_old_driver(driver);
+  pthread_mutex_lock(&lock);
+  firt_status status = found[which] ? FIRT_OK : find_toolchain(driver, &toolchains[which]);
+  found[which] = status == FIRT_OK;
+  pthread_mutex_unlock(&lock);
+  *toolchain = &toolchains[which];
+  return status;
+}

@@ -1,0 +1,25 @@
+// Where NVRTC, CCCL and the toolkit's headers are. Finding them loads nothing.
+#ifndef FIRT_JIT_TOOLCHAIN_H
+#define FIRT_JIT_TOOLCHAIN_H
+
+#include "jit/digest.h"
+#include "jit/files.h"
+
+typedef struct firt_toolchain {
+  firt_path nvrtc;         // the library
+  firt_digest nvrtc_build; // differs between any two releases, and not between copies of one
+  firt_path cccl;          // holds cub/, cuda/, nv/ and thrust/
+  int cccl_version;        // such as 3003002 for 3.3.2
+  firt_path headers;       // the toolkit's; empty if there are none
+} firt_toolchain;
+
+// `driver` is the CUDA version of the driver that is to run the code, such as 12040, or 0 for none. The
+// result lives as long as the process. A search that fails is tried again by the next call.
+firt_status firt_toolchain_get(int driver, const firt_toolchain **toolchain);
+
+// The three searches. Each fills its own fields, or fails with the places that it tried and the cure.
+firt_status firt_find_nvrtc(int driver, firt_toolchain *toolchain);
+firt_status firt_find_cccl(firt_toolchain *toolchain);
+firt_status firt_find_headers(firt_toolchain *toolchain); // prefers those beside `nvrtc`
+
+#endif
