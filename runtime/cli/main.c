@@ -1,0 +1,134 @@
+// The fi command: Lua, with the module `fi` in a global.
+#include <lauxlib.h>
+#include <lualib.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/call.h"
+#include "cli/options.h"
+#include "cli/repl.h"
+#include "firt.h"
+#include "firt_lua.h"
+
+#define PREFIX "fi: "
+
+static void write_notice(void *context, firt_log_level level, const char *message) {
+  (void)context; // there is only stderr
+  if (level != FIRT_LOG_PROGRESS || isatty(STDERR_FILENO)) fprintf(stderr, PREFIX "%s\n", message);
+}
+
+static void print_version(void) { puts("fi " FIRT_VERSION " (" LUA_RELEASE ")"); }
+
+static void print_info(void) {
+  static char report[16384];
+  firt_report(report, sizeof report);
+  fputs(report, stdout);
+}
+
+static bool has_script(const firt_cli_options *options) { return options->end < options->argc; }
+
+// Index 0 is the script or, with none, the command.
+static void set_arg(lua_State *L, const firt_cli_options *options) {
+  int zero = has_script(options) ? options->end : 0;
+  lua_newtable(L);
+  for (int i = 0; i < options->argc; i++) {
+    lua_pushstring(L, options->argv[i]);
+    lua_rawseti(L, -2, i - zero);
+  }
+  lua_setglobal(L, "arg");
+}
+
+static bool call(lua_State *L, int arguments, int results) {
+  return firt_cli_check(L, firt_cli_call(L, arguments, results), PREFIX);
+}
+
+static bool run_code(lua_State *L, const char *code) {
+  return firt_cli_check(L, luaL_loadbuffer(L, code, strlen(code), "=(command line)"), PREFIX) &&
+         call(L, 0, 0);
+}
+
+// `request` is "module" or "name=module".
+static bool require_module(lua_State *L, const char *request) {
+  const char *equals = strchr(request, '=');
+  const char *name = lua_pushlstring(L, request, strcspn(request, "="));
+  lua_getglobal(L, "require");
+  lua_pushstring(L, equals ? equals + 1 : request);
+  bool loaded = call(L, 1, 1);
+  if (loaded) lua_setglobal(L, name);
+  lua_pop(L, 1);
+  return loaded;
+}
+
+// -e, -l and -W take effect in the order given.
+static bool run_options(lua_State *L, const firt_cli_options *options) {
+  for (int i = 1; i < options->end; i++) {
+    char letter = options->argv[i][1];
+    if (letter == 'e' && !run_code(L, firt_cli_argument(options, &i))) return false;
+    if (letter == 'l' && !require_module(L, firt_cli_argument(options, &i))) return false;
+    if (letter == 'W') lua_warning(L, "@on", 0);
+  }
+  return true;
+}
+
+// From the global `arg`, which an -e may have changed.
+static int push_arguments(lua_State *L) {
+  if (lua_getglobal(L, "arg") != LUA_TTABLE) luaL_error(L, "'arg' is not a table");
+  int table = lua_gettop(L), count = (int)lua_rawlen(L, table);
+  luaL_checkstack(L, count, "too many arguments to the script");
+  for (int i = 1; i <= count; i++) lua_rawgeti(L, table, i);
+  lua_remove(L, table);
+  luaL_checkstack(L, LUA_MINSTACK, "too many arguments to the script");
+  return count;
+}
+
+static bool run_script(lua_State *L, const firt_cli_options *options) {
+  const char *path = options->from_stdin ? NULL : options->argv[options->end];
+  return firt_cli_check(L, luaL_loadfile(L, path), PREFIX) && call(L, push_arguments(L), 0);
+}
+
+static bool run_stdin(lua_State *L) {
+  return firt_cli_check(L, luaL_loadfile(L, NULL), PREFIX) && call(L, 0, 0);
+}
+
+static bool run(lua_State *L, const firt_cli_options *options) {
+  bool has_task = has_script(options) || options->has_code || options->version || options->info;
+  bool interactive = options->interactive || (!has_task && isatty(STDIN_FILENO));
+  if (options->version || options->info || interactive) print_version();
+  if (options->info) print_info();
+  if (!run_options(L, options) || (has_script(options) && !run_script(L, options))) return false;
+  if (interactive) firt_cli_repl(L);
+  return has_task || interactive || run_stdin(L);
+}
+
+// Under lua_pcall, so that running out of memory is an error like any other.
+static int start(lua_State *L) {
+  const firt_cli_options *options = lua_touserdata(L, 1);
+  luaL_checkversion(L);
+  luaL_openlibs(L);
+  luaL_requiref(L, "fi", luaopen_fi, true);
+  lua_pop(L, 1);
+  set_arg(L, options);
+  lua_pushboolean(L, run(L, options));
+  return 1;
+}
+
+int main(int argc, char **argv) {
+  firt_cli_options options;
+  if (!firt_cli_parse(argc, argv, &options)) return EXIT_FAILURE;
+  if (options.help) {
+    firt_cli_usage(stdout);
+    return EXIT_SUCCESS;
+  }
+  firt_set_log(write_notice, NULL);
+  lua_State *L = luaL_newstate();
+  if (!L) {
+    fputs(PREFIX "not enough memory\n", stderr);
+    return EXIT_FAILURE;
+  }
+  lua_pushcfunction(L, start);
+  lua_pushlightuserdata(L, &options);
+  bool succeeded = firt_cli_check(L, lua_pcall(L, 1, 1, 0), PREFIX) && lua_toboolean(L, -1);
+  lua_close(L);
+  return succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
+}
