@@ -1,0 +1,399 @@
+#include "ops/attention/tables.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/error.h"
+#include "core/queue.h"
+#include "core/tensor.h"
+#include "ops/attention/capacity.h"
+#include "ops/attention/dense.h"
+
+// A table, or one row of a block table, in host memory.
+typedef struct table {
+  const char *name;
+  const char *data;
+  bool given, wide;     // wide is i64
+  int64_t count, step;  // along the first dimension; steps are in bytes
+  int64_t width, along; // the same along a block table's second
+  firt_tensor *copy;    // of a table that came on a GPU
+} table;
+
+typedef struct reader {
+  table qo_indptr, kv_indptr, kv_indices, kv_last_page_len, block_table, kv_lens;
+  int64_t origin;
+  const firt_table_limits *limits;
+  firt_owned_batch *owned;
+} reader;
+
+static int64_t entry(const table *from, int64_t i) {
+  const void *address = from->data + i * from->step;
+  return from->wide ? *(const int64_t *)address : *(const int32_t *)address;
+}
+
+static int64_t pages_for(const reader *r, int kv_len) {
+  return (kv_len + r->limits->page - 1) / r->limits->page;
+}
+
+// Forms
+
+bool firt_tables_have_lengths(const firt_tables *tables) { return tables->kv_indptr || tables->kv_lens; }
+
+static firt_status check_unpaged_form(const firt_tables *t) {
+  const char *stray = t->kv_indices         ? "kv_indices"
+                      : t->kv_last_page_len ? "kv_last_page_len"
+                      : t->block_table      ? "block_table"
+                      : t->kv_lens          ? "kv_lens"
+                                            : NULL;
+  if (stray)
+    return firt_refuse("%s is for paged KV, but k has 3 dimensions, not 4; ragged KV takes only qo_indptr "
+                       "and kv_indptr",
+                       stray);
+  if (t->qo_indptr && !t->kv_indptr)
+    return firt_refuse("kv_indptr is missing; ragged KV needs it beside qo_indptr");
+  return FIRT_OK;
+}
+
+static firt_status check_paged_form(const firt_tables *t) {
+  static const char forms[] =
+      "paged KV needs either kv_indptr, kv_indices and kv_last_page_len, or block_table and kv_lens";
+  const char *listed = t->kv_indptr          ? "kv_indptr"
+                       : t->kv_indices       ? "kv_indices"
+                       : t->kv_last_page_len ? "kv_last_page_len"
+                                             : NULL;
+  const char *blocked = t->block_table ? "block_table" : t->kv_lens ? "kv_lens" : NULL;
+  if (listed && blocked) return firt_refuse("%s and %s are both given, but %s", listed, blocked, forms);
+  if (!listed && !blocked) return firt_refuse("k has 4 dimensions and no page table; %s", forms);
+  const char *missing = blocked && !t->block_table       ? "block_table"
+                        : blocked && !t->kv_lens         ? "kv_lens"
+                        : listed && !t->kv_indptr        ? "kv_indptr"
+                        : listed && !t->kv_indices       ? "kv_indices"
+                        : listed && !t->kv_last_page_len ? "kv_last_page_len"
+                                                         : NULL;
+  return missing ? firt_refuse("%s is missing; %s", missing, forms) : FIRT_OK;
+}
+
+// Opening
+
+static firt_status open_table(const char *name, firt_tensor *tensor, int dims, firt_stream *stream,
+                              table *opened) {
+  if (!tensor) return FIRT_OK;
+  const firt_layout *layout = &tensor->layout;
+  if (layout->dtype != FIRT_I32 && layout->dtype != FIRT_I64)
+    return firt_refuse("%s is %s, but must be i32 or i64", name, firt_dtype_name(layout->dtype));
+  bool empty_list = layout->dims == 1 && layout->shape[0] == 0; // which has no rows to give it a width
+  if (layout->dims != dims && !empty_list)
+    return firt_refuse("%s is %s, but must have %s", name,
+                       firt_format_shape(layout->dims, layout->shape).text,
+                       dims == 1 ? "1 dimension" : "2 dimensions, [requests, width]");
+  if (layout->device != FIRT_CPU) {
+    if (firt_stream_is_capturing(stream))
+      return firt_refuse(
+          "%s is on %s, and cannot be read during a capture; keep it on the CPU, or plan first", name,
+          firt_device_name(layout->device));
+    FIRT_TRY(firt_dense_copy(tensor, FIRT_CPU, stream, &opened->copy));
+    tensor = opened->copy;
+    layout = &tensor->layout;
+  }
+  int size = firt_dtype_size(layout->dtype);
+  opened->name = name;
+  opened->data = tensor->data;
+  opened->given = true;
+  opened->wide = layout->dtype == FIRT_I64;
+  opened->count = layout->shape[0];
+  opened->step = layout->strides[0] * size;
+  opened->width = layout->dims == 2 ? layout->shape[1] : 0;
+  opened->along = layout->dims == 2 ? layout->strides[1] * size : 0;
+  return FIRT_OK;
+}
+
+static firt_status open_tables(reader *r, const firt_tables *t, firt_stream *stream) {
+  FIRT_TRY(r->limits->page ? check_paged_form(t) : check_unpaged_form(t));
+  FIRT_TRY(open_table("qo_indptr", t->qo_indptr, 1, stream, &r->qo_indptr));
+  FIRT_TRY(open_table("kv_indptr", t->kv_indptr, 1, stream, &r->kv_indptr));
+  FIRT_TRY(open_table("kv_indices", t->kv_indices, 1, stream, &r->kv_indices));
+  FIRT_TRY(open_table("kv_last_page_len", t->kv_last_page_len, 1, stream, &r->kv_last_page_len));
+  FIRT_TRY(open_table("block_table", t->block_table, 2, stream, &r->block_table));
+  return open_table("kv_lens", t->kv_lens, 1, stream, &r->kv_lens);
+}
+
+static void close_tables(reader *r) {
+  firt_tensor_release(r->qo_indptr.copy);
+  firt_tensor_release(r->kv_indptr.copy);
+  firt_tensor_release(r->kv_indices.copy);
+  firt_tensor_release(r->kv_last_page_len.copy);
+  firt_tensor_release(r->block_table.copy);
+  firt_tensor_release(r->kv_lens.copy);
+}
+
+// Lengths
+
+// A buffer of at least `bytes`, whose old contents are lost; NULL if memory is short.
+static void *reserve(void *buffer, size_t *room, size_t bytes) {
+  if (buffer && bytes <= *room) return buffer;
+  free(buffer);
+  *room = bytes + bytes / 2 + 1; // requests grow by a token a step
+  buffer = malloc(*room);
+  if (!buffer) firt_set_error("out of host memory for %zu bytes of tables", bytes);
+  return buffer;
+}
+
+static firt_status check_count(const table *checked, int64_t wanted, const table *lengths, int64_t requests) {
+  if (!checked->given || checked->count == wanted) return FIRT_OK;
+  return firt_refuse("%s has a length of %" PRId64 ", but must have %" PRId64 " for the %" PRId64
+                     " requests of %s",
+                     checked->name, checked->count, wanted, requests, lengths->name);
+}
+
+static firt_status count_requests(const reader *r, int *count) {
+  const table *lengths = r->kv_lens.given ? &r->kv_lens : &r->kv_indptr;
+  int64_t requests = !lengths->given ? 1 : r->kv_lens.given ? lengths->count : lengths->count - 1;
+  if (requests < 0) return firt_refuse("kv_indptr is empty, but must have an entry more than the requests");
+  if (requests > FIRT_MAX_LENGTH)
+    return firt_refuse("%s has %" PRId64 " requests, but may have at most %d", lengths->name, requests,
+                       FIRT_MAX_LENGTH);
+  FIRT_TRY(check_count(&r->qo_indptr, requests + 1, lengths, requests));
+  FIRT_TRY(check_count(&r->kv_last_page_len, requests, lengths, requests));
+  FIRT_TRY(check_count(&r->block_table, requests, lengths, requests));
+  *count = (int)requests;
+  return FIRT_OK;
+}
+
+static firt_status check_indptr(const reader *r, const table *indptr) {
+  if (!indptr->given) return FIRT_OK;
+  int64_t previous = entry(indptr, 0);
+  if (previous < 0)
+    return firt_refuse("%s[%" PRId64 "] is %" PRId64 ", but must not be negative", indptr->name, r->origin,
+                       previous);
+  for (int64_t i = 1; i < indptr->count; i++) {
+    int64_t next = entry(indptr, i);
+    if (next < previous)
+      return firt_refuse("%s[%" PRId64 "] is %" PRId64 ", but must not fall below the %" PRId64 " before it",
+                         indptr->name, i + r->origin, next, previous);
+    previous = next;
+  }
+  return FIRT_OK;
+}
+
+// Whether a rising `indptr` stays within `size` of the `unit` that `owner` has.
+static firt_status check_end(const reader *r, const table *indptr, const char *owner, int64_t size,
+                             const char *unit) {
+  if (entry(indptr, indptr->count - 1) <= size) return FIRT_OK;
+  int64_t i = 0;
+  while (entry(indptr, i) <= size) i++;
+  return firt_refuse("%s[%" PRId64 "] is %" PRId64 ", but %s has %" PRId64 " %s", indptr->name, i + r->origin,
+                     entry(indptr, i), owner, size, unit);
+}
+
+static int query_boundary(const reader *r, int request) {
+  if (r->qo_indptr.given) return (int)entry(&r->qo_indptr, request);
+  bool whole = !r->kv_indptr.given && !r->kv_lens.given;
+  return whole ? request * (int)r->limits->q.size : request;
+}
+
+static firt_status read_indptr_keys(const reader *r, int i, firt_request *request) {
+  int page = r->limits->page;
+  request->kv_begin = entry(&r->kv_indptr, i);
+  int64_t length = entry(&r->kv_indptr, i + 1) - request->kv_begin;
+  if (page && length > 0 && length <= FIRT_MAX_LENGTH) {
+    int64_t last = entry(&r->kv_last_page_len, i);
+    if (last < 1 || last > page)
+      return firt_refuse("kv_last_page_len[%" PRId64 "] is %" PRId64
+                         ", but must be from 1 to %d, the page size",
+                         i + r->origin, last, page);
+    length = (length - 1) * page + last;
+  }
+  if (length > FIRT_MAX_LENGTH)
+    return firt_refuse("kv_indptr[%" PRId64 "] is %" PRId64 ", but a request may have at most %d keys",
+                       i + 1 + r->origin, entry(&r->kv_indptr, i + 1), FIRT_MAX_LENGTH);
+  request->kv_len = (int32_t)length;
+  return FIRT_OK;
+}
+
+static firt_status read_keys(const reader *r, int i, firt_request *request) {
+  if (r->kv_indptr.given) return read_indptr_keys(r, i, request);
+  int64_t length = r->kv_lens.given ? entry(&r->kv_lens, i) : r->limits->kv.size;
+  if (length >= 0 && length <= FIRT_MAX_LENGTH) {
+    request->kv_len = (int32_t)length;
+    return FIRT_OK;
+  }
+  if (!r->kv_lens.given)
+    return firt_refuse("k has %" PRId64 " tokens, but a request may have at most %d", length,
+                       FIRT_MAX_LENGTH);
+  return firt_refuse("kv_lens[%" PRId64 "] is %" PRId64 ", but must be from 0 to %d", i + r->origin, length,
+                     FIRT_MAX_LENGTH);
+}
+
+// No sum here can overflow: requests, rows of q and each length are at most FIRT_MAX_LENGTH.
+static firt_status read_requests(const reader *r) {
+  firt_batch *batch = &r->owned->batch;
+  batch->q_begin = query_boundary(r, 0);
+  batch->q_end = query_boundary(r, batch->count);
+  firt_bounds needs = {.capacity = {.requests = batch->count, .q_tokens = batch->q_end}};
+  for (int i = 0; i < batch->count; i++) {
+    firt_request *request = &batch->requests[i];
+    *request = (firt_request){.q_begin = query_boundary(r, i), .mask_begin = needs.mask_bytes};
+    request->q_len = query_boundary(r, i + 1) - request->q_begin;
+    FIRT_TRY(read_keys(r, i, request));
+    if (r->limits->page) {
+      request->kv_begin = needs.pages;
+      needs.pages += pages_for(r, request->kv_len);
+    }
+    if (batch->mask) needs.mask_bytes += (int64_t)request->q_len * request->kv_len;
+    if (request->q_len > needs.capacity.q_len) needs.capacity.q_len = request->q_len;
+    if (request->kv_len > needs.capacity.kv_len) needs.capacity.kv_len = request->kv_len;
+  }
+  batch->page_count = needs.pages;
+  r->owned->needs = needs;
+  return FIRT_OK;
+}
+
+static firt_status read_lengths(const reader *r) {
+  firt_batch *batch = &r->owned->batch;
+  FIRT_TRY(count_requests(r, &batch->count));
+  FIRT_TRY(check_indptr(r, &r->qo_indptr));
+  FIRT_TRY(check_indptr(r, &r->kv_indptr));
+  if (r->qo_indptr.given) FIRT_TRY(check_end(r, &r->qo_indptr, "a batch at most", FIRT_MAX_LENGTH, "rows"));
+  batch->requests = reserve(batch->requests, &r->owned->request_room, batch->count * sizeof(firt_request));
+  return batch->requests ? read_requests(r) : FIRT_OUT_OF_MEMORY;
+}
+
+// What the lengths reach
+
+static firt_status check_rows(const reader *r) {
+  firt_extent q = r->limits->q;
+  if (r->qo_indptr.given) return check_end(r, &r->qo_indptr, q.name, q.size, "rows");
+  if (r->owned->batch.q_end <= q.size) return FIRT_OK;
+  return firt_refuse("%s has %" PRId64 " rows, but with no qo_indptr each of the %d requests needs one",
+                     q.name, q.size, r->owned->batch.count);
+}
+
+static int64_t page_count_of(const firt_batch *batch, int i) {
+  return (i + 1 < batch->count ? batch->requests[i + 1].kv_begin : batch->page_count) -
+         batch->requests[i].kv_begin;
+}
+
+static firt_status check_keys(const reader *r) {
+  const firt_batch *batch = &r->owned->batch;
+  if (r->kv_indices.given) return check_end(r, &r->kv_indptr, "kv_indices", r->kv_indices.count, "entries");
+  if (r->kv_indptr.given)
+    return check_end(r, &r->kv_indptr, r->limits->kv.name, r->limits->kv.size, "tokens");
+  for (int i = 0; r->block_table.given && i < batch->count; i++)
+    if (page_count_of(batch, i) > r->block_table.width)
+      return firt_refuse("kv_lens[%" PRId64 "] is %d, but a row of block_table has %" PRId64 " pages of %d",
+                         i + r->origin, batch->requests[i].kv_len, r->block_table.width, r->limits->page);
+  return FIRT_OK;
+}
+
+static firt_status check_mask(const firt_owned_batch *owned) {
+  const firt_tensor *mask = owned->batch.mask;
+  if (!mask) return FIRT_OK;
+  if (mask->layout.dtype != FIRT_BOOL)
+    return firt_refuse("mask is %s, but must be bool", firt_dtype_name(mask->layout.dtype));
+  if (firt_tensor_count(mask) == owned->needs.mask_bytes) return FIRT_OK;
+  return firt_refuse("mask has %" PRId64 " entries, but must have %" PRId64
+                     ": each request's queries times its keys",
+                     firt_tensor_count(mask), owned->needs.mask_bytes);
+}
+
+// Pages
+
+// An update spends its time here, so it has no branch: an id outside 0 to `last` sets the top bit of itself
+// or of `last - id`. The fixed inner count is what lets gcc vectorise at -O2.
+enum { RUN = 16 };
+static bool copy_runs(int32_t *restrict to, const int32_t *restrict from, int64_t runs, uint32_t last) {
+  uint32_t signs[RUN] = {0}, sign = 0;
+  for (int64_t run = 0; run < runs; run++, to += RUN, from += RUN) {
+#pragma GCC unroll 4
+    for (int i = 0; i < RUN; i++) {
+      to[i] = from[i];
+      signs[i] |= (uint32_t)from[i] | (last - (uint32_t)from[i]);
+    }
+  }
+  for (int i = 0; i < RUN; i++) sign |= signs[i];
+  return sign >> 31 == 0;
+}
+
+// Copies `count` ids from entry `first`, and says whether all were below `pool`.
+static bool copy_ids(int32_t *to, table ids, int64_t first, int64_t count, int64_t pool) {
+  int64_t runs = !ids.wide && ids.step == sizeof *to ? count / RUN : 0;
+  bool good = runs == 0 || copy_runs(to, (const int32_t *)ids.data + first, runs, (uint32_t)(pool - 1));
+  for (int64_t i = runs * RUN; i < count; i++) {
+    int64_t id = entry(&ids, first + i);
+    to[i] = (int32_t)id;
+    good &= (uint64_t)id < (uint64_t)pool;
+  }
+  return good;
+}
+
+static firt_status read_request_pages(const reader *r, int i) {
+  const firt_batch *batch = &r->owned->batch;
+  firt_extent kv = r->limits->kv;
+  int64_t count = page_count_of(batch, i), pool = kv.size < INT32_MAX ? kv.size : INT32_MAX;
+  if (count == 0) return FIRT_OK;
+  bool listed = r->kv_indices.given;
+  table ids = listed ? r->kv_indices : r->block_table;
+  int64_t at = listed ? entry(&r->kv_indptr, i) : 0;
+  if (!listed) {
+    ids.data += i * ids.step;
+    ids.step = ids.along;
+  }
+  if (copy_ids(batch->pages + batch->requests[i].kv_begin, ids, at, count, pool)) return FIRT_OK;
+
+  while (--count > 0 && (uint64_t)entry(&ids, at) < (uint64_t)pool) at++;
+  char row[32] = "";
+  if (!listed) snprintf(row, sizeof row, "[%" PRId64 "]", i + r->origin);
+  return firt_refuse("%s%s[%" PRId64 "] is %" PRId64 ", but %s has %" PRId64 " pages (ids count from 0)",
+                     ids.name, row, at + r->origin, entry(&ids, at), kv.name, pool);
+}
+
+static firt_status read_pages(const reader *r) {
+  firt_batch *batch = &r->owned->batch;
+  batch->pages = reserve(batch->pages, &r->owned->page_room, batch->page_count * sizeof(int32_t));
+  if (!batch->pages) return FIRT_OUT_OF_MEMORY;
+  for (int i = 0; i < batch->count; i++) FIRT_TRY(read_request_pages(r, i));
+  return FIRT_OK;
+}
+
+// The capacity comes first: a batch that outgrows it often outgrows the tensors too, as a consequence.
+static firt_status read_batch(const reader *r) {
+  FIRT_TRY(read_lengths(r));
+  if (r->limits->bounds) FIRT_TRY(firt_check_bounds(&r->owned->needs, r->limits->bounds));
+  FIRT_TRY(check_rows(r));
+  FIRT_TRY(check_keys(r));
+  FIRT_TRY(check_mask(r->owned));
+  return r->limits->page ? read_pages(r) : FIRT_OK;
+}
+
+firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits *limits, firt_stream *stream,
+                             firt_owned_batch *owned) {
+  reader r = {.origin = tables->origin, .limits = limits, .owned = owned};
+  owned->batch.mask = tables->mask;
+  owned->kv_reach = -1;
+  firt_status status = open_tables(&r, tables, stream);
+  if (status == FIRT_OK) status = read_batch(&r);
+  close_tables(&r);
+  return status;
+}
+
+// Found on demand: only a run on a smaller cache than was planned asks, and a maximum would slow the copy.
+int64_t firt_batch_reach(firt_owned_batch *owned) {
+  if (owned->kv_reach >= 0) return owned->kv_reach;
+  const firt_batch *batch = &owned->batch;
+  int64_t reach = 0;
+  if (batch->pages) {
+    for (int64_t i = 0; i < batch->page_count; i++)
+      if (batch->pages[i] >= reach) reach = batch->pages[i] + 1;
+  } else if (batch->count > 0) {
+    const firt_request *last = &batch->requests[batch->count - 1];
+    reach = last->kv_begin + last->kv_len;
+  }
+  owned->kv_reach = reach;
+  return reach;
+}
+
+void firt_batch_free(firt_owned_batch *owned) {
+  free(owned->batch.requests);
+  free(owned->batch.pages);
+}
