@@ -20,4 +20,16 @@ typedef struct firt_scope {
 firt_status firt_device_enter(firt_device device, firt_scope *scope);
 void firt_device_leave(firt_scope scope);
 
+// Sets `status` to that of `call`, which is evaluated in the device's context.
+#define FIRT_ON_DEVICE(status, device, call)                                                                 \
+  do {                                                                                                       \
+    firt_scope scope_;                                                                                       \
+    (status) = firt_device_enter(device, &scope_);                                                           \
+    if ((status) == FIRT_OK) (status) = (call);                                                              \
+    firt_device_leave(scope_);                                                                               \
+  } while (0)
+
+// Whether this library has entered the GPU's context yet.
+bool firt_device_started(firt_device device);
+
 #endif

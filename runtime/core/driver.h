@@ -19,7 +19,6 @@
   X(cuDeviceGetAttribute, "")                                                                                \
   X(cuDeviceTotalMem, "_v2")                                                                                 \
   X(cuDevicePrimaryCtxRetain, "")                                                                            \
-  X(cuDevicePrimaryCtxGetState, "")                                                                          \
   X(cuCtxGetCurrent, "")                                                                                     \
   X(cuCtxPushCurrent, "_v2")                                                                                 \
   X(cuCtxPopCurrent, "_v2")                                                                                  \
@@ -27,6 +26,7 @@
   X(cuCtxGetStreamPriorityRange, "")                                                                         \
   X(cuStreamCreateWithPriority, "")                                                                          \
   X(cuStreamDestroy, "_v2")                                                                                  \
+  X(cuStreamQuery, "")                                                                                       \
   X(cuStreamSynchronize, "")                                                                                 \
   X(cuStreamWaitEvent, "")                                                                                   \
   X(cuStreamBeginCapture, "_v2")                                                                             \

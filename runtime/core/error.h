@@ -18,9 +18,19 @@ __attribute__((format(printf, 1, 2))) void firt_set_error(const char *format, ..
     if (tried_ != FIRT_OK) return tried_;                                                                    \
   } while (0)
 
+// Refuses an argument that is NULL, by its name.
+#define FIRT_REQUIRE(pointer)                                                                                \
+  do {                                                                                                       \
+    if (!(pointer)) return firt_refuse(#pointer " is NULL");                                                 \
+  } while (0)
+
+#define firt_out_of_host_memory() firt_fail(FIRT_OUT_OF_MEMORY, "out of host memory")
+
 __attribute__((format(printf, 2, 3))) void firt_log(firt_log_level level, const char *format, ...);
 
 // Copies a host's sized struct over a zeroed `to` of `size` bytes. NULL leaves the defaults.
 firt_status firt_read_options(const char *name, const void *from, void *to, size_t size);
+// The reverse: copies as much of `from` as the host's sized struct has room for.
+firt_status firt_write_info(const char *name, const void *from, void *to, size_t size);
 
 #endif

@@ -10,4 +10,7 @@ CUstream firt_stream_handle(const firt_stream *stream);
 // Refuses NULL, and a stream of any other device than this GPU.
 firt_status firt_stream_check(const firt_stream *stream, firt_device device);
 
+// A stream of a started GPU that is never captured, for brief work that the host waits for at once.
+CUstream firt_side_stream(firt_device device);
+
 #endif

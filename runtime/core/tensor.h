@@ -20,6 +20,13 @@ typedef struct firt_shape_text {
 // "[2, 3]", for messages.
 firt_shape_text firt_format_shape(int dims, const int64_t *shape);
 
+// Checks a shape and fills in the strides of a dense tensor.
+firt_status firt_dense_layout(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
+                              firt_layout *layout);
+// A tensor on the storage of `tensor`, from its byte `offset`. The layout is not checked.
+firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_layout *layout,
+                              firt_tensor **view);
+
 bool firt_tensor_is_dense(const firt_tensor *tensor);
 // Whether an element of one is an element of the other. Disjoint slices of one tensor do not overlap.
 bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b);

@@ -1,0 +1,205 @@
+#include "core/device.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/error.h"
+#include "core/stream.h"
+
+enum { OLDEST_ARCH = 80 };
+
+// Each half is written once, under the lock, and read without it after its flag is set.
+typedef struct gpu_state {
+  atomic_bool known, started;
+  CUdevice handle;
+  firt_device_info info;
+  CUcontext context;
+  CUstream side;
+} gpu_state;
+
+static gpu_state states[FIRT_MAX_GPUS];
+static pthread_mutex_t states_lock = PTHREAD_MUTEX_INITIALIZER;
+
+// Names
+
+static char gpu_names[FIRT_MAX_GPUS][sizeof "cuda:99"];
+
+static void write_names(void) {
+  for (int i = 0; i < FIRT_MAX_GPUS; i++) snprintf(gpu_names[i], sizeof gpu_names[i], "cuda:%d", i);
+}
+
+static bool is_ordinal(firt_device device) { return device >= 0 && device < FIRT_MAX_GPUS; }
+
+const char *firt_device_name(firt_device device) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (!is_ordinal(device)) return device == FIRT_CPU ? "cpu" : "no device";
+  pthread_once(&once, write_names);
+  return gpu_names[device];
+}
+
+firt_status firt_device_parse(const char *name, firt_device *device) {
+  FIRT_REQUIRE(name);
+  FIRT_REQUIRE(device);
+  const char *full_name = strcmp(name, "cuda") == 0 ? "cuda:0" : name;
+  for (firt_device each = FIRT_CPU; each < FIRT_MAX_GPUS; each++) {
+    if (strcmp(full_name, firt_device_name(each)) == 0) {
+      *device = each;
+      return FIRT_OK;
+    }
+  }
+  return firt_refuse("unknown device '%.64s' (use cpu, cuda, or cuda:N with N below %d)", name,
+                     FIRT_MAX_GPUS);
+}
+
+// Descriptions
+
+firt_status firt_device_count(int *gpus) {
+  FIRT_REQUIRE(gpus);
+  *gpus = 0;
+  FIRT_TRY(firt_driver_open());
+  FIRT_TRY(FIRT_CUDA(cuDeviceGetCount, gpus));
+  if (*gpus > FIRT_MAX_GPUS) *gpus = FIRT_MAX_GPUS;
+  return FIRT_OK;
+}
+
+static firt_status read_info(CUdevice handle, firt_device_info *info) {
+  int major = 0, minor = 0, kilohertz = 0, memory_kilohertz = 0, bus_bits = 0;
+  const struct {
+    CUdevice_attribute attribute;
+    int *value;
+  } queries[] = {
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &info->sms},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &info->shared_per_block},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, &info->shared_per_sm},
+      {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, &kilohertz},
+      {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, &memory_kilohertz},
+      {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, &bus_bits},
+  };
+  for (size_t i = 0; i < sizeof queries / sizeof *queries; i++)
+    FIRT_TRY(FIRT_CUDA(cuDeviceGetAttribute, queries[i].value, queries[i].attribute, handle));
+  size_t memory;
+  FIRT_TRY(FIRT_CUDA(cuDeviceTotalMem, &memory, handle));
+  FIRT_TRY(FIRT_CUDA(cuDeviceGetName, info->name, sizeof info->name, handle));
+  info->size = sizeof *info;
+  info->arch = 10 * major + minor;
+  info->memory = (int64_t)memory;
+  info->clock = 1e3 * kilohertz;
+  info->bandwidth = 2e3 * memory_kilohertz * bus_bits / 8; // two transfers a cycle
+  return FIRT_OK;
+}
+
+static firt_status examine(firt_device device) {
+  gpu_state *gpu = &states[device];
+  if (gpu->known) return FIRT_OK;
+  int count;
+  FIRT_TRY(firt_device_count(&count));
+  if (device >= count)
+    return firt_fail(FIRT_NOT_FOUND, "there is no cuda:%d: the driver sees %d GPU%s, numbered from 0", device,
+                     count, count == 1 ? "" : "s");
+  FIRT_TRY(FIRT_CUDA(cuDeviceGet, &gpu->handle, device));
+  FIRT_TRY(read_info(gpu->handle, &gpu->info));
+  if (gpu->info.arch < OLDEST_ARCH)
+    return firt_fail(FIRT_UNSUPPORTED, "cuda:%d (%s) is sm_%d, but sm_%d or later is needed", device,
+                     gpu->info.name, gpu->info.arch, OLDEST_ARCH);
+  gpu->known = true;
+  return FIRT_OK;
+}
+
+static firt_status locked(firt_status (*step)(firt_device), firt_device device) {
+  pthread_mutex_lock(&states_lock);
+  firt_status status = step(device);
+  pthread_mutex_unlock(&states_lock);
+  return status;
+}
+
+firt_status firt_device_lookup(firt_device device, const firt_device_info **info) {
+  static const firt_device_info cpu = {.size = sizeof cpu, .name = "CPU"};
+  *info = &cpu;
+  if (device == FIRT_CPU) return FIRT_OK;
+  if (!is_ordinal(device))
+    return firt_refuse("device is %d, but should be FIRT_CPU or a GPU's ordinal", device);
+  if (!states[device].known) FIRT_TRY(locked(examine, device));
+  *info = &states[device].info;
+  return FIRT_OK;
+}
+
+firt_status firt_device_describe(firt_device device, firt_device_info *info) {
+  const firt_device_info *known;
+  FIRT_TRY(firt_device_lookup(device, &known));
+  firt_device_info now = *known;
+  if (device != FIRT_CPU) {
+    size_t free_memory, memory;
+    firt_status status;
+    FIRT_ON_DEVICE(status, device, FIRT_CUDA(cuMemGetInfo, &free_memory, &memory));
+    FIRT_TRY(status);
+    now.free_memory = (int64_t)free_memory;
+  }
+  return firt_write_info("info", &now, info, sizeof now);
+}
+
+// The default
+
+static firt_status chosen_device(const char *name, firt_device *device) {
+  const firt_device_info *info;
+  firt_status status = firt_device_parse(name, device);
+  if (status == FIRT_OK) status = firt_device_lookup(*device, &info);
+  return status == FIRT_OK ? FIRT_OK : firt_fail(status, "FIRT_DEVICE: %s", firt_last_error());
+}
+
+firt_status firt_default_device(firt_device *device) {
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  FIRT_REQUIRE(device);
+  const char *name = getenv("FIRT_DEVICE");
+  if (name && *name) return chosen_device(name, device);
+
+  const firt_device_info *info;
+  *device = firt_device_lookup(0, &info) == FIRT_OK ? 0 : FIRT_CPU;
+  if (*device == FIRT_CPU && !atomic_flag_test_and_set(&warned))
+    firt_log(FIRT_LOG_WARNING, "no GPU, so using the CPU (FIRT_DEVICE=cpu skips the search): %s",
+             firt_last_error());
+  return FIRT_OK;
+}
+
+// Contexts
+
+// The context is kept until the process ends, since loaded kernels and pools live in it.
+static firt_status start(firt_device device) {
+  gpu_state *gpu = &states[device];
+  if (gpu->started) return FIRT_OK;
+  if (!gpu->context) FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxRetain, &gpu->context, gpu->handle));
+  FIRT_TRY(FIRT_CUDA(cuCtxPushCurrent, gpu->context));
+  firt_status status = FIRT_CUDA(cuStreamCreateWithPriority, &gpu->side, CU_STREAM_NON_BLOCKING, 0);
+  firt_device_leave((firt_scope){.pushed = true});
+  gpu->started = status == FIRT_OK;
+  return status;
+}
+
+bool firt_device_started(firt_device device) { return is_ordinal(device) && states[device].started; }
+
+CUstream firt_side_stream(firt_device device) { return states[device].side; }
+
+firt_status firt_device_enter(firt_device device, firt_scope *scope) {
+  scope->pushed = false;
+  if (device == FIRT_CPU) return FIRT_OK;
+  if (!firt_device_started(device)) {
+    const firt_device_info *info;
+    FIRT_TRY(firt_device_lookup(device, &info));
+    FIRT_TRY(locked(start, device));
+  }
+  CUcontext current;
+  FIRT_TRY(FIRT_CUDA(cuCtxGetCurrent, &current));
+  if (current == states[device].context) return FIRT_OK;
+  FIRT_TRY(FIRT_CUDA(cuCtxPushCurrent, states[device].context));
+  scope->pushed = true;
+  return FIRT_OK;
+}
+
+void firt_device_leave(firt_scope scope) {
+  CUcontext popped;
+  if (scope.pushed) firt_cuda.cuCtxPopCurrent(&popped);
+}

@@ -1,0 +1,75 @@
+#include "core/error.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MESSAGE_BYTES = 8192 }; // room for the start of a compiler's log
+
+static _Thread_local char last_error[MESSAGE_BYTES];
+
+static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
+static firt_log_fn *log_function;
+static void *log_context;
+
+const char *firt_last_error(void) { return last_error; }
+
+void firt_set_error(const char *format, ...) {
+  char message[MESSAGE_BYTES]; // apart, because an argument may be the last error itself
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  memcpy(last_error, message, strlen(message) + 1);
+}
+
+void firt_set_log(firt_log_fn *log, void *context) {
+  pthread_mutex_lock(&log_lock);
+  log_function = log;
+  log_context = context;
+  pthread_mutex_unlock(&log_lock);
+}
+
+void firt_log(firt_log_level level, const char *format, ...) {
+  pthread_mutex_lock(&log_lock);
+  firt_log_fn *log = log_function;
+  void *context = log_context;
+  pthread_mutex_unlock(&log_lock);
+  if (!log) return;
+
+  char message[MESSAGE_BYTES];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  log(context, level, message);
+}
+
+// An older host's struct is shorter than ours, and never longer.
+static firt_status given_size(const char *name, const void *sized, size_t size, size_t *given) {
+  memcpy(given, sized, sizeof *given);
+  if (*given < sizeof *given || *given > size || *given % sizeof *given != 0)
+    return firt_refuse("%s has a size of %zu, but should have its sizeof, %zu", name, *given, size);
+  return FIRT_OK;
+}
+
+firt_status firt_read_options(const char *name, const void *from, void *to, size_t size) {
+  memset(to, 0, size);
+  if (from) {
+    size_t given;
+    FIRT_TRY(given_size(name, from, size, &given));
+    memcpy(to, from, given);
+  }
+  memcpy(to, &size, sizeof size);
+  return FIRT_OK;
+}
+
+firt_status firt_write_info(const char *name, const void *from, void *to, size_t size) {
+  if (!to) return firt_refuse("%s is NULL", name);
+  size_t given;
+  FIRT_TRY(given_size(name, to, size, &given));
+  memcpy(to, from, given);
+  memcpy(to, &given, sizeof given);
+  return FIRT_OK;
+}

@@ -1,0 +1,122 @@
+// Events: points in a stream that other streams wait for, and that are timed.
+#include <time.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/order.h"
+
+struct firt_event {
+  firt_object object;
+  firt_device device;
+  CUevent handle;       // on a GPU
+  struct timespec time; // on the CPU
+  uint64_t capture;     // the id of the one that it was recorded in, or 0
+};
+
+static void destroy_event(firt_object *object) {
+  firt_event *event = (firt_event *)object;
+  firt_scope scope;
+  if (!event->handle || firt_device_enter(event->device, &scope) != FIRT_OK) return;
+  firt_cuda.cuEventDestroy(event->handle);
+  firt_device_leave(scope);
+}
+
+void firt_event_release(firt_event *event) { firt_release(event); }
+
+static firt_status record(firt_event *event, const firt_stream *stream) {
+  const firt_capture *capture = stream->capture;
+  event->device = stream->device;
+  event->capture = capture ? capture->id : 0;
+  if (stream->device == FIRT_CPU) {
+    clock_gettime(CLOCK_MONOTONIC, &event->time);
+    return FIRT_OK;
+  }
+  FIRT_TRY(FIRT_CUDA(cuEventCreate, &event->handle, CU_EVENT_DEFAULT));
+  return FIRT_CUDA(cuEventRecord, event->handle, stream->handle);
+}
+
+firt_status firt_stream_record(firt_stream *stream, firt_event **event) {
+  FIRT_REQUIRE(stream);
+  FIRT_REQUIRE(event);
+  firt_event *made = firt_object_new(sizeof *made, destroy_event);
+  if (!made) return FIRT_OUT_OF_MEMORY;
+  firt_status status;
+  FIRT_ON_DEVICE(status, stream->device, record(made, stream));
+  if (status == FIRT_OK)
+    *event = made;
+  else
+    firt_release(made);
+  return status;
+}
+
+static firt_status wait_on_host(const firt_event *event) {
+  firt_status status;
+  FIRT_ON_DEVICE(status, event->device, FIRT_CUDA(cuEventSynchronize, event->handle));
+  return status;
+}
+
+static firt_status wait_on_gpu(const firt_stream *stream, const firt_event *event) {
+  firt_status status;
+  FIRT_ON_DEVICE(status, stream->device, FIRT_CUDA(cuStreamWaitEvent, stream->handle, event->handle, 0));
+  return status;
+}
+
+// Waiting for a captured event draws the stream into that capture.
+static firt_status wait_in_capture(firt_stream *stream, const firt_event *event) {
+  firt_capture *capture = firt_capture_find(event->capture);
+  if (!capture) return firt_refuse("the event was recorded in a capture that has ended, so it never happens");
+  if (stream->capture && stream->capture != capture)
+    return firt_refuse("the event was recorded in one capture, but the stream is in another");
+  if (stream->device != event->device)
+    return firt_refuse("the event was recorded in a capture on %s, which a stream on %s cannot join",
+                       firt_device_name(event->device), firt_device_name(stream->device));
+  if (stream->device != FIRT_CPU) {
+    FIRT_TRY(firt_stream_mark(stream));
+    FIRT_TRY(wait_on_gpu(stream, event));
+  }
+  if (!stream->capture) firt_capture_add_member(capture, stream);
+  return FIRT_OK;
+}
+
+firt_status firt_stream_wait(firt_stream *stream, firt_event *event) {
+  FIRT_REQUIRE(stream);
+  FIRT_REQUIRE(event);
+  if (event->capture) {
+    pthread_mutex_lock(&firt_order_lock);
+    firt_status status = wait_in_capture(stream, event);
+    pthread_mutex_unlock(&firt_order_lock);
+    return status;
+  }
+  if (event->device == FIRT_CPU) return FIRT_OK;
+  // A graph cannot depend on work outside it, but once that work is done, every replay comes after it.
+  if (stream->device == FIRT_CPU || stream->capture) return wait_on_host(event);
+  return wait_on_gpu(stream, event);
+}
+
+static firt_status elapsed_on_gpu(const firt_event *earlier, const firt_event *later, double *milliseconds) {
+  float elapsed;
+  FIRT_TRY(wait_on_host(earlier));
+  FIRT_TRY(wait_on_host(later));
+  FIRT_TRY(FIRT_CUDA(cuEventElapsedTime, &elapsed, earlier->handle, later->handle));
+  *milliseconds = elapsed;
+  return FIRT_OK;
+}
+
+firt_status firt_event_elapsed(firt_event *earlier, firt_event *later, double *milliseconds) {
+  FIRT_REQUIRE(earlier);
+  FIRT_REQUIRE(later);
+  FIRT_REQUIRE(milliseconds);
+  if (earlier->capture || later->capture)
+    return firt_refuse("an event that was recorded in a capture has no time; record around the replay");
+  if (earlier->device != later->device)
+    return firt_refuse("the events are on %s and %s, but should be on one device",
+                       firt_device_name(earlier->device), firt_device_name(later->device));
+  if (earlier->device == FIRT_CPU) {
+    *milliseconds = 1e3 * (double)(later->time.tv_sec - earlier->time.tv_sec) +
+                    1e-6 * (double)(later->time.tv_nsec - earlier->time.tv_nsec);
+    return FIRT_OK;
+  }
+  firt_status status;
+  FIRT_ON_DEVICE(status, earlier->device, elapsed_on_gpu(earlier, later, milliseconds));
+  return status;
+}

@@ -1,0 +1,99 @@
+// Graphs: what a capture recorded, and all that it needs to run again. No copy between the host and a GPU
+// can be captured, so the CPU ops and the GPU's nodes are independent of each other.
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/order.h"
+
+struct firt_recorded_op {
+  firt_recorded_op *next;
+  firt_host_op *run;
+  void *arguments;
+  int object_count;
+  void *objects[];
+};
+
+static void free_op(firt_recorded_op *op) {
+  for (int i = 0; i < op->object_count; i++) firt_release(op->objects[i]);
+  free(op->arguments);
+  free(op);
+}
+
+static void destroy_graph(firt_object *object) {
+  firt_graph *graph = (firt_graph *)object;
+  firt_scope scope;
+  if (graph->executable && firt_device_enter(graph->device, &scope) == FIRT_OK) {
+    firt_cuda.cuGraphExecDestroy(graph->executable); // a replay in flight still finishes
+    firt_device_leave(scope);
+  }
+  while (graph->first_op) {
+    firt_recorded_op *op = graph->first_op;
+    graph->first_op = op->next;
+    free_op(op);
+  }
+  for (int i = 0; i < graph->use_count; i++) firt_storage_release(graph->uses[i].storage);
+  free(graph->uses);
+}
+
+firt_graph *firt_graph_new(firt_device device) {
+  firt_graph *graph = firt_object_new(sizeof *graph, destroy_graph);
+  if (graph) graph->device = device;
+  return graph;
+}
+
+void firt_graph_release(firt_graph *graph) { firt_release(graph); }
+
+firt_status firt_graph_add_host_op(firt_graph *graph, firt_host_op *op, const void *arguments, size_t size,
+                                   void *const *objects, int count) {
+  firt_recorded_op *recorded = calloc(1, sizeof *recorded + (size_t)count * sizeof(void *));
+  void *copy = malloc(size ? size : 1);
+  if (!recorded || !copy) {
+    free(recorded);
+    free(copy);
+    return firt_out_of_host_memory();
+  }
+  if (size) memcpy(copy, arguments, size);
+  recorded->run = op;
+  recorded->arguments = copy;
+  recorded->object_count = count;
+  for (int i = 0; i < count; i++) recorded->objects[i] = firt_retain(objects[i]);
+  *(graph->last_op ? &graph->last_op->next : &graph->first_op) = recorded;
+  graph->last_op = recorded;
+  return FIRT_OK;
+}
+
+// A capture could not wait for earlier work on its tensors, so the first replay does. The driver orders
+// each later replay after the one before.
+static firt_status declare_uses(firt_graph *graph, firt_stream *stream) {
+  for (int i = 0; i < graph->use_count; i++) {
+    const firt_graph_use *use = &graph->uses[i];
+    if (!graph->replayed) FIRT_TRY(firt_storage_follow(use->storage, stream->handle));
+    FIRT_TRY(firt_storage_use(use->storage, stream, use->written));
+  }
+  graph->replayed = true;
+  return FIRT_OK;
+}
+
+static firt_status launch(firt_graph *graph, firt_stream *stream) {
+  pthread_mutex_lock(&firt_order_lock);
+  firt_status status = declare_uses(graph, stream);
+  pthread_mutex_unlock(&firt_order_lock);
+  FIRT_TRY(status);
+  return FIRT_CUDA(cuGraphLaunch, graph->executable, stream->handle);
+}
+
+firt_status firt_graph_replay(firt_graph *graph, firt_stream *stream) {
+  FIRT_REQUIRE(graph);
+  if (firt_stream_is_capturing(stream))
+    return firt_refuse("a graph cannot be replayed during a capture; run its ops there instead");
+  if (graph->executable) {
+    FIRT_TRY(firt_stream_check(stream, graph->device));
+    firt_status status;
+    FIRT_ON_DEVICE(status, graph->device, launch(graph, stream));
+    FIRT_TRY(status);
+  }
+  for (const firt_recorded_op *op = graph->first_op; op; op = op->next) FIRT_TRY(op->run(op->arguments));
+  return FIRT_OK;
+}

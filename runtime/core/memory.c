@@ -1,0 +1,125 @@
+#include "core/memory.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/device.h"
+#include "core/error.h"
+
+#define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
+
+static firt_status out_of_memory(firt_device device, size_t bytes) {
+  return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory on %s: cannot allocate %zu bytes (%.1f MiB)",
+                   firt_device_name(device), bytes, (double)bytes / MIB);
+}
+
+// The host
+
+enum { ALIGNMENT = 256 };
+
+static bool is_mapped(size_t bytes) { return bytes >= 64 * MIB; }
+
+// A laptop may hold a GPU-sized cache of which it touches a few pages, so this can exceed its memory. But
+// there is a limit, or a mistyped shape would get the process killed instead of an error.
+static size_t host_limit(void) {
+  size_t physical = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+  return physical > 32 * GIB ? physical : 32 * GIB;
+}
+
+static void *map_lazily(size_t bytes) {
+  if (bytes > host_limit()) return NULL;
+  void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return pages == MAP_FAILED ? NULL : pages;
+}
+
+firt_status firt_host_allocate(size_t bytes, void **allocation, char **data) {
+  *allocation = is_mapped(bytes) ? map_lazily(bytes) : calloc(1, bytes + ALIGNMENT - 1);
+  if (!*allocation) return out_of_memory(FIRT_CPU, bytes);
+  *data = (char *)*allocation + -(uintptr_t)*allocation % ALIGNMENT;
+  return FIRT_OK;
+}
+
+void firt_host_free(void *allocation, size_t bytes) {
+  if (is_mapped(bytes))
+    munmap(allocation, bytes);
+  else
+    free(allocation);
+}
+
+// GPUs
+
+// A pool of our own leaves the host's settings of the default one alone.
+typedef struct gpu_pool {
+  CUmemoryPool handle;
+  size_t live;
+  cuuint64_t threshold;
+} gpu_pool;
+
+static gpu_pool pools[FIRT_MAX_GPUS];
+static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
+
+// At each sync a pool unmaps what it holds beyond its threshold, and mapping again takes milliseconds. The
+// threshold counts live memory too, so a fixed one would leave no slack once the weights are loaded.
+static void follow_live_size(gpu_pool *pool) {
+  const size_t step = 256 * MIB, slack = GIB;
+  cuuint64_t threshold = pool->live / step * step + slack;
+  if (threshold == pool->threshold) return;
+  pool->threshold = threshold;
+  firt_cuda.cuMemPoolSetAttribute(pool->handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+}
+
+static firt_status pool_of(firt_device device, CUmemoryPool *handle) {
+  const CUmemPoolProps properties = {
+      .allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+      .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+  };
+  firt_status status = FIRT_OK;
+  pthread_mutex_lock(&pools_lock);
+  if (!pools[device].handle) status = FIRT_CUDA(cuMemPoolCreate, &pools[device].handle, &properties);
+  *handle = pools[device].handle;
+  pthread_mutex_unlock(&pools_lock);
+  return status;
+}
+
+static void account(firt_device device, size_t allocated, size_t freed) {
+  pthread_mutex_lock(&pools_lock);
+  pools[device].live += allocated - freed;
+  follow_live_size(&pools[device]);
+  pthread_mutex_unlock(&pools_lock);
+}
+
+static firt_status allocate_from(CUmemoryPool handle, firt_device device, size_t bytes, CUstream stream,
+                                 CUdeviceptr *address) {
+  CUresult result = firt_cuda.cuMemAllocFromPoolAsync(address, bytes, handle, stream);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    // Frees that are still queued may hold enough. During a capture the sync is refused, which is no fault.
+    if (firt_device_sync(device) == FIRT_DRIVER_FAILED) return FIRT_DRIVER_FAILED;
+    FIRT_TRY(FIRT_CUDA(cuMemPoolTrimTo, handle, 0));
+    result = firt_cuda.cuMemAllocFromPoolAsync(address, bytes, handle, stream);
+  }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return out_of_memory(device, bytes);
+  return firt_driver_check(result, "cuMemAllocFromPoolAsync");
+}
+
+firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, void **allocation) {
+  const firt_device_info *info;
+  FIRT_TRY(firt_device_lookup(device, &info));
+  if (bytes > (size_t)info->memory) return out_of_memory(device, bytes);
+
+  CUmemoryPool handle;
+  CUdeviceptr address;
+  FIRT_TRY(pool_of(device, &handle));
+  FIRT_TRY(allocate_from(handle, device, bytes, stream, &address));
+  memcpy((void *)allocation, &address, sizeof *allocation);
+  account(device, bytes, 0);
+  return FIRT_OK;
+}
+
+void firt_gpu_free(firt_device device, void *allocation, size_t bytes, CUstream stream) {
+  firt_cuda.cuMemFreeAsync(firt_gpu_address(allocation), stream);
+  account(device, 0, bytes);
+}

@@ -1,0 +1,19 @@
+// Raw memory, on the host and in each GPU's pool.
+#ifndef FIRT_CORE_MEMORY_H
+#define FIRT_CORE_MEMORY_H
+
+#include "core/driver.h"
+
+// `bytes` is not 0 here, and each free is given the size that was allocated.
+
+// Pages are committed when first touched. `data` is aligned to 256 bytes, and `allocation` is what to free.
+firt_status firt_host_allocate(size_t bytes, void **allocation, char **data);
+void firt_host_free(void *allocation, size_t bytes);
+
+// In the order of `stream`, which is not capturing, and in the device's context.
+firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, void **allocation);
+void firt_gpu_free(firt_device device, void *allocation, size_t bytes, CUstream stream);
+
+static inline CUdeviceptr firt_gpu_address(const void *data) { return (uintptr_t)data; }
+
+#endif

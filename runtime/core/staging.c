@@ -1,0 +1,142 @@
+// Pinned buffers, in sizes that are powers of two. Each size has a queue with the oldest copy first, so
+// that one event query usually finds a free buffer. None is ever freed: that would sync the device.
+#include <stdlib.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/memory.h"
+#include "core/order.h"
+
+enum {
+  SMALLEST = 12, // as powers of two
+  SLAB = 18,     // pinning takes about a millisecond, so small buffers are cut from a larger one
+  LARGEST = 36,
+};
+
+typedef struct buffer_queue {
+  firt_staging *first, *last;
+} buffer_queue;
+
+struct firt_staging {
+  firt_staging *next;
+  firt_device device;
+  int power;
+  void *data;
+  CUevent copied;
+  CUstream sender; // NULL if no copy may be in flight; only ever compared, since it may be gone
+};
+
+static buffer_queue queues[FIRT_MAX_GPUS][LARGEST + 1];
+static pthread_mutex_t queues_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void give_back(firt_staging *staging) {
+  buffer_queue *queue = &queues[staging->device][staging->power];
+  pthread_mutex_lock(&queues_lock);
+  if (queue->first && staging->sender) {
+    staging->next = NULL;
+    queue->last->next = staging;
+  } else {
+    staging->next = queue->first;
+    queue->first = staging;
+  }
+  if (!staging->next) queue->last = staging;
+  pthread_mutex_unlock(&queues_lock);
+}
+
+// A stream copies in order, so once one of its buffers is busy, its later ones need no query.
+static firt_staging *take_free(buffer_queue *queue) {
+  CUstream busy = NULL;
+  firt_staging *before = NULL;
+  for (firt_staging *each = queue->first; each; before = each, each = each->next) {
+    if (each->sender && (each->sender == busy || firt_cuda.cuEventQuery(each->copied) != CUDA_SUCCESS)) {
+      busy = each->sender;
+      continue;
+    }
+    *(before ? &before->next : &queue->first) = each->next;
+    if (queue->last == each) queue->last = before;
+    each->sender = NULL;
+    return each;
+  }
+  return NULL;
+}
+
+// Gives the slab's first buffer, and queues the others.
+static firt_status cut_slab(firt_device device, int power, firt_staging **staging) {
+  size_t count = power < SLAB ? (size_t)1 << (SLAB - power) : 1;
+  void *slab;
+  FIRT_TRY(FIRT_CUDA(cuMemHostAlloc, &slab, count << power, 0));
+  firt_staging *buffers = calloc(count, sizeof *buffers);
+  if (!buffers) {
+    firt_cuda.cuMemFreeHost(slab);
+    return firt_out_of_host_memory();
+  }
+  for (size_t i = 0; i < count; i++) {
+    buffers[i] = (firt_staging){.device = device, .power = power, .data = (char *)slab + (i << power)};
+    if (i > 0) give_back(&buffers[i]);
+  }
+  *staging = buffers;
+  return FIRT_OK;
+}
+
+static firt_status acquire(firt_device device, int power, firt_staging **staging) {
+  pthread_mutex_lock(&queues_lock);
+  *staging = take_free(&queues[device][power]);
+  pthread_mutex_unlock(&queues_lock);
+  return *staging ? FIRT_OK : cut_slab(device, power, staging);
+}
+
+firt_status firt_staging_acquire(firt_device device, size_t bytes, firt_staging **staging) {
+  if (device == FIRT_CPU) return firt_refuse("staging memory is for a GPU, not the CPU");
+  if (bytes > (size_t)1 << LARGEST) return firt_fail(FIRT_OUT_OF_MEMORY, "cannot pin %zu bytes", bytes);
+  int power = SMALLEST;
+  while ((size_t)1 << power < bytes) power++;
+  firt_status status;
+  FIRT_ON_DEVICE(status, device, acquire(device, power, staging));
+  return status;
+}
+
+void *firt_staging_data(firt_staging *staging) { return staging->data; }
+
+void firt_staging_discard(firt_staging *staging) {
+  if (staging) give_back(staging);
+}
+
+static firt_status send_outside_capture(const firt_staging *staging, size_t bytes, firt_tensor *to) {
+  CUstream side = firt_side_stream(staging->device);
+  pthread_mutex_lock(&firt_order_lock);
+  firt_status status = firt_storage_follow(to->storage, side);
+  pthread_mutex_unlock(&firt_order_lock);
+  FIRT_TRY(status);
+  FIRT_TRY(FIRT_CUDA(cuMemcpyHtoDAsync, firt_gpu_address(to->data), staging->data, bytes, side));
+  return FIRT_CUDA(cuStreamSynchronize, side);
+}
+
+static firt_status send_in_order(firt_staging *staging, size_t bytes, firt_tensor *to, firt_stream *stream) {
+  if (!staging->copied) FIRT_TRY(FIRT_CUDA(cuEventCreate, &staging->copied, CU_EVENT_DISABLE_TIMING));
+  FIRT_TRY(firt_queue_uses(stream, &(firt_use){to, true}, 1));
+  FIRT_TRY(FIRT_CUDA(cuMemcpyHtoDAsync, firt_gpu_address(to->data), staging->data, bytes, stream->handle));
+  firt_status status = FIRT_CUDA(cuEventRecord, staging->copied, stream->handle);
+  if (status == FIRT_OK)
+    staging->sender = stream->handle;
+  else
+    firt_cuda.cuStreamSynchronize(stream->handle); // the only other way to know that the buffer is free
+  return status;
+}
+
+static firt_status send_checked(firt_staging *staging, size_t bytes, firt_tensor *to, firt_stream *stream) {
+  FIRT_TRY(firt_stream_check(stream, staging->device));
+  FIRT_TRY(firt_tensor_check_bytes(to, bytes));
+  FIRT_TRY(firt_stream_check(stream, to->layout.device));
+  if (bytes > (size_t)1 << staging->power)
+    return firt_refuse("cannot send %zu bytes from a smaller staging buffer", bytes);
+  if (bytes == 0) return FIRT_OK;
+  return stream->capture ? send_outside_capture(staging, bytes, to)
+                         : send_in_order(staging, bytes, to, stream);
+}
+
+firt_status firt_staging_send(firt_staging *staging, size_t bytes, firt_tensor *to, firt_stream *stream) {
+  firt_status status;
+  FIRT_ON_DEVICE(status, staging->device, send_checked(staging, bytes, to, stream));
+  give_back(staging);
+  return status;
+}
