@@ -1,0 +1,140 @@
+-- What the file formats share: checked reads, tensors in pieces, and saves that replace a file at once.
+-- Errors here give only the cause; fi.load and fi.save put the call and the path in front.
+local fi = require "fi"
+local native = require "fi.native"
+
+local file = {}
+
+local PIECE = 8 << 20 -- bytes that pass through Lua at a time
+local MOST_DIMS = 8
+
+---@param format string
+---@param ... any
+function file.fail(format, ...)
+  error(format:format(...), 0)
+end
+
+---Passes on the result of an io or os function, or raises its failure without the path that it starts with.
+---@generic T
+---@param result T?
+---@param why? string
+---@return T
+local function check(result, why)
+  if not result then
+    file.fail("%s", (why or "the file ends early"):gsub("^.*: ", ""))
+  end
+  return result
+end
+
+---@param path string
+---@return file*
+function file.open(path)
+  return check(io.open(path, "rb"))
+end
+
+---The number of bytes that are left to read.
+---@param input file*
+---@return integer
+function file.remaining(input)
+  local here = check(input:seek())
+  local size = check(input:seek "end")
+  check(input:seek("set", here))
+  return size - here
+end
+
+---Reads exactly `count` bytes. A count that the file cannot meet allocates nothing.
+---@param input file*
+---@param count integer
+---@param what string
+---@return string
+function file.read(input, count, what)
+  local _, why = input:read(0) -- a folder opens, and fails only here
+  check(not why, why)
+  local remaining = file.remaining(input)
+  local bytes = count == 0 and "" or count <= remaining and check(input:read(count)) or ""
+  if #bytes ~= count then
+    file.fail("the file is cut short: %s takes %d bytes, but only %d are left", what, count, remaining)
+  end
+  return bytes
+end
+
+---The bytes that a tensor takes. Its shape comes from a file, so it is checked.
+---@param shape any[]
+---@param dtype fi.Dtype
+---@param what string
+---@return integer
+function file.byte_count(shape, dtype, what)
+  if #shape > MOST_DIMS then
+    file.fail("%s has %d dimensions, but the most is %d", what, #shape, MOST_DIMS)
+  end
+  local bytes, empty = native.dtype_size(dtype), false
+  for _, size in ipairs(shape) do
+    if math.type(size) ~= "integer" or size < 0 then
+      file.fail("the shape of %s must hold integers of 0 or more, but it holds %s", what, size)
+    elseif size > math.maxinteger // bytes then
+      file.fail("the shape of %s is too large", what)
+    end
+    bytes, empty = bytes * math.max(size, 1), empty or size == 0
+  end
+  return empty and 0 or bytes
+end
+
+---Calls `visit` with views that cover the tensor in row-major order, none of them larger than a piece.
+---@param tensor fi.Tensor
+---@param visit fun(piece: fi.Tensor, bytes: integer)
+local function each_piece(tensor, visit)
+  local bytes = file.byte_count(tensor.shape, tensor.dtype, "the tensor")
+  if bytes <= PIECE then
+    return visit(tensor, bytes)
+  end
+  local rows = tensor.shape[1]
+  local step = PIECE // (bytes // rows)
+  for first = 1, rows, math.max(step, 1) do
+    local part <close> = step == 0 and tensor:select(1, first)
+      or tensor:narrow(1, first, math.min(step, rows - first + 1))
+    each_piece(part, visit)
+  end
+end
+
+---@param input file*
+---@param shape integer[]
+---@param dtype fi.Dtype
+---@param device fi.Device
+---@param big_endian? boolean
+---@return fi.Tensor
+function file.read_tensor(input, shape, dtype, device, big_endian)
+  local tensor = fi.empty(shape, dtype, { device = device })
+  each_piece(tensor, function(piece, bytes)
+    native.set_bytes(piece, file.read(input, bytes, "the data"), big_endian)
+  end)
+  return tensor
+end
+
+---Writes `header` and the tensors' bytes beside `path`, then renames them to it: a reader sees the old file
+---or the new one, and a failure leaves the old one.
+---@param path string
+---@param header string
+---@param tensors fi.Tensor[]
+function file.save(path, header, tensors)
+  local target, temporary = native.replacement(path)
+  if not (target and temporary) then
+    return file.fail "it exists, and is not a regular file"
+  end
+  local output <close> = check(io.open(temporary, "wb"))
+  local saved, why = pcall(function()
+    check(output:write(header))
+    for _, tensor in ipairs(tensors) do
+      each_piece(tensor, function(piece)
+        check(output:write(native.get_bytes(piece)))
+      end)
+    end
+    check(output:close())
+    check(os.rename(temporary, target))
+  end)
+  if not saved then
+    os.remove(temporary)
+    error(why, 0)
+  end
+end
+
+return file

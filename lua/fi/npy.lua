@@ -1,0 +1,135 @@
+-- NumPy's .npy format: a signature, a version, a header that is a Python dict, and one array's bytes.
+local file = require "fi.file"
+
+local npy = {}
+
+local SIGNATURE = "\x93NUMPY"
+local LENGTH_FORMATS = { "<I2", "<I4", "<I4" } -- of the header, by major version
+local LONGEST_HEADER = 1 << 16
+local ALIGNMENT = 64
+
+---@type table<fi.Dtype, string>
+local CODES = { f16 = "f2", f32 = "f4", f64 = "f8", i32 = "i4", i64 = "i8", u8 = "u1", bool = "b1" }
+---@type table<string, fi.Dtype>
+local DTYPES = {}
+for dtype, code in pairs(CODES) do
+  DTYPES[code] = dtype
+end
+
+---@param input file*
+---@return string
+local function read_header(input)
+  if file.read(input, #SIGNATURE, "the signature") ~= SIGNATURE then
+    file.fail "not a .npy file: it lacks the signature"
+  end
+  local major, minor = file.read(input, 2, "the version"):byte(1, 2)
+  local format = LENGTH_FORMATS[major]
+  if not format or minor ~= 0 then
+    file.fail("the format's version is %d.%d, but 1.0, 2.0 and 3.0 are known", major, minor)
+  end
+  local length = string.unpack(format, file.read(input, format:packsize(), "the header's length"))
+  if length > LONGEST_HEADER then
+    file.fail("the header claims %d bytes, but the most is %d", length, LONGEST_HEADER)
+  end
+  return file.read(input, length, "the header")
+end
+
+---@param header string
+---@param key string
+---@param pattern string captures the value
+---@return string
+local function field(header, key, pattern)
+  local value = header:match("['\"]" .. key .. "['\"]%s*:%s*" .. pattern)
+  if not value then
+    file.fail("the header has no valid '%s'", key)
+  end
+  return value
+end
+
+---@param header string
+---@return fi.Dtype dtype
+---@return boolean big_endian
+local function parse_dtype(header)
+  local descr = field(header, "descr", "['\"]([^'\"]*)['\"]")
+  local order, code = descr:match "^([<>|=]?)(.*)"
+  if not DTYPES[code] then
+    file.fail("the array has the dtype '%s', which fi lacks", descr)
+  end
+  return DTYPES[code], order == ">"
+end
+
+---@param header string
+---@return any[] sizes what is no integer stays text, for the error
+local function parse_shape(header)
+  local shape = {}
+  for size in field(header, "shape", "%(([^)]*)%)"):gmatch "[^,%s]+" do
+    shape[#shape + 1] = tonumber(size:match "^(%d+)L?$" or "") or size
+  end
+  return shape
+end
+
+---@param header string
+---@return boolean
+local function is_column_major(header)
+  local word = field(header, "fortran_order", "(%a+)")
+  if word ~= "True" and word ~= "False" then
+    file.fail("'fortran_order' must be True or False, but it is %s", word)
+  end
+  return word == "True"
+end
+
+---Column-major bytes are those of a tensor whose dimensions are in reverse.
+---@param input file*
+---@param shape integer[]
+---@param dtype fi.Dtype
+---@param device fi.Device
+---@param big_endian boolean
+---@return fi.Tensor
+local function read_column_major(input, shape, dtype, device, big_endian)
+  local reversed = {}
+  for dim, size in ipairs(shape) do
+    reversed[#shape + 1 - dim] = size
+  end
+  local tensor = file.read_tensor(input, reversed, dtype, device, big_endian)
+  for dim = 1, #shape // 2 do
+    local source <close> = tensor
+    tensor = source:transpose(dim, #shape + 1 - dim)
+  end
+  local strided <close> = tensor
+  return strided:clone()
+end
+
+---@param path string
+---@param device fi.Device
+---@return fi.Tensor
+function npy.load(path, device)
+  local input <close> = file.open(path)
+  local header = read_header(input)
+  local dtype, big_endian = parse_dtype(header)
+  local shape = parse_shape(header)
+  local bytes, remaining = file.byte_count(shape, dtype, "the array"), file.remaining(input)
+  if bytes > remaining then
+    file.fail("the file is cut short: the array takes %d bytes, but only %d are left", bytes, remaining)
+  elseif bytes < remaining then
+    file.fail("the header accounts for %d bytes of data, but the file has %d", bytes, remaining)
+  end
+  local read = is_column_major(header) and read_column_major or file.read_tensor
+  return (read(input, shape, dtype, device, big_endian))
+end
+
+---@param path string
+---@param tensor fi.Tensor
+function npy.save(path, tensor)
+  local code, shape = CODES[tensor.dtype], tensor.shape
+  if not code then
+    file.fail('NumPy has no %s; convert with :to("f32"), or save as safetensors', tensor.dtype)
+  end
+  local descr = (code:sub(2) == "1" and "|" or "<") .. code
+  local sizes = table.concat(shape, ", ") .. (#shape == 1 and "," or "")
+  local header = ("{'descr': '%s', 'fortran_order': False, 'shape': (%s), }"):format(descr, sizes)
+  local unpadded = #SIGNATURE + ("BBI2"):packsize() + #header + #"\n"
+  local padded = header .. (" "):rep(-unpadded % ALIGNMENT) .. "\n"
+  file.save(path, SIGNATURE .. string.pack("<BBs2", 1, 0, padded), { tensor })
+end
+
+return npy

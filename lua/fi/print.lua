@@ -1,0 +1,109 @@
+-- Tensors as text.
+local printing = {}
+
+local MOST_SHOWN_WHOLE = 100 -- elements
+local EDGE = 3 -- entries at each end of the last two dimensions; of the others, one
+local DIGITS = { f16 = 4, bf16 = 3, e4m3 = 3, e5m2 = 3, f32 = 6, f64 = 9 }
+local GAP = "..."
+
+---@alias fi.print.Cells string|fi.print.Cells[]
+
+---@param value number|boolean
+---@param dtype fi.Dtype
+---@return string
+local function format_value(value, dtype)
+  if value ~= value then
+    return "nan" -- its sign would differ between devices
+  elseif not DIGITS[dtype] then
+    return tostring(value)
+  elseif value % 1 == 0 and -1e6 < value and value < 1e6 then
+    return ("%.0f"):format(value)
+  end
+  return ("%." .. DIGITS[dtype] .. "g"):format(value)
+end
+
+---Reads the entries that are shown, and no others.
+---@param tensor fi.Tensor
+---@param elide boolean
+---@return fi.print.Cells
+local function read_cells(tensor, elide)
+  local shape, cells = tensor.shape, {}
+  if #shape == 0 then
+    return format_value(tensor:item(), tensor.dtype)
+  end
+  ---@param first integer
+  ---@param n integer
+  local function append(first, n)
+    if #shape == 1 then
+      local part <close> = tensor:narrow(1, first, n)
+      for _, value in ipairs(part:totable()) do
+        cells[#cells + 1] = format_value(value, tensor.dtype)
+      end
+      return
+    end
+    for i = first, first + n - 1 do
+      local row <close> = tensor:select(1, i)
+      cells[#cells + 1] = read_cells(row, elide)
+    end
+  end
+  local size, edge = shape[1], #shape > 2 and 1 or EDGE
+  if elide and size > 2 * edge then
+    append(1, edge)
+    cells[#cells + 1] = GAP
+    append(size - edge + 1, edge)
+  else
+    append(1, size)
+  end
+  return cells
+end
+
+---@param cells fi.print.Cells
+---@return integer
+local function widest(cells)
+  if type(cells) == "string" then
+    return cells == GAP and 0 or #cells
+  end
+  local width = 0
+  for _, cell in ipairs(cells) do
+    width = math.max(width, widest(cell))
+  end
+  return width
+end
+
+---@param cells fi.print.Cells
+---@param width integer
+---@param indent string
+---@return string
+local function lay_out(cells, width, indent)
+  if type(cells) == "string" then
+    return cells == GAP and GAP or (" "):rep(width - #cells) .. cells
+  end
+  local parts = {}
+  for i, cell in ipairs(cells) do
+    parts[i] = lay_out(cell, width, indent .. " ")
+  end
+  return "{" .. table.concat(parts, type(cells[1]) == "string" and ", " or ",\n " .. indent) .. "}"
+end
+
+---The first line alone, which reads no values.
+---@param tensor fi.Tensor
+---@return string
+function printing.heading(tensor)
+  return ("tensor %s [%s] on %s"):format(tensor.dtype, table.concat(tensor.shape, ", "), tensor.device)
+end
+
+---@param tensor fi.Tensor
+---@return string
+function printing.tensor(tensor)
+  local count = 1
+  for _, size in ipairs(tensor.shape) do
+    count = count * size
+  end
+  if count == 0 then
+    return printing.heading(tensor)
+  end
+  local cells = read_cells(tensor, count > MOST_SHOWN_WHOLE)
+  return printing.heading(tensor) .. "\n" .. lay_out(cells, widest(cells), "")
+end
+
+return printing

@@ -1,0 +1,235 @@
+#include "bind/array.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "bind/stream.h"
+#include "bind/tensor.h"
+
+// More values than this would exhaust most machines before Lua noticed.
+#define MOST_VALUES ((int64_t)1 << 28)
+
+// Where in a nested array a walk is.
+typedef struct place {
+  const char *name;
+  int depth;
+  int64_t positions[FIRT_MAX_DIMS];
+} place;
+
+typedef struct place_text {
+  char text[32 + 24 * FIRT_MAX_DIMS];
+} place_text;
+
+// "values[2][3]"
+static place_text format_place(const place *at) {
+  place_text words;
+  size_t length = (size_t)snprintf(words.text, sizeof words.text, "%.30s", at->name);
+  for (int i = 0; i < at->depth; i++)
+    length +=
+        (size_t)snprintf(words.text + length, sizeof words.text - length, "[%" PRId64 "]", at->positions[i]);
+  return words;
+}
+
+static _Noreturn void reject(firt_call *call, int index, const place *at, const char *wanted) {
+  place_text words = format_place(at);
+  firt_call_reject(call, index, words.text, wanted);
+}
+
+// Elements
+
+static const struct {
+  int64_t low, high;
+  const char *wanted; // NULL for floating-point types
+} integers[FIRT_BOOL + 1] = {
+    [FIRT_I32] = {INT32_MIN, INT32_MAX, "an integer that fits i32"},
+    [FIRT_I64] = {INT64_MIN, INT64_MAX, "an integer"},
+    [FIRT_U8] = {0, UINT8_MAX, "an integer from 0 to 255"},
+    [FIRT_BOOL] = {0, 1, "a boolean, 0 or 1"},
+};
+
+static firt_dtype widest_like(firt_dtype dtype) { return integers[dtype].wanted ? FIRT_I64 : FIRT_F64; }
+
+static firt_element read_element(firt_call *call, int index, const place *at, firt_array_form form) {
+  lua_State *L = call->L;
+  firt_element element = {.dtype = widest_like(form.dtype)};
+  bool is_number = lua_type(L, index) == LUA_TNUMBER;
+  bool is_boolean = lua_isboolean(L, index) && !form.no_booleans;
+  if (element.dtype == FIRT_F64) {
+    if (!is_number && !is_boolean) reject(call, index, at, "a number");
+    element.value.number = is_number ? lua_tonumber(L, index) : lua_toboolean(L, index);
+    return element;
+  }
+  int whole = is_boolean;
+  int64_t value = is_number ? lua_tointegerx(L, index, &whole) : lua_toboolean(L, index);
+  if (!whole || value < integers[form.dtype].low || value > integers[form.dtype].high)
+    reject(call, index, at, integers[form.dtype].wanted);
+  element.value.integer = value;
+  return element;
+}
+
+firt_element firt_arg_element(firt_call *call, int index, const char *name, firt_dtype dtype) {
+  return read_element(call, index, &(place){.name = name}, (firt_array_form){.dtype = dtype});
+}
+
+// From Lua
+
+// The length of an array that has no other keys. One that starts at 0 would lose an entry unnoticed.
+static int64_t array_length(firt_call *call, int index, const place *at) {
+  lua_State *L = call->L;
+  if (!lua_istable(L, index)) reject(call, index, at, "an array");
+  int64_t length = (int64_t)lua_rawlen(L, index);
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
+    int64_t key = lua_isinteger(L, -2) ? lua_tointeger(L, -2) : 0;
+    if (key >= 1 && key <= length) continue;
+    place_text words = format_place(at);
+    firt_call_fail(call, "%s must be an array with keys from 1 and no gaps, but it has the key %.64s",
+                   words.text, lua_isstring(L, -2) ? lua_tostring(L, -2) : luaL_typename(L, -2));
+  }
+  if (luaL_getmetafield(L, index, "__len") == LUA_TNIL) return length;
+  place_text words = format_place(at);
+  firt_call_fail(call, "%s must be a plain array, but it has a __len metamethod", words.text);
+}
+
+int firt_arg_shape(firt_call *call, int index, int64_t least, int64_t shape[FIRT_MAX_DIMS]) {
+  int64_t dims = array_length(call, index, &(place){.name = "shape"});
+  if (dims > FIRT_MAX_DIMS)
+    firt_call_fail(call, "shape has %" PRId64 " dimensions, but the most is %d", dims, FIRT_MAX_DIMS);
+  for (int i = 0; i < dims; i++) {
+    char name[] = "shape[?]";
+    name[sizeof "shape[" - 1] = (char)('1' + i);
+    lua_rawgeti(call->L, index, i + 1);
+    shape[i] = firt_arg_integer(call, -1, name, least, INT64_MAX);
+    lua_pop(call->L, 1);
+  }
+  return (int)dims;
+}
+
+typedef struct reader {
+  firt_call *call;
+  firt_array_form form;
+  place at;
+  int dims;
+  int64_t shape[FIRT_MAX_DIMS];
+  char *next; // where the next element goes
+} reader;
+
+// The first entry at each depth gives the shape; the others are held to it as they are read.
+static void measure_nested(reader *r, int index) {
+  lua_State *L = r->call->L;
+  lua_pushvalue(L, index);
+  while (lua_istable(L, -1)) {
+    if (r->dims == FIRT_MAX_DIMS)
+      firt_call_fail(r->call, "%s is nested more than %d deep, the most dimensions that a tensor has",
+                     r->at.name, FIRT_MAX_DIMS);
+    r->shape[r->dims++] = (int64_t)lua_rawlen(L, -1);
+    lua_rawgeti(L, -1, 1);
+    lua_remove(L, -2);
+  }
+  lua_pop(L, 1);
+}
+
+static void measure_uneven(reader *r, int index) {
+  lua_State *L = r->call->L;
+  r->dims = 2;
+  r->shape[0] = (int64_t)lua_rawlen(L, index);
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
+    int64_t width = lua_istable(L, -1) ? (int64_t)lua_rawlen(L, -1) : 0;
+    if (width > r->shape[1]) r->shape[1] = width;
+  }
+}
+
+static void store(reader *r, firt_element element) {
+  if (element.dtype == FIRT_I64)
+    *(int64_t *)r->next = element.value.integer;
+  else
+    *(double *)r->next = element.value.number;
+  r->next += sizeof element.value;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tensor has dimensions
+static void read_nested(reader *r, int index) {
+  lua_State *L = r->call->L;
+  int depth = r->at.depth;
+  if (depth == r->dims) {
+    store(r, read_element(r->call, index, &r->at, r->form));
+    return;
+  }
+  int64_t length = array_length(r->call, index, &r->at), size = r->shape[depth];
+  if (length > size || (length < size && !(r->form.uneven_rows && depth == 1))) {
+    place_text words = format_place(&r->at);
+    firt_call_fail(r->call, "%s has length %" PRId64 ", but the first array at its depth has length %" PRId64,
+                   words.text, length, size);
+  }
+  r->at.depth++;
+  for (int64_t i = 1; i <= length; i++) {
+    r->at.positions[depth] = i;
+    lua_rawgeti(L, index, i);
+    read_nested(r, lua_gettop(L));
+    lua_pop(L, 1);
+  }
+  r->at.depth--;
+  for (int64_t i = length; i < size; i++) store(r, (firt_element){.dtype = FIRT_I64, .value.integer = -1});
+}
+
+firt_tensor *firt_array_to_tensor(firt_call *call, int index, const char *name, firt_array_form form) {
+  reader r = {.call = call, .form = form, .at.name = name};
+  (form.uneven_rows ? measure_uneven : measure_nested)(&r, index);
+  firt_tensor *wide = firt_host_temporary(call, widest_like(form.dtype), r.dims, r.shape);
+  r.next = firt_tensor_data(wide);
+  read_nested(&r, index);
+  if (form.dtype == widest_like(form.dtype)) return wide;
+  firt_tensor *narrow = firt_host_temporary(call, form.dtype, r.dims, r.shape);
+  FIRT_CALL(call, firt_copy(narrow, wide, NULL));
+  return narrow;
+}
+
+// To Lua
+
+void firt_array_push_integers(lua_State *L, const int64_t *values, int count) {
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushinteger(L, values[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+}
+
+static void push_element(lua_State *L, firt_dtype dtype, const void *wide) {
+  if (dtype == FIRT_BOOL)
+    lua_pushboolean(L, *(const int64_t *)wide != 0);
+  else if (widest_like(dtype) == FIRT_I64)
+    lua_pushinteger(L, *(const int64_t *)wide);
+  else
+    lua_pushnumber(L, *(const double *)wide);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tensor has dimensions
+static const char *push_nested(lua_State *L, const firt_layout *layout, int depth, const char *next) {
+  if (depth == layout->dims) {
+    push_element(L, layout->dtype, next);
+    return next + sizeof(int64_t);
+  }
+  lua_createtable(L, (int)layout->shape[depth], 0);
+  for (int64_t i = 1; i <= layout->shape[depth]; i++) {
+    next = push_nested(L, layout, depth + 1, next);
+    lua_rawseti(L, -2, i);
+  }
+  return next;
+}
+
+// Counted at each depth, since a tensor with no elements can still have many rows.
+static void check_fits_lua(firt_call *call, const firt_layout *layout) {
+  int64_t values = 1;
+  for (int i = 0; i < layout->dims && values > 0; i++) {
+    if (layout->shape[i] > MOST_VALUES / values)
+      firt_call_fail(call, "the tensor has more than %" PRId64 " entries; read a part of it, with narrow",
+                     MOST_VALUES);
+    values *= layout->shape[i];
+  }
+}
+
+void firt_array_push(firt_call *call, firt_tensor *tensor) {
+  firt_layout layout = *firt_tensor_layout(tensor);
+  check_fits_lua(call, &layout);
+  firt_tensor *wide = firt_host_copy(call, tensor, widest_like(layout.dtype));
+  push_nested(call->L, &layout, 0, firt_tensor_data(wide));
+}

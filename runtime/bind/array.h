@@ -1,0 +1,34 @@
+// Nested Lua arrays as tensors, and back. No metamethod is ever run.
+#ifndef FIRT_BIND_ARRAY_H
+#define FIRT_BIND_ARRAY_H
+
+#include "bind/handle.h"
+
+typedef struct firt_array_form {
+  firt_dtype dtype;
+  bool no_booleans; // otherwise they stand for 0 and 1
+  bool uneven_rows; // it has two dimensions, and short rows are padded with -1
+} firt_array_form;
+
+// One element, in a type that loses nothing of it.
+typedef struct firt_element {
+  firt_dtype dtype; // FIRT_I64 or FIRT_F64
+  union {
+    int64_t integer;
+    double number;
+  } value;
+} firt_element;
+
+// The value at `index`, which `dtype` must be able to hold.
+firt_element firt_arg_element(firt_call *call, int index, const char *name, firt_dtype dtype);
+// Fills `shape` from an array of sizes that are `least` or more, and gives their number.
+int firt_arg_shape(firt_call *call, int index, int64_t least, int64_t shape[FIRT_MAX_DIMS]);
+
+// The array (or bare value) at `index`, as a dense CPU tensor that lasts until the call ends. It is written
+// at once, even inside a capture.
+firt_tensor *firt_array_to_tensor(firt_call *call, int index, const char *name, firt_array_form form);
+// Pushes the values of `tensor`, an argument of the call.
+void firt_array_push(firt_call *call, firt_tensor *tensor);
+void firt_array_push_integers(lua_State *L, const int64_t *values, int count);
+
+#endif

@@ -1,0 +1,256 @@
+// fi.attention and plans.
+#include <limits.h>
+
+#include "bind/array.h"
+#include "bind/stream.h"
+#include "bind/tensor.h"
+
+#define RESULTS FIRT_RANGE(OUT, LSE)
+#define LAYER FIRT_RANGE(STREAM, PDL)
+#define TABLES FIRT_RANGE(QO_INDPTR, MASK)
+#define PLANNING (LAYER | TABLES | FIRT_RANGE(CAUSAL, CAPACITY))
+
+#define SELF "the plan"
+
+typedef struct inputs {
+  firt_tensor *q, *k, *v;
+  firt_device device;
+} inputs;
+
+// Attention's options, with all that they point to.
+typedef struct planning {
+  firt_attention_options options;
+  firt_tables tables;
+  firt_layer layer;
+  firt_config config;
+} planning;
+
+static inputs read_inputs(firt_call *call, int index) {
+  inputs in;
+  in.q = firt_arg_tensor(call, index, "q");
+  in.k = firt_arg_tensor(call, index + 1, "k");
+  in.v = firt_arg_tensor(call, index + 2, "v");
+  in.device = firt_tensor_layout(in.q)->device;
+  return in;
+}
+
+// A tensor as it is, or a Lua array as a tensor on `device`.
+static firt_tensor *read_array(firt_call *call, firt_option option, firt_array_form form,
+                               firt_device device) {
+  int index = firt_option_index(call, option);
+  if (!index) return NULL;
+  const char *name = firt_option_name(option);
+  if (firt_handle_kind(call, index) == FIRT_TENSOR) return firt_arg_tensor(call, index, name);
+  if (!lua_istable(call->L, index)) firt_call_reject(call, index, name, "an array or a tensor");
+  firt_tensor *host = firt_array_to_tensor(call, index, name, form);
+  if (device == FIRT_CPU) return host;
+  firt_tensor *uploaded = firt_push_upload(call, host, device);
+  lua_toclose(call->L, -1);
+  return uploaded;
+}
+
+static firt_tensor *read_indices(firt_call *call, firt_option option) {
+  firt_array_form form = {
+      .dtype = FIRT_I64, .no_booleans = true, .uneven_rows = option == FIRT_OPTION_BLOCK_TABLE};
+  return read_array(call, option, form, FIRT_CPU);
+}
+
+static firt_tables read_tables(firt_call *call) {
+  firt_tables tables = {.size = sizeof tables, .origin = 1};
+  tables.qo_indptr = read_indices(call, FIRT_OPTION_QO_INDPTR);
+  tables.kv_indptr = read_indices(call, FIRT_OPTION_KV_INDPTR);
+  tables.kv_indices = read_indices(call, FIRT_OPTION_KV_INDICES);
+  tables.kv_last_page_len = read_indices(call, FIRT_OPTION_KV_LAST_PAGE_LEN);
+  tables.block_table = read_indices(call, FIRT_OPTION_BLOCK_TABLE);
+  tables.kv_lens = read_indices(call, FIRT_OPTION_KV_LENS);
+  tables.mask = read_array(call, FIRT_OPTION_MASK, (firt_array_form){.dtype = FIRT_BOOL}, FIRT_CPU);
+  return tables;
+}
+
+static firt_layer read_layer(firt_call *call, firt_device device) {
+  firt_array_form per_head = {.dtype = FIRT_F32, .no_booleans = true};
+  firt_layer layer = {.size = sizeof layer};
+  layer.scale = firt_option_number(call, FIRT_OPTION_SCALE);
+  layer.k_scale = firt_option_number(call, FIRT_OPTION_K_SCALE);
+  layer.v_scale = firt_option_number(call, FIRT_OPTION_V_SCALE);
+  layer.no_pdl = !firt_option_boolean(call, FIRT_OPTION_PDL, true);
+  layer.sinks = read_array(call, FIRT_OPTION_SINKS, per_head, device);
+  layer.alibi_slopes = read_array(call, FIRT_OPTION_ALIBI_SLOPES, per_head, device);
+  return layer;
+}
+
+// The C API takes 0 for "not given", so a 0 from a script would be ignored.
+static int read_count(firt_call *call, firt_option option) {
+  return (int)firt_option_integer(call, option, 1, INT_MAX);
+}
+
+static firt_config read_config(firt_call *call) {
+  static const firt_family families[] = {FIRT_ANY_FAMILY, FIRT_MMA, FIRT_WGMMA};
+  firt_options_read(call, firt_option_index(call, FIRT_OPTION_CONFIG), "config", FIRT_RANGE(FAMILY, BLOCKS));
+  return (firt_config){
+      .size = sizeof(firt_config),
+      .family = families[firt_option_either(call, FIRT_OPTION_FAMILY, "mma", "wgmma")],
+      .splits = read_count(call, FIRT_OPTION_SPLITS),
+      .tile_q = read_count(call, FIRT_OPTION_TILE_Q),
+      .tile_kv = read_count(call, FIRT_OPTION_TILE_KV),
+      .stages = read_count(call, FIRT_OPTION_STAGES),
+      .teams = read_count(call, FIRT_OPTION_TEAMS),
+      .heads = read_count(call, FIRT_OPTION_HEADS),
+      .blocks = read_count(call, FIRT_OPTION_BLOCKS),
+  };
+}
+
+static firt_capacity read_capacity(firt_call *call) {
+  firt_options_read(call, firt_option_index(call, FIRT_OPTION_CAPACITY), "capacity",
+                    FIRT_RANGE(REQUESTS, KV_LEN));
+  return (firt_capacity){
+      .requests = read_count(call, FIRT_OPTION_REQUESTS),
+      .q_tokens = read_count(call, FIRT_OPTION_Q_TOKENS),
+      .q_len = read_count(call, FIRT_OPTION_Q_LEN),
+      .kv_len = read_count(call, FIRT_OPTION_KV_LEN),
+  };
+}
+
+static firt_number read_window(firt_call *call, firt_option option) {
+  int64_t keys = firt_option_integer(call, option, INT64_MIN, INT64_MAX);
+  return (firt_number){.given = firt_option_index(call, option) != 0, .value = (double)keys};
+}
+
+static void refuse_unsupported(firt_call *call, firt_option option) {
+  if (firt_option_index(call, option))
+    firt_call_fail(call, "%s is not supported yet", firt_option_name(option));
+}
+
+static void read_planning(firt_call *call, firt_device device, planning *p) {
+  refuse_unsupported(call, FIRT_OPTION_SCORE_MOD);
+  refuse_unsupported(call, FIRT_OPTION_MASK_MOD);
+  int out_dtype = firt_option_index(call, FIRT_OPTION_OUT_DTYPE);
+  p->options = (firt_attention_options){
+      .size = sizeof p->options,
+      .tables = &p->tables,
+      .layer = &p->layer,
+      .config = &p->config,
+      .window_left = read_window(call, FIRT_OPTION_WINDOW_LEFT),
+      .window_right = read_window(call, FIRT_OPTION_WINDOW_RIGHT),
+      .soft_cap = firt_option_number(call, FIRT_OPTION_SOFT_CAP).value,
+      .out_dtype = out_dtype ? firt_arg_dtype(call, out_dtype, "out_dtype") : 0,
+      .sms = read_count(call, FIRT_OPTION_SMS),
+      .causal = firt_option_boolean(call, FIRT_OPTION_CAUSAL, false),
+      .heads_first = firt_option_either(call, FIRT_OPTION_LAYOUT, "NHD", "HND") == 2,
+      .natural_log = firt_option_natural_log(call),
+      .half_scores = firt_option_either(call, FIRT_OPTION_QK_ACCUM, "f32", "f16") == 2,
+      .batch_invariant = firt_option_boolean(call, FIRT_OPTION_BATCH_INVARIANT, false),
+  };
+  p->options.capacity = read_capacity(call);
+  p->config = read_config(call);
+  p->tables = read_tables(call);
+  p->layer = read_layer(call, device);
+}
+
+static int fi_attention(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "attention", 4);
+  firt_options_read(&call, 4, NULL, PLANNING | RESULTS);
+  inputs in = read_inputs(&call, 1);
+  planning p;
+  read_planning(&call, in.device, &p);
+  firt_stream *stream = firt_call_stream(&call, in.device);
+  firt_tensor **out = firt_option_push_result(&call, FIRT_OPTION_OUT);
+  firt_tensor **lse = firt_option_push_result(&call, FIRT_OPTION_LSE);
+  FIRT_CALL(&call, firt_attention(in.q, in.k, in.v, &p.options, stream, out, lse));
+  return 2;
+}
+
+static int fi_plan(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan", 4);
+  firt_options_read(&call, 4, NULL, PLANNING);
+  inputs in = read_inputs(&call, 1);
+  planning p;
+  read_planning(&call, in.device, &p);
+  firt_stream *stream = firt_call_stream(&call, in.device);
+  firt_handle *plan = firt_handle_push(&call, FIRT_PLAN);
+  FIRT_CALL(&call, firt_plan_create(in.q, in.k, in.v, &p.options, stream, &plan->plan));
+  plan->device = firt_plan_device(plan->plan);
+  return 1;
+}
+
+// Given tensors for all that it reads and writes, it allocates nothing; nor does plan_update.
+static int plan_run(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan:run", 5);
+  firt_options_read(&call, 5, NULL, LAYER | RESULTS);
+  const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
+  inputs in = read_inputs(&call, 2);
+  firt_layer layer = read_layer(&call, plan->device);
+  firt_stream *stream = firt_call_stream(&call, plan->device);
+  firt_tensor **out = firt_option_push_result(&call, FIRT_OPTION_OUT);
+  firt_tensor **lse = firt_option_push_result(&call, FIRT_OPTION_LSE);
+  FIRT_CALL(&call, firt_plan_run(plan->plan, in.q, in.k, in.v, &layer, stream, out, lse));
+  return 2;
+}
+
+static int plan_update(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan:update", 3);
+  const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
+  firt_arg_expect(&call, 2, "tables", LUA_TTABLE);
+  firt_options_read(&call, 2, "tables", TABLES);
+  firt_options_read(&call, 3, NULL, FIRT_ONLY(STREAM));
+  firt_tables tables = read_tables(&call);
+  firt_stream *stream = firt_call_stream(&call, plan->device);
+  FIRT_CALL(&call, firt_plan_update(plan->plan, &tables, stream));
+  return 0;
+}
+
+// Fields
+
+static firt_plan_info plan_info(lua_State *L, const char *name) {
+  firt_call call;
+  firt_call_begin(&call, L, name, 1);
+  const firt_plan *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN)->plan;
+  firt_plan_info info = {.size = sizeof info};
+  FIRT_CALL(&call, firt_plan_describe(plan, &info));
+  return info;
+}
+
+static int plan_workspace(lua_State *L) {
+  lua_pushinteger(L, plan_info(L, "plan.workspace").workspace);
+  return 1;
+}
+
+static int plan_kernels(lua_State *L) {
+  firt_plan_info info = plan_info(L, "plan.kernels");
+  lua_pushstring(L, info.kernels);
+  return 1;
+}
+
+static int plan_capacity(lua_State *L) {
+  firt_capacity capacity = plan_info(L, "plan.capacity").capacity;
+  lua_newtable(L);
+  firt_set_integer(L, "requests", capacity.requests);
+  firt_set_integer(L, "q_tokens", capacity.q_tokens);
+  firt_set_integer(L, "q_len", capacity.q_len);
+  firt_set_integer(L, "kv_len", capacity.kv_len);
+  return 1;
+}
+
+static int plan_describe(lua_State *L) {
+  firt_plan_info info = plan_info(L, "tostring");
+  const firt_handle *plan = lua_touserdata(L, 1);
+  lua_pushfstring(L, "plan on %s: %s", firt_device_name(plan->device), info.kernels);
+  return 1;
+}
+
+void firt_open_attention(lua_State *L) {
+  static const luaL_Reg functions[] = {{"attention", fi_attention}, {"plan", fi_plan}, {0}};
+  static const luaL_Reg methods[] = {{"run", plan_run}, {"update", plan_update}, {0}};
+  static const luaL_Reg fields[] = {
+      {"workspace", plan_workspace},
+      {"kernels", plan_kernels},
+      {"capacity", plan_capacity},
+      {0},
+  };
+  firt_state_register(L, FIRT_MODULE_INDEX, functions);
+  firt_handle_define(L, FIRT_PLAN, methods, fields, plan_describe);
+}

@@ -1,0 +1,63 @@
+// One call from Lua: its errors, its plain arguments, and its way into the C API.
+//
+// Whatever allocates in Lua can run a finalizer, which can free any handle. So a call keeps each handle
+// that it uses on its stack, and enters the C API through FIRT_CALL, which notices if one has gone.
+#ifndef FIRT_BIND_CALL_H
+#define FIRT_BIND_CALL_H
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "bind/state.h"
+
+typedef struct firt_call {
+  lua_State *L;
+  firt_state *state;
+  const char *name;
+  uint64_t frees; // the state's count when this call's handles were last seen alive
+  bool retried;
+  uint64_t options;                 // a bit for each option that was given
+  int option_at[FIRT_OPTION_COUNT]; // where on the stack its value is
+} firt_call;
+
+#define FIRT_DTYPE_NAMES "f16, bf16, f32, f64, e4m3, e5m2, i32, i64, u8 or bool"
+
+// Starts a call that takes `arguments` values: more are dropped, and fewer are nil. LUA_MULTRET keeps all.
+void firt_call_begin(firt_call *call, lua_State *L, const char *name, int arguments);
+
+// These raise "name: message". The second takes the message from the top of the stack.
+__attribute__((format(printf, 2, 3))) _Noreturn void firt_call_fail(firt_call *call, const char *format, ...);
+_Noreturn void firt_call_raise(firt_call *call);
+// "`name` must be `wanted`, but it is" the value at `index`.
+_Noreturn void firt_call_reject(firt_call *call, int index, const char *name, const char *wanted);
+
+// Evaluates `expression`, a call of the C API, and raises its failure. If memory was short, it first
+// collects garbage and tries once more.
+#define FIRT_CALL(call, expression)                                                                          \
+  do firt_call_verify(call);                                                                                 \
+  while (firt_call_should_retry(call, expression))
+
+void firt_call_verify(firt_call *call);
+bool firt_call_should_retry(firt_call *call, firt_status status);
+
+// Lua sees a few bytes of a handle that holds gigabytes, so its own pacing would never free them.
+void firt_call_collect_if_due(firt_call *call);
+
+// Each of these takes the value at `index`, with no coercion, or raises an error about `name`.
+bool firt_arg_boolean(firt_call *call, int index, const char *name);
+double firt_arg_number(firt_call *call, int index, const char *name);
+int64_t firt_arg_integer(firt_call *call, int index, const char *name, int64_t low, int64_t high);
+const char *firt_arg_string(firt_call *call, int index, const char *name);
+firt_dtype firt_arg_dtype(firt_call *call, int index, const char *name);
+firt_device firt_arg_device(firt_call *call, int index, const char *name); // nil is the default device
+void firt_arg_expect(firt_call *call, int index, const char *name, int type);
+
+firt_device firt_call_default_device(firt_call *call);
+
+// Sets a field of the table at the top of the stack.
+static inline void firt_set_integer(lua_State *L, const char *name, int64_t value) {
+  lua_pushinteger(L, value);
+  lua_setfield(L, -2, name);
+}
+
+#endif

@@ -1,0 +1,156 @@
+// fi.load and fi.save check their arguments here. The formats are in lua/fi/, over the module fi.native.
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "bind/stream.h"
+#include "bind/tensor.h"
+
+static bool is_npy(const char *path) {
+  const char *extension = strrchr(path, '.');
+  return extension && strcmp(extension, ".npy") == 0;
+}
+
+// Hands the first `arguments` values, of which the path is the first, to the format's function.
+static int call_format(firt_call *call, const char *path, int arguments) {
+  lua_State *L = call->L;
+  lua_settop(L, arguments);
+  firt_push_lua_function(L, is_npy(path) ? "fi.npy" : "fi.safetensors", call->name);
+  for (int i = 1; i <= arguments; i++) lua_pushvalue(L, i);
+  if (lua_pcall(L, arguments, LUA_MULTRET, 0) == LUA_OK) return lua_gettop(L) - arguments;
+  if (lua_type(L, -1) == LUA_TSTRING) lua_pushfstring(L, "%s: %s", path, lua_tostring(L, -1));
+  firt_call_raise(call);
+}
+
+static int fi_load(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "load", 2);
+  const char *path = firt_arg_string(&call, 1, "the path");
+  firt_options_read(&call, 2, NULL, FIRT_ONLY(DEVICE));
+  firt_call_outside_capture(&call, "load a file");
+  lua_pushstring(L, firt_device_name(firt_option_device(&call)));
+  lua_replace(L, 2);
+  return call_format(&call, path, 2);
+}
+
+// Checks that the table at `index` maps strings to tensors, or else to strings.
+static void check_entries(firt_call *call, int index, const char *name, bool tensors) {
+  lua_State *L = call->L;
+  if (!lua_istable(L, index)) firt_call_reject(call, index, name, "a table with names for keys");
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 2)) {
+    firt_arg_expect(call, -2, tensors ? "a tensor's name" : "a key of the metadata", LUA_TSTRING);
+    const char *entry = lua_pushfstring(L, "%s[\"%s\"]", name, lua_tostring(L, -2));
+    if (tensors)
+      firt_arg_tensor(call, -2, entry);
+    else
+      firt_arg_expect(call, -2, entry, LUA_TSTRING);
+  }
+}
+
+static int fi_save(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "save", 3);
+  const char *path = firt_arg_string(&call, 1, "the path");
+  firt_call_outside_capture(&call, "read values");
+  if (is_npy(path)) {
+    firt_arg_tensor(&call, 2, "what a .npy file holds");
+    if (!lua_isnil(L, 3)) firt_call_fail(&call, "a .npy file holds no metadata");
+  } else {
+    check_entries(&call, 2, "tensors", true);
+    if (!lua_isnil(L, 3)) check_entries(&call, 3, "metadata", false);
+  }
+  return call_format(&call, path, 3);
+}
+
+// The module fi.native
+
+static size_t byte_count(const firt_tensor *tensor) {
+  return (size_t)firt_tensor_count(tensor) * (size_t)firt_dtype_size(firt_tensor_layout(tensor)->dtype);
+}
+
+static int native_get_bytes(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "get_bytes", 1);
+  firt_tensor *tensor = firt_arg_tensor(&call, 1, "the tensor");
+  const firt_tensor *host = firt_host_copy(&call, tensor, firt_tensor_layout(tensor)->dtype);
+  lua_pushlstring(L, firt_tensor_data(host), byte_count(host));
+  return 1;
+}
+
+static void decode(firt_tensor *host, const char *bytes, bool big_endian) {
+  firt_dtype dtype = firt_tensor_layout(host)->dtype;
+  char *data = firt_tensor_data(host);
+  size_t count = byte_count(host), reversal = (size_t)firt_dtype_size(dtype) - 1;
+  if (dtype == FIRT_BOOL)
+    for (size_t i = 0; i < count; i++) data[i] = (char)(bytes[i] != 0);
+  else if (big_endian)
+    for (size_t i = 0; i < count; i++) data[i] = bytes[i ^ reversal];
+  else if (count > 0)
+    memcpy(data, bytes, count);
+}
+
+static int native_set_bytes(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "set_bytes", 3);
+  firt_tensor *tensor = firt_arg_tensor(&call, 1, "the tensor");
+  firt_layout layout = *firt_tensor_layout(tensor);
+  firt_arg_expect(&call, 2, "bytes", LUA_TSTRING);
+  if (lua_rawlen(L, 2) != byte_count(tensor))
+    firt_call_fail(&call, "the tensor takes %zu bytes, but got %zu", byte_count(tensor),
+                   (size_t)lua_rawlen(L, 2));
+  firt_stream *stream = firt_call_stream(&call, layout.device);
+  firt_tensor *host = firt_host_temporary(&call, layout.dtype, layout.dims, layout.shape);
+  decode(host, lua_tostring(L, 2), lua_toboolean(L, 3));
+  FIRT_CALL(&call, firt_copy(tensor, host, stream));
+  return 0;
+}
+
+static int native_dtype_size(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "dtype_size", 1);
+  lua_pushinteger(L, firt_dtype_size(firt_arg_dtype(&call, 1, "dtype")));
+  return 1;
+}
+
+// A rename would replace a link, a device or a pipe, so links are followed and the others refused.
+static int native_replacement(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "replacement", 1);
+  const char *path = firt_arg_string(&call, 1, "the path");
+  char resolved[PATH_MAX];
+  if (realpath(path, resolved)) path = resolved;
+  struct stat status;
+  if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) return 0;
+  lua_pushstring(L, path);
+  lua_pushfstring(L, "%s.%d-%I.tmp", path, (int)getpid(), (lua_Integer)(call.state->seed++ & UINT32_MAX));
+  return 2;
+}
+
+static void set_option_names(lua_State *L) {
+  lua_createtable(L, FIRT_OPTION_COUNT, 0);
+  for (firt_option option = FIRT_OPTION_OUT; option < FIRT_OPTION_COUNT; option++) {
+    lua_pushstring(L, firt_option_name(option));
+    lua_rawseti(L, -2, option + 1);
+  }
+  lua_setfield(L, -2, "options");
+}
+
+void firt_open_files(lua_State *L) {
+  static const luaL_Reg functions[] = {{"load", fi_load}, {"save", fi_save}, {0}};
+  static const luaL_Reg native[] = {
+      {"get_bytes", native_get_bytes},
+      {"set_bytes", native_set_bytes},
+      {"dtype_size", native_dtype_size},
+      {"replacement", native_replacement},
+      {0},
+  };
+  firt_state_register(L, FIRT_MODULE_INDEX, functions);
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
+  lua_newtable(L);
+  firt_state_register(L, -1, native);
+  set_option_names(L);
+  lua_setfield(L, -2, "fi.native");
+  lua_pop(L, 1);
+}

@@ -1,0 +1,157 @@
+#include "bind/handle.h"
+
+// The upvalues that follow the state: those of __index, then those of the other metamethods.
+enum { METHODS = 2, FIELDS = 3 };
+enum { KIND = 2, DESCRIBE = 3 };
+
+static const struct {
+  const char *name, *with_article;
+} kinds[FIRT_KINDS] = {
+    [FIRT_TENSOR] = {"tensor", "a tensor"}, [FIRT_STREAM] = {"stream", "a stream"},
+    [FIRT_EVENT] = {"event", "an event"},   [FIRT_GRAPH] = {"graph", "a graph"},
+    [FIRT_PLAN] = {"plan", "a plan"},
+};
+
+const char *firt_kind_name(firt_kind kind) { return kinds[kind].name; }
+
+firt_kind firt_handle_kind(firt_call *call, int index) {
+  if (lua_type(call->L, index) != LUA_TUSERDATA || !lua_getmetatable(call->L, index)) return FIRT_KINDS;
+  const void *metatable = lua_topointer(call->L, -1);
+  lua_pop(call->L, 1);
+  firt_kind kind = FIRT_TENSOR;
+  while (kind < FIRT_KINDS && call->state->metatables[kind] != metatable) kind++;
+  return kind;
+}
+
+static firt_handle *handle_at(firt_call *call, int index, const char *name, firt_kind kind) {
+  if (firt_handle_kind(call, index) != kind) firt_call_reject(call, index, name, kinds[kind].with_article);
+  return lua_touserdata(call->L, index);
+}
+
+firt_handle *firt_arg_handle(firt_call *call, int index, const char *name, firt_kind kind) {
+  firt_handle *handle = handle_at(call, index, name, kind);
+  if (handle->freed) firt_call_fail(call, "%s has been freed", name);
+  return handle;
+}
+
+firt_tensor *firt_arg_tensor(firt_call *call, int index, const char *name) {
+  return firt_arg_handle(call, index, name, FIRT_TENSOR)->tensor;
+}
+
+firt_layout firt_arg_layout(firt_call *call, int index, const char *name) {
+  return *firt_tensor_layout(firt_arg_tensor(call, index, name));
+}
+
+firt_handle *firt_handle_push(firt_call *call, firt_kind kind) {
+  lua_State *L = call->L;
+  luaL_checkstack(L, LUA_MINSTACK, NULL);
+  firt_call_collect_if_due(call);
+  firt_handle *handle = lua_newuserdatauv(L, sizeof *handle, 0);
+  *handle = (firt_handle){0};
+  firt_state_fetch(L, lua_upvalueindex(1), call->state->metatables[kind]);
+  lua_setmetatable(L, -2);
+  return handle;
+}
+
+firt_handle *firt_handle_push_temporary(firt_call *call, firt_kind kind) {
+  firt_handle *handle = firt_handle_push(call, kind);
+  lua_toclose(call->L, -1);
+  return handle;
+}
+
+// Metamethods
+
+static firt_kind own_kind(lua_State *L) { return (firt_kind)lua_tointeger(L, lua_upvalueindex(KIND)); }
+
+static void release(firt_state *state, firt_handle *handle, firt_kind kind) {
+  if (handle->freed) return;
+  switch (kind) {
+  case FIRT_TENSOR: firt_tensor_release(handle->tensor); break;
+  case FIRT_STREAM: firt_stream_release(handle->stream); break;
+  case FIRT_EVENT: firt_event_release(handle->event); break;
+  case FIRT_GRAPH: firt_graph_release(handle->graph); break;
+  default: firt_plan_release(handle->plan); break;
+  }
+  handle->freed = true;
+  state->frees++;
+}
+
+static int handle_free(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "free", 1);
+  firt_handle *handle = handle_at(&call, 1, "self", own_kind(L));
+  if (handle->holds) firt_call_fail(&call, "a stream cannot be freed while it is current");
+  release(call.state, handle, own_kind(L));
+  return 0;
+}
+
+// It reaches a current stream only when the Lua state closes.
+static int handle_collect(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "free", 1);
+  release(call.state, handle_at(&call, 1, "self", own_kind(L)), own_kind(L));
+  return 0;
+}
+
+static int handle_tostring(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "tostring", 1);
+  const firt_handle *handle = handle_at(&call, 1, "self", own_kind(L));
+  const char *kind = firt_kind_name(own_kind(L));
+  lua_CFunction describe = lua_tocfunction(L, lua_upvalueindex(DESCRIBE));
+  if (handle->freed)
+    lua_pushfstring(L, "%s (freed)", kind);
+  else if (describe)
+    describe(L);
+  else
+    lua_pushfstring(L, "%s on %s: %p", kind, firt_device_name(handle->device), (const void *)handle);
+  return 1;
+}
+
+static int handle_index(lua_State *L) {
+  lua_pushvalue(L, 2);
+  if (lua_rawget(L, lua_upvalueindex(METHODS)) != LUA_TNIL) return 1;
+  lua_pushvalue(L, 2);
+  if (lua_rawget(L, lua_upvalueindex(FIELDS)) == LUA_TNIL) return 1;
+  return lua_tocfunction(L, -1)(L); // not lua_call, so that an error points at the script's line
+}
+
+// Sets a function whose upvalues are the state, KIND and DESCRIBE in the table at the top.
+static void set_shared(lua_State *L, const char *name, lua_CFunction function, firt_kind kind,
+                       lua_CFunction describe) {
+  lua_pushvalue(L, FIRT_STATE_INDEX);
+  lua_pushinteger(L, kind);
+  if (describe) lua_pushcfunction(L, describe);
+  lua_pushcclosure(L, function, describe ? DESCRIBE : KIND);
+  lua_setfield(L, -2, name);
+}
+
+// Pushes a table of `functions`, which the metatable also shows to tools under `name`.
+static void push_members(lua_State *L, int metatable, const char *name, const luaL_Reg *functions) {
+  lua_newtable(L);
+  if (functions) firt_state_register(L, -1, functions);
+  lua_pushvalue(L, -1);
+  lua_setfield(L, metatable, name);
+}
+
+void firt_handle_define(lua_State *L, firt_kind kind, const luaL_Reg *methods, const luaL_Reg *fields,
+                        lua_CFunction describe) {
+  lua_newtable(L);
+  int metatable = lua_gettop(L);
+  lua_pushfstring(L, "fi.%s", firt_kind_name(kind));
+  lua_setfield(L, metatable, "__name");
+  set_shared(L, "__gc", handle_collect, kind, describe);
+  set_shared(L, "__close", handle_free, kind, describe);
+  set_shared(L, "__tostring", handle_tostring, kind, describe);
+
+  lua_pushvalue(L, FIRT_STATE_INDEX);
+  push_members(L, metatable, "methods", methods);
+  set_shared(L, "free", handle_free, kind, describe);
+  push_members(L, metatable, "fields", fields);
+  lua_pushcclosure(L, handle_index, 3);
+  lua_setfield(L, metatable, "__index");
+
+  firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
+  state->metatables[kind] = lua_topointer(L, metatable);
+  firt_state_anchor(L, FIRT_STATE_INDEX, state->metatables[kind]);
+}

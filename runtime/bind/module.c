@@ -1,0 +1,89 @@
+// Opens the module: its state, its bindings, and the Lua files that are embedded with it.
+#include <string.h>
+
+#include "bind/state.h"
+#include "core/embedded.h"
+#include "firt_lua.h"
+
+void firt_state_anchor(lua_State *L, int index, const void *address) {
+  lua_getiuservalue(L, index, 1);
+  lua_insert(L, -2);
+  lua_rawsetp(L, -2, address);
+  lua_pop(L, 1);
+}
+
+void firt_state_fetch(lua_State *L, int index, const void *address) {
+  lua_getiuservalue(L, index, 1);
+  lua_rawgetp(L, -1, address);
+  lua_remove(L, -2);
+}
+
+void firt_state_register(lua_State *L, int index, const luaL_Reg *functions) {
+  lua_pushvalue(L, index);
+  lua_pushvalue(L, FIRT_STATE_INDEX);
+  luaL_setfuncs(L, functions, 1);
+  lua_pop(L, 1);
+}
+
+void firt_push_lua_function(lua_State *L, const char *module, const char *name) {
+  lua_getglobal(L, "require");
+  lua_pushstring(L, module);
+  lua_call(L, 1, 1);
+  lua_getfield(L, -1, name);
+  lua_remove(L, -2);
+}
+
+static int load_embedded(lua_State *L) {
+  const firt_embedded_file *file = &firt_lua_files[lua_tointeger(L, lua_upvalueindex(1))];
+  const char *chunk_name = lua_pushfstring(L, "=%s", file->name);
+  if (luaL_loadbufferx(L, file->text, file->size, chunk_name, "t") != LUA_OK) return lua_error(L);
+  lua_call(L, 0, 1);
+  return 1;
+}
+
+// Lets `require "fi.npy"` find fi/npy.lua. Nothing is parsed before it is required.
+static void preload_embedded(lua_State *L) {
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+  int preload = lua_gettop(L);
+  for (int i = 0; firt_lua_files[i].name; i++) {
+    const char *file = firt_lua_files[i].name;
+    const char *module = luaL_gsub(L, lua_pushlstring(L, file, strlen(file) - strlen(".lua")), "/", ".");
+    if (lua_getfield(L, preload, module) == LUA_TNIL) {
+      lua_pushinteger(L, i);
+      lua_pushcclosure(L, load_embedded, 1);
+      lua_setfield(L, preload, module);
+    }
+    lua_settop(L, preload);
+  }
+  lua_pop(L, 1);
+}
+
+static void push_state(lua_State *L) {
+  firt_state *state = lua_newuserdatauv(L, sizeof *state, 1);
+  *state = (firt_state){0};
+  lua_newtable(L);
+  lua_setiuservalue(L, -2, 1);
+}
+
+int luaopen_fi(lua_State *L) {
+  luaL_checkversion(L);
+  lua_settop(L, 0);
+  lua_newtable(L);
+  push_state(L);
+  preload_embedded(L);
+
+  firt_open_options(L);
+  firt_open_devices(L);
+  firt_open_streams(L);
+  firt_open_graphs(L);
+  firt_open_tensors(L);
+  firt_open_constructors(L);
+  firt_open_files(L);
+  firt_open_attention(L);
+  firt_open_lse(L);
+
+  lua_pushliteral(L, FIRT_VERSION);
+  lua_setfield(L, FIRT_MODULE_INDEX, "version");
+  lua_settop(L, FIRT_MODULE_INDEX);
+  return 1;
+}

@@ -1,0 +1,214 @@
+#include "bind/options.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#define LONGEST_NAME 32
+#define LONGEST_INHERITANCE 16
+
+_Static_assert(FIRT_OPTION_COUNT < 64, "a set of options is one word");
+
+static const char *const names[FIRT_OPTION_COUNT] = {
+    [FIRT_OPTION_OUT] = "out",
+    [FIRT_OPTION_LSE] = "lse",
+    [FIRT_OPTION_STREAM] = "stream",
+    [FIRT_OPTION_SCALE] = "scale",
+    [FIRT_OPTION_K_SCALE] = "k_scale",
+    [FIRT_OPTION_V_SCALE] = "v_scale",
+    [FIRT_OPTION_SINKS] = "sinks",
+    [FIRT_OPTION_ALIBI_SLOPES] = "alibi_slopes",
+    [FIRT_OPTION_PDL] = "pdl",
+    [FIRT_OPTION_QO_INDPTR] = "qo_indptr",
+    [FIRT_OPTION_KV_INDPTR] = "kv_indptr",
+    [FIRT_OPTION_KV_INDICES] = "kv_indices",
+    [FIRT_OPTION_KV_LAST_PAGE_LEN] = "kv_last_page_len",
+    [FIRT_OPTION_BLOCK_TABLE] = "block_table",
+    [FIRT_OPTION_KV_LENS] = "kv_lens",
+    [FIRT_OPTION_MASK] = "mask",
+    [FIRT_OPTION_CAUSAL] = "causal",
+    [FIRT_OPTION_WINDOW_LEFT] = "window_left",
+    [FIRT_OPTION_WINDOW_RIGHT] = "window_right",
+    [FIRT_OPTION_SOFT_CAP] = "soft_cap",
+    [FIRT_OPTION_SCORE_MOD] = "score_mod",
+    [FIRT_OPTION_MASK_MOD] = "mask_mod",
+    [FIRT_OPTION_LAYOUT] = "layout",
+    [FIRT_OPTION_LSE_BASE] = "lse_base",
+    [FIRT_OPTION_OUT_DTYPE] = "out_dtype",
+    [FIRT_OPTION_QK_ACCUM] = "qk_accum",
+    [FIRT_OPTION_BATCH_INVARIANT] = "batch_invariant",
+    [FIRT_OPTION_SMS] = "sms",
+    [FIRT_OPTION_CONFIG] = "config",
+    [FIRT_OPTION_CAPACITY] = "capacity",
+    [FIRT_OPTION_FAMILY] = "family",
+    [FIRT_OPTION_SPLITS] = "splits",
+    [FIRT_OPTION_TILE_Q] = "tile_q",
+    [FIRT_OPTION_TILE_KV] = "tile_kv",
+    [FIRT_OPTION_STAGES] = "stages",
+    [FIRT_OPTION_TEAMS] = "teams",
+    [FIRT_OPTION_HEADS] = "heads",
+    [FIRT_OPTION_BLOCKS] = "blocks",
+    [FIRT_OPTION_REQUESTS] = "requests",
+    [FIRT_OPTION_Q_TOKENS] = "q_tokens",
+    [FIRT_OPTION_Q_LEN] = "q_len",
+    [FIRT_OPTION_KV_LEN] = "kv_len",
+    [FIRT_OPTION_DEVICE] = "device",
+    [FIRT_OPTION_SEED] = "seed",
+    [FIRT_OPTION_PRIORITY] = "priority",
+    [FIRT_OPTION_RTOL] = "rtol",
+    [FIRT_OPTION_ATOL] = "atol",
+};
+
+const char *firt_option_name(firt_option option) { return names[option]; }
+
+void firt_open_options(lua_State *L) {
+  firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
+  for (int option = 0; option < FIRT_OPTION_COUNT; option++) {
+    state->option_names[option] = lua_pushstring(L, names[option]);
+    firt_state_anchor(L, FIRT_STATE_INDEX, state->option_names[option]);
+  }
+}
+
+// Unknown options
+
+static int smaller(int a, int b) { return a < b ? a : b; }
+
+// The edits of one letter that turn `typed` into `name`.
+static int edit_distance(const char *typed, const char *name) {
+  int length = (int)strnlen(name, LONGEST_NAME);
+  int row[LONGEST_NAME + 1] = {0};
+  for (int j = 0; j <= length; j++) row[j] = j;
+  for (int i = 0; typed[i] && i < 2 * LONGEST_NAME; i++) {
+    int diagonal = row[0]++;
+    for (int j = 1; j <= length; j++) {
+      int replaced = diagonal + (typed[i] != name[j - 1]);
+      diagonal = row[j];
+      row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
+    }
+  }
+  return row[length];
+}
+
+// Other libraries' names often contain ours, as logits_soft_cap does, so that counts as near.
+static int distance(const char *typed, const char *name) {
+  int edits = edit_distance(typed, name);
+  return strstr(typed, name) || strstr(name, typed) ? smaller(edits, 2) : edits;
+}
+
+static const char *nearest(const char *typed, uint64_t allowed) {
+  const char *best = "";
+  int least = INT_MAX;
+  for (int option = 0; option < FIRT_OPTION_COUNT; option++) {
+    if (!((allowed >> option) & 1) || distance(typed, names[option]) >= least) continue;
+    best = names[option];
+    least = distance(typed, best);
+  }
+  return best;
+}
+
+// Where an option belongs that this call does not take, for those that are easily misplaced.
+static const char *advice(firt_option option, uint64_t allowed) {
+  uint64_t bit = UINT64_C(1) << option;
+  bool plans = allowed & FIRT_ONLY(CAUSAL), runs = !plans && allowed & FIRT_ONLY(SCALE);
+  bool updates = !plans && allowed & FIRT_ONLY(QO_INDPTR);
+  if (plans && bit & FIRT_RANGE(OUT, LSE)) return "; it is an option of plan:run";
+  if (plans && bit & FIRT_RANGE(FAMILY, BLOCKS)) return "; it goes inside config";
+  if (plans && bit & FIRT_RANGE(REQUESTS, KV_LEN)) return "; it goes inside capacity";
+  if (runs && bit & FIRT_RANGE(QO_INDPTR, MASK)) return "; tables go to fi.plan or plan:update";
+  if ((runs || updates) && bit & FIRT_RANGE(CAUSAL, CAPACITY)) return "; it is fixed by fi.plan";
+  if (updates && bit & FIRT_ONLY(STREAM)) return "; it goes in a table of options after the tables";
+  return "";
+}
+
+static _Noreturn void fail_unknown(firt_call *call, const char *table, firt_option option, uint64_t allowed) {
+  if (lua_type(call->L, -2) != LUA_TSTRING) firt_call_reject(call, -2, "an option's name", "a string");
+  const char *typed = lua_tostring(call->L, -2);
+  firt_call_fail(call, "unknown option '%.64s'%s%s (did you mean '%s'?)%s", typed, table ? " in " : "",
+                 table ? table : "", nearest(typed, allowed), advice(option, allowed));
+}
+
+// Reading
+
+// Lua keeps one copy of each short string, so equal names have equal addresses.
+static firt_option find(const firt_call *call, int index) {
+  if (lua_type(call->L, index) != LUA_TSTRING) return FIRT_OPTION_COUNT;
+  const char *name = lua_tostring(call->L, index);
+  firt_option option = FIRT_OPTION_OUT;
+  while (option < FIRT_OPTION_COUNT && call->state->option_names[option] != name) option++;
+  return option;
+}
+
+static void read_own(firt_call *call, int index, const char *name, uint64_t allowed) {
+  lua_State *L = call->L;
+  lua_pushnil(L);
+  while (lua_next(L, index)) {
+    firt_option option = find(call, -2);
+    if (!((allowed >> option) & 1)) fail_unknown(call, name, option, allowed);
+    if (!firt_option_index(call, option)) call->option_at[option] = lua_gettop(L);
+    call->options |= UINT64_C(1) << option;
+    luaL_checkstack(L, LUA_MINSTACK, NULL);
+    lua_pushvalue(L, -2);
+  }
+}
+
+// Defaults that a table inherits through __index count too, since none may be ignored.
+void firt_options_read(firt_call *call, int index, const char *name, uint64_t allowed) {
+  lua_State *L = call->L;
+  if (!index || lua_isnil(L, index)) return;
+  firt_arg_expect(call, index, name ? name : "options", LUA_TTABLE);
+  for (int depth = 0; depth < LONGEST_INHERITANCE; depth++) {
+    read_own(call, index, name, allowed);
+    int inherited = luaL_getmetafield(L, index, "__index");
+    if (inherited == LUA_TNIL) return;
+    if (inherited != LUA_TTABLE) firt_call_reject(call, -1, "the __index of a table of options", "a table");
+    index = lua_gettop(L);
+  }
+  firt_call_fail(call, "options may inherit through at most %d tables", LONGEST_INHERITANCE - 1);
+}
+
+// Values
+
+bool firt_option_boolean(firt_call *call, firt_option option, bool absent) {
+  int index = firt_option_index(call, option);
+  return index ? firt_arg_boolean(call, index, names[option]) : absent;
+}
+
+firt_number firt_option_number(firt_call *call, firt_option option) {
+  int index = firt_option_index(call, option);
+  return (firt_number){.given = index != 0, .value = index ? firt_arg_number(call, index, names[option]) : 0};
+}
+
+int64_t firt_option_integer(firt_call *call, firt_option option, int64_t low, int64_t high) {
+  int index = firt_option_index(call, option);
+  return index ? firt_arg_integer(call, index, names[option], low, high) : 0;
+}
+
+firt_device firt_option_device(firt_call *call) {
+  int index = firt_option_index(call, FIRT_OPTION_DEVICE);
+  return index ? firt_arg_device(call, index, "device") : firt_call_default_device(call);
+}
+
+int firt_option_either(firt_call *call, firt_option option, const char *first, const char *second) {
+  int index = firt_option_index(call, option);
+  if (!index) return 0;
+  const char *word =
+      lua_type(call->L, index) == LUA_TSTRING ? firt_arg_string(call, index, names[option]) : "";
+  if (strcmp(word, first) == 0) return 1;
+  if (strcmp(word, second) == 0) return 2;
+  char wanted[2 * LONGEST_NAME];
+  (void)snprintf(wanted, sizeof wanted, "\"%s\" or \"%s\"", first, second);
+  firt_call_reject(call, index, names[option], wanted);
+}
+
+bool firt_option_natural_log(firt_call *call) {
+  int index = firt_option_index(call, FIRT_OPTION_LSE_BASE);
+  if (index && lua_type(call->L, index) == LUA_TNUMBER && lua_tonumber(call->L, index) == 2) return false;
+  return firt_option_either(call, FIRT_OPTION_LSE_BASE, "2", "e") == 2;
+}
+
+firt_tensor **firt_option_push_result(firt_call *call, firt_option option) {
+  int index = firt_option_index(call, option);
+  if (!index) return &firt_handle_push(call, FIRT_TENSOR)->tensor;
+  lua_pushvalue(call->L, index);
+  return &firt_arg_handle(call, index, names[option], FIRT_TENSOR)->tensor;
+}

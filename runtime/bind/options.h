@@ -1,0 +1,35 @@
+// Tables of options.
+#ifndef FIRT_BIND_OPTIONS_H
+#define FIRT_BIND_OPTIONS_H
+
+#include "bind/handle.h"
+
+// Sets of options: one, and all from `first` to `last`.
+#define FIRT_ONLY(name) (UINT64_C(1) << FIRT_OPTION_##name)
+#define FIRT_RANGE(first, last) ((FIRT_ONLY(last) << 1) - FIRT_ONLY(first))
+
+// Takes the options of the table at `index`, or none if it is nil, and leaves their values on the stack.
+// `name` is NULL for a call's own options, and otherwise names the table.
+void firt_options_read(firt_call *call, int index, const char *name, uint64_t allowed);
+
+const char *firt_option_name(firt_option option);
+
+// Where the option's value is on the stack; 0 if it was not given.
+static inline int firt_option_index(const firt_call *call, firt_option option) {
+  return (call->options >> option) & 1 ? call->option_at[option] : 0;
+}
+
+// Each gives `absent`, zero or the default if the option was not given.
+bool firt_option_boolean(firt_call *call, firt_option option, bool absent);
+firt_number firt_option_number(firt_call *call, firt_option option);
+int64_t firt_option_integer(firt_call *call, firt_option option, int64_t low, int64_t high);
+firt_device firt_option_device(firt_call *call);
+// 1 or 2 for the word that was given.
+int firt_option_either(firt_call *call, firt_option option, const char *first, const char *second);
+bool firt_option_natural_log(firt_call *call);
+
+// Pushes the tensor that was given as `out` or `lse`, or else an empty handle, and says where the C API is
+// to find or put it.
+firt_tensor **firt_option_push_result(firt_call *call, firt_option option);
+
+#endif

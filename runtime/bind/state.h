@@ -1,0 +1,125 @@
+// What the module keeps for each Lua state. It is the first upvalue of every binding.
+#ifndef FIRT_BIND_STATE_H
+#define FIRT_BIND_STATE_H
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "firt.h"
+
+#define FIRT_LUA_GPUS 32
+
+typedef enum firt_kind { FIRT_TENSOR, FIRT_STREAM, FIRT_EVENT, FIRT_GRAPH, FIRT_PLAN, FIRT_KINDS } firt_kind;
+
+// Those of plan:run come first, because a name is found by a scan.
+typedef enum firt_option {
+  FIRT_OPTION_OUT,
+  FIRT_OPTION_LSE,
+  FIRT_OPTION_STREAM,
+  FIRT_OPTION_SCALE,
+  FIRT_OPTION_K_SCALE,
+  FIRT_OPTION_V_SCALE,
+  FIRT_OPTION_SINKS,
+  FIRT_OPTION_ALIBI_SLOPES,
+  FIRT_OPTION_PDL,
+
+  FIRT_OPTION_QO_INDPTR,
+  FIRT_OPTION_KV_INDPTR,
+  FIRT_OPTION_KV_INDICES,
+  FIRT_OPTION_KV_LAST_PAGE_LEN,
+  FIRT_OPTION_BLOCK_TABLE,
+  FIRT_OPTION_KV_LENS,
+  FIRT_OPTION_MASK,
+
+  FIRT_OPTION_CAUSAL,
+  FIRT_OPTION_WINDOW_LEFT,
+  FIRT_OPTION_WINDOW_RIGHT,
+  FIRT_OPTION_SOFT_CAP,
+  FIRT_OPTION_SCORE_MOD,
+  FIRT_OPTION_MASK_MOD,
+  FIRT_OPTION_LAYOUT,
+  FIRT_OPTION_LSE_BASE,
+  FIRT_OPTION_OUT_DTYPE,
+  FIRT_OPTION_QK_ACCUM,
+  FIRT_OPTION_BATCH_INVARIANT,
+  FIRT_OPTION_SMS,
+  FIRT_OPTION_CONFIG,
+  FIRT_OPTION_CAPACITY,
+
+  FIRT_OPTION_FAMILY,
+  FIRT_OPTION_SPLITS,
+  FIRT_OPTION_TILE_Q,
+  FIRT_OPTION_TILE_KV,
+  FIRT_OPTION_STAGES,
+  FIRT_OPTION_TEAMS,
+  FIRT_OPTION_HEADS,
+  FIRT_OPTION_BLOCKS,
+
+  FIRT_OPTION_REQUESTS,
+  FIRT_OPTION_Q_TOKENS,
+  FIRT_OPTION_Q_LEN,
+  FIRT_OPTION_KV_LEN,
+
+  FIRT_OPTION_DEVICE,
+  FIRT_OPTION_SEED,
+  FIRT_OPTION_PRIORITY,
+  FIRT_OPTION_RTOL,
+  FIRT_OPTION_ATOL,
+
+  FIRT_OPTION_COUNT
+} firt_option;
+
+// The userdata behind a tensor, stream, event, graph or plan. It is made empty, and filled afterwards.
+typedef struct firt_handle {
+  union {
+    firt_tensor *tensor;
+    firt_stream *stream;
+    firt_event *event;
+    firt_graph *graph;
+    firt_plan *plan;
+  };
+  firt_device device; // of all but tensors, whose layout has it
+  int holds;          // reasons why a stream is current
+  bool freed;
+} firt_handle;
+
+typedef struct firt_state {
+  // Metatables and option names are known by their addresses, which is faster than any look-up by name.
+  const void *metatables[FIRT_KINDS];
+  const char *option_names[FIRT_OPTION_COUNT];
+
+  uint64_t frees;                // of handles, so far
+  uint64_t seed;                 // for the next fi.randn that is given none
+  int64_t live_bytes, live_heap; // outside and inside Lua, after the last full collection
+
+  bool knows_default_device;
+  firt_device default_device;
+  firt_handle *current[1 + FIRT_LUA_GPUS]; // the CPU's stream, then each GPU's; NULL until needed
+  firt_handle *innermost;                  // the stream of the innermost fi.on or fi.capture
+  firt_handle *capturing;
+  uint32_t used_gpus; // a bit for each that this state has made a stream on
+} firt_state;
+
+// The state's user value is a table that keeps alive what the state points to, each under its address.
+// Anchoring pops the value; both need the state at `index`.
+void firt_state_anchor(lua_State *L, int index, const void *address);
+void firt_state_fetch(lua_State *L, int index, const void *address);
+
+// These add their functions to the module. They run with it at index 1 and the state at index 2.
+enum { FIRT_MODULE_INDEX = 1, FIRT_STATE_INDEX = 2 };
+void firt_open_options(lua_State *L);
+void firt_open_devices(lua_State *L);
+void firt_open_streams(lua_State *L);
+void firt_open_graphs(lua_State *L);
+void firt_open_tensors(lua_State *L);
+void firt_open_constructors(lua_State *L);
+void firt_open_files(lua_State *L);
+void firt_open_attention(lua_State *L);
+void firt_open_lse(lua_State *L);
+
+// Sets `functions` in the table at `index`, with the state as their upvalue.
+void firt_state_register(lua_State *L, int index, const luaL_Reg *functions);
+// Pushes a function of one of the modules in lua/, which is loaded on first use.
+void firt_push_lua_function(lua_State *L, const char *module, const char *name);
+
+#endif
