@@ -39,7 +39,6 @@ FI_OBJECTS := $(call objects,runtime/bind runtime/cli) $(B)/embedded/lua.o
 DOUBLE_OBJECTS := $(call objects,spec/double)
 C_TESTS := $(patsubst spec/c/%.c,$(B)/spec/%,$(wildcard spec/c/*_test.c))
 CHECK_OBJECTS := $(filter-out %_test.o,$(call objects,spec/c))
-SPEC_PROGRAMS := $(B)/fi $(B)/double/libcuda.so.1 $(C_TESTS)
 
 .PHONY: all setup run programs test lint dist clean FORCE
 .DELETE_ON_ERROR:
@@ -59,7 +58,8 @@ setup:
 run: all
 	$(B)/fi examples/attention.lua
 
-programs: $(SPEC_PROGRAMS)
+programs: $(B)/fi $(B)/double/libcuda.so.1 $(C_TESTS) $(B)/bare_launch
+	@scripts/setup.sh specs
 
 test: all programs
 	$(B)/fi spec/run.lua --jobs $(JOBS) $(SPECS)
@@ -67,7 +67,7 @@ test: all programs
 lint:
 	@scripts/lint.sh
 
-dist: programs $(B)/bare_launch
+dist: programs
 	@scripts/dist.sh $(B) dist
 
 clean:

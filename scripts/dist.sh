@@ -10,7 +10,7 @@ readonly BUSTED_MODULES=(busted cliargs luassert mediator pl say system term)
 
 # CCCL is most of the bytes and seldom changes, so it alone is kept from the last time.
 mkdir -p "$dist/.deps"
-cmp -s .deps/cccl/.wheels "$dist/.deps/cccl/.wheels" || rm -rf "$dist/.deps/cccl"
+cmp -s .deps/cccl/.source "$dist/.deps/cccl/.source" || rm -rf "$dist/.deps/cccl"
 find "$dist" "$dist/.deps" -mindepth 1 -maxdepth 1 ! -name .deps ! -name cccl -exec rm -rf {} +
 [[ -d $dist/.deps/cccl ]] || cp -r .deps/cccl "$dist/.deps"
 
@@ -18,7 +18,7 @@ for path in LICENSE README.md docs examples kernels lua scripts spec; do
   [[ ! -e $path ]] || cp -r "$path" "$dist"
 done
 
-programs=(fi bare_launch double/libcuda.so.1)
+programs=("fi" bare_launch double/libcuda.so.1)
 for source in spec/c/*_test.c; do
   programs+=("spec/$(basename "$source" .c)")
 done

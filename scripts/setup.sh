@@ -5,6 +5,7 @@
 #   .deps/cuda      NVRTC and the CUDA headers from NVIDIA's wheels, where there is no usable toolkit
 #   .deps/include   a link to the CUDA headers that the build uses
 #   .deps/lua       links to the system's Lua modules that are embedded in fi
+#   .deps/rocks     with the argument "specs": busted, where the system has none for Lua 5.4
 #
 # CUDA_HOME or CUDA_PATH, if set, is the only toolkit considered.
 set -euo pipefail
@@ -14,6 +15,7 @@ source scripts/packages.sh
 
 readonly CCCL_WHEEL=nvidia-cuda-cccl==13.3.3.3.1
 readonly CUDA_WHEELS=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88)
+readonly BUSTED_ROCK=(busted 2.2.0)
 readonly OLDEST_CUDA=12040
 readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
 
@@ -23,18 +25,18 @@ fetch_wheels() {
   pip_install .deps/staging/wheels --no-deps "$@"
 }
 
-# A tree appears by one rename, with the record of its wheels inside, so an interrupted run leaves no half of one.
+# A tree appears by one rename, with the record of its source inside, so an interrupted run leaves no half of one.
 publish() {
   local name=$1
   shift
-  echo "$*" >.deps/staging/tree/.wheels
+  echo "$*" >.deps/staging/tree/.source
   [[ ! -e .deps/$name ]] || mv ".deps/$name" .deps/staging/old
   mv .deps/staging/tree ".deps/$name"
   rm -rf .deps/staging
 }
 
 is_staged() {
-  local record=.deps/$1/.wheels
+  local record=.deps/$1/.source
   shift
   [[ -f $record && $(<"$record") == "$*" ]]
 }
@@ -90,6 +92,25 @@ link_lua_module() {
   die "the Lua module $1 is not under /usr/share/lua or /usr/local/share/lua; install the package lua-$1"
 }
 
+has_system_busted() {
+  local module
+  [[ -f /usr/share/lua/5.4/busted.lua ]] || return 1
+  for module in lfs system/core term/core; do
+    compgen -G "/usr/lib/*/lua/5.4/$module.so" >/dev/null || return 1
+  done
+}
+
+# Older releases build busted's C modules only for earlier versions of Lua.
+stage_busted() {
+  if has_system_busted || is_staged rocks "${BUSTED_ROCK[@]}"; then return; fi
+  need_packages git lua5.4 luarocks
+  echo "setup: luarocks install ${BUSTED_ROCK[*]}"
+  rm -rf .deps/staging
+  luarocks --lua-version 5.4 --tree .deps/staging/tree install "${BUSTED_ROCK[@]}" >/dev/null ||
+    die "luarocks could not install busted, which the specs need; check the network, then try again"
+  publish rocks "${BUSTED_ROCK[@]}"
+}
+
 mkdir -p .deps/lua
 exec 9>.deps/lock
 flock 9 # several makes may share one checkout
@@ -99,3 +120,4 @@ link_lua_module argparse
 link_lua_module dkjson
 stage_cccl
 choose_cuda
+[[ ${1:-} != specs ]] || stage_busted

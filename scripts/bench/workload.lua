@@ -1,0 +1,160 @@
+-- Reads workload files, and counts the bytes and the arithmetic that each row needs.
+local json = require "dkjson"
+
+---@class bench.Request
+---@field q_len integer
+---@field kv_len integer
+---@field first_q integer the queries of the requests before it
+---@field first_kv integer their keys, or their pages if the KV is paged
+
+---@class bench.Workload
+---@field name string
+---@field q_heads integer
+---@field kv_heads integer
+---@field head_dim integer
+---@field v_dim integer
+---@field mla boolean v is a view of k
+---@field dtype "bf16"|"f16"
+---@field kv_dtype string
+---@field page_size integer? absent if the KV is ragged
+---@field causal boolean
+---@field window_left integer?
+---@field requests bench.Request[]
+---@field q_tokens integer
+---@field kv_size integer in tokens, or in pages if the KV is paged
+---@field input_bytes integer of q, k and v
+---@field bytes integer of q, k, v and out
+---@field flops integer over the visible pairs of query and key
+---@field bound "memory"|"arithmetic"
+
+local workload = {}
+
+local MLA_V_DIM = 512
+local KV_BYTES = { bf16 = 2, f16 = 2, e4m3 = 1, e5m2 = 1 }
+-- Decode does 30 operations for each byte or fewer; a batch with any prefill in it does about 100 or more.
+local MEMORY_BOUND_INTENSITY = 64
+local FIELDS = " name kind q_heads kv_heads head_dim requests dtype kv_dtype page_size causal window_left "
+
+---@param path string
+---@return table
+function workload.read_json(path)
+  local file <close>, problem = io.open(path)
+  if not file then error(problem, 0) end
+  local value, _, reason = json.decode(file:read("a") or "")
+  if type(value) ~= "table" then error(("%s: %s"):format(path, reason or "expected an array or an object"), 0) end
+  return value
+end
+
+---The keys that a query row sees, counted from 1; none if `last < first`.
+---@param work bench.Workload
+---@param request bench.Request
+---@param row integer from 1
+---@return integer first
+---@return integer last
+function workload.visible_keys(work, request, row)
+  local position = row + request.kv_len - request.q_len
+  local first = work.window_left and math.max(1, position - work.window_left) or 1
+  return first, work.causal and position or request.kv_len
+end
+
+---@param value any
+---@param name string
+---@param least integer
+---@return integer
+local function integer(value, name, least)
+  if math.type(value) == "integer" and value >= least then return value end
+  error(("%s is %s, but must be an integer of at least %d"):format(name, value, least), 0)
+end
+
+---@param work bench.Workload
+---@param groups any should be a list of [count, q_len, kv_len]
+local function add_requests(work, groups)
+  if type(groups) ~= "table" or type(groups[1]) ~= "table" then
+    error("requests must be a list of [count, q_len, kv_len]", 0)
+  end
+  local pairs_seen, kv_tokens = 0, 0
+  for _, group in ipairs(groups) do
+    local count = integer(group[1], "a count of requests", 1)
+    local q_len, kv_len = integer(group[2], "q_len", 1), integer(group[3], "kv_len", 1)
+    local unit = work.page_size or 1
+    for _ = 1, count do
+      table.insert(work.requests, { q_len = q_len, kv_len = kv_len, first_q = work.q_tokens, first_kv = work.kv_size })
+      work.q_tokens = work.q_tokens + q_len
+      work.kv_size = work.kv_size + (kv_len + unit - 1) // unit
+    end
+    for row = 1, q_len do
+      local first, last = workload.visible_keys(work, work.requests[#work.requests], row)
+      pairs_seen = pairs_seen + count * math.max(0, last - first + 1)
+    end
+    kv_tokens = kv_tokens + count * kv_len
+  end
+
+  local rows, kv_dim = work.q_tokens * work.q_heads, work.head_dim + (work.mla and 0 or work.v_dim)
+  work.input_bytes = rows * work.head_dim * 2 + kv_tokens * work.kv_heads * kv_dim * KV_BYTES[work.kv_dtype]
+  work.bytes = work.input_bytes + rows * work.v_dim * 2
+  work.flops = 2 * pairs_seen * work.q_heads * (work.head_dim + work.v_dim)
+  work.bound = work.flops < MEMORY_BOUND_INTENSITY * work.bytes and "memory" or "arithmetic"
+end
+
+---@param row table one entry of a workload file
+---@return bench.Workload
+function workload.parse(row)
+  for field in pairs(row) do
+    if not FIELDS:find(" " .. field .. " ", 1, true) then
+      io.stderr:write(("bench: %s: ignoring the unknown field '%s'\n"):format(row.name, field))
+    end
+  end
+  local dtype = row.dtype or "bf16"
+  local kv_dtype = row.kv_dtype or dtype
+  if KV_BYTES[dtype] ~= 2 then error(("dtype is %s, but must be bf16 or f16"):format(dtype), 0) end
+  if not KV_BYTES[kv_dtype] then error(("kv_dtype is %s, but must be bf16, f16, e4m3 or e5m2"):format(kv_dtype), 0) end
+  local head_dim = integer(row.head_dim, "head_dim", 1)
+  local window_left = integer(row.window_left or -1, "window_left", -1)
+
+  ---@type bench.Workload
+  local work = {
+    name = row.name,
+    q_heads = integer(row.q_heads, "q_heads", 1),
+    kv_heads = integer(row.kv_heads, "kv_heads", 1),
+    head_dim = head_dim,
+    v_dim = row.kind == "mla" and MLA_V_DIM or head_dim,
+    mla = row.kind == "mla",
+    dtype = dtype,
+    kv_dtype = kv_dtype,
+    page_size = row.page_size and integer(row.page_size, "page_size", 1),
+    causal = row.causal == true,
+    window_left = window_left >= 0 and window_left or nil,
+    requests = {},
+    q_tokens = 0,
+    kv_size = 0,
+    input_bytes = 0,
+    bytes = 0,
+    flops = 0,
+    bound = "memory",
+  }
+  if work.q_heads % work.kv_heads ~= 0 then
+    error(("kv_heads is %d, which does not divide q_heads, %d"):format(work.kv_heads, work.q_heads), 0)
+  end
+  add_requests(work, row.requests)
+  return work
+end
+
+---The rows of a file whose names contain one of `patterns`, as plain text or as a Lua pattern; all if there is none.
+---@param path string
+---@param patterns string[]
+---@return table[]
+function workload.choose(path, patterns)
+  local rows = {}
+  for i, row in ipairs(workload.read_json(path)) do
+    if type(row) ~= "table" or type(row.name) ~= "string" then error(("%s: row %d has no name"):format(path, i), 0) end
+    local wanted = #patterns == 0
+    for _, pattern in ipairs(patterns) do
+      wanted = wanted or row.name:find(pattern, 1, true) or row.name:find(pattern)
+    end
+    if wanted then table.insert(rows, row) end
+  end
+  if #rows == 0 then error(("%s has no row%s"):format(path, patterns[1] and " that --only matches" or "s"), 0) end
+  return rows
+end
+
+return workload
