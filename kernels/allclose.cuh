@@ -8,8 +8,8 @@ DEVICE bool is_close(double a, double b, double rtol, double atol) {
   return fabs(a - b) <= atol + __dmul_rn(rtol, fabs(b)); // not fused, so that the CPU agrees at the edge
 }
 
-extern "C" __global__
-__launch_bounds__(FIRT_THREADS) void allclose(const __grid_constant__ firt_allclose_arguments arguments) {
+extern "C" __global__ void __launch_bounds__(FIRT_THREADS)
+    allclose(const __grid_constant__ firt_allclose_arguments arguments) {
   const firt_format &a_format = arguments.a_format, &b_format = arguments.b_format;
 #pragma unroll 1
   for (int i = 0; i < FIRT_IN_FLIGHT && tile_element(i) < arguments.walk.count; i++) {

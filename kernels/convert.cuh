@@ -6,20 +6,17 @@
 
 #include "element.cuh"
 
-extern "C" __global__
-__launch_bounds__(FIRT_THREADS) void convert(const __grid_constant__ firt_convert_arguments arguments) {
+extern "C" __global__ void __launch_bounds__(FIRT_THREADS)
+    convert(const __grid_constant__ firt_convert_arguments arguments) {
   const firt_format &to = arguments.to_format, &from = arguments.from_format;
+  firt_offsets places[FIRT_IN_FLIGHT];
+  locate_elements(arguments.walk, places);
   u64 bits[FIRT_IN_FLIGHT];
-  i64 places[FIRT_IN_FLIGHT];
+#pragma unroll
+  for (int i = 0; i < FIRT_IN_FLIGHT; i++) bits[i] = load_bits(arguments.from, places[i].b, from.size);
 #pragma unroll
   for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
-    firt_offsets at = firt_walk_to(&arguments.walk, min(tile_element(i), arguments.walk.count - 1));
-    places[i] = at.a;
-    bits[i] = load_bits(arguments.from, at.b, from.size);
-  }
-#pragma unroll
-  for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
-    u64 converted = encode(decode(bits[i], from, to.encoding == FIRT_NARROW_FLOAT), to);
-    if (tile_element(i) < arguments.walk.count) store_bits(arguments.to, places[i], to.size, converted);
+    u64 converted = encode(decode(bits[i], from, to.encoding != FIRT_DOUBLE), to);
+    if (tile_element(i) < arguments.walk.count) store_bits(arguments.to, places[i].a, to.size, converted);
   }
 }

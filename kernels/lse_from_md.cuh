@@ -43,8 +43,8 @@ DEVICE void reduce_strided_rows(const firt_md_arguments &arguments, i64 first) {
       arguments.lse[places[i]] = lse_of(pairs[i].x, pairs[i].y, arguments);
 }
 
-extern "C" __global__
-__launch_bounds__(FIRT_THREADS) void lse_from_md(const __grid_constant__ firt_md_arguments arguments) {
+extern "C" __global__ void __launch_bounds__(FIRT_THREADS)
+    lse_from_md(const __grid_constant__ firt_md_arguments arguments) {
   wait_for_predecessor();
   release_successor();
   if (blockIdx.x < arguments.wide_tiles) return reduce_wide_tile(arguments);

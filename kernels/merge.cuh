@@ -6,47 +6,31 @@
 // barrier, so the results may replace a state whatever the head size.
 #pragma once
 
-#include "ptx/base.cuh"
+#include "ptx/formats.cuh"
 #include "shared/arguments.h"
 
-// Each dtype turns the elements of a 32-bit word into floats and back. The first is in the low bits.
+// The elements in a 32-bit word, as floats and back. The first is in the low bits.
+template <class Format>
+struct Word {
+  using Element = u16;
+  static DEVICE void unpack(u32 word, float *x) {
+    float2 pair = unpack_pair<Format>(word);
+    x[0] = pair.x, x[1] = pair.y;
+  }
+  static DEVICE u32 pack(const float *x) { return pack_pair<Format>(x[0], x[1]); }
+};
 
-struct F32 {
+template <>
+struct Word<float> {
   using Element = u32;
   static DEVICE void unpack(u32 word, float *x) { x[0] = __uint_as_float(word); }
   static DEVICE u32 pack(const float *x) { return __float_as_uint(x[0]); }
 };
 
-struct F16 {
-  using Element = u16;
-  static DEVICE void unpack(u32 word, float *x) {
-    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-        : "=f"(x[0]), "=f"(x[1])
-        : "r"(word));
-  }
-  static DEVICE u32 pack(const float *x) {
-    u32 word;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[1]), "f"(x[0]));
-    return word;
-  }
-};
-
-struct BF16 {
-  using Element = u16;
-  static DEVICE void unpack(u32 word, float *x) {
-    x[0] = __uint_as_float(word << 16);
-    x[1] = __uint_as_float(word & 0xffff0000);
-  }
-  static DEVICE u32 pack(const float *x) {
-    u32 word;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[1]), "f"(x[0]));
-    return word;
-  }
-};
-
 // Channels of a row in registers: FIRT_WIDE bytes of them, or one at any stride and alignment.
-template <typename Type, bool WIDE>
+template <class Format, bool WIDE>
 struct Piece {
+  using Type = Word<Format>;
   using Element = typename Type::Element;
   static constexpr int WORDS = WIDE ? FIRT_WIDE / 4 : 1;
   static constexpr int PER_WORD = 4 / sizeof(Element);
@@ -100,7 +84,7 @@ struct Row {
     exists = row < arguments.rows;
   }
 
-  template <typename Element>
+  template <class Element>
   DEVICE Element *in(const firt_states &states) const {
     return static_cast<Element *>(states.data) + token * states.token + head * states.head;
   }
@@ -117,7 +101,7 @@ DEVICE float merged_lse(float largest, float total, const firt_merge_arguments &
 }
 
 // Writes a thread's share of the row's values, and returns its LSE.
-template <typename Values>
+template <class Values>
 DEVICE float merge_pair_row(const Row &row, const firt_merge_arguments &arguments) {
   using Element = typename Values::Element;
   const Element *v_a = row.in<Element>(arguments.v[0]), *v_b = row.in<Element>(arguments.v[1]);
@@ -153,34 +137,33 @@ DEVICE float merge_pair_row(const Row &row, const firt_merge_arguments &argument
   return merged_lse(largest, total, arguments);
 }
 
-template <typename Type, bool WIDE>
-__global__
-__launch_bounds__(FIRT_THREADS) void merge_pair(const __grid_constant__ firt_merge_arguments arguments) {
+template <class Format, bool WIDE>
+__global__ void __launch_bounds__(FIRT_THREADS)
+    merge_pair(const __grid_constant__ firt_merge_arguments arguments) {
   Row row(arguments);
   wait_for_predecessor();
   release_successor();
-  float lse = row.exists ? merge_pair_row<Piece<Type, WIDE>>(row, arguments) : 0;
+  float lse = row.exists ? merge_pair_row<Piece<Format, WIDE>>(row, arguments) : 0;
   __syncwarp(); // every thread of the row has read the LSEs that this one may replace
   if (row.exists && row.lane == 0) *row.in<float>(arguments.lse) = lse;
 }
 
 // Writes one piece of the row's values, if it has that piece, and returns its LSE. States come a few at a
 // time, and the sums are rescaled as the largest LSE grows: finding that first would be a second pass.
-template <typename Values>
+template <class Values>
 DEVICE float merge_stack_piece(const Row &row, i64 piece, const firt_merge_arguments &arguments) {
   using Element = typename Values::Element;
-  const firt_states &v = arguments.v[0], &s = arguments.s[0];
+  const Element *v = row.in<Element>(arguments.v[0]);
+  const float *s = row.in<float>(arguments.s[0]);
   float largest = -infinity(), total = 1, sums[Values::FLOATS] = {}; // an empty state
 #pragma unroll 1
-  for (i64 first = 0; first < arguments.states; first += FIRT_IN_FLIGHT) {
+  for (i64 left = arguments.states; left > 0; left -= FIRT_IN_FLIGHT) {
     Values values[FIRT_IN_FLIGHT];
     float lses[FIRT_IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
-      i64 state = first + i;
-      lses[i] = state < arguments.states ? row.in<float>(s)[state * s.state] : -infinity();
-      if (state < arguments.states && piece < arguments.pieces)
-        values[i].load(row.in<Element>(v) + state * v.state, piece, v.channel);
+    for (int i = 0; i < FIRT_IN_FLIGHT; i++, v += arguments.v[0].state, s += arguments.s[0].state) {
+      lses[i] = i < left ? *s : -infinity();
+      if (i < left && piece < arguments.pieces) values[i].load(v, piece, arguments.v[0].channel);
     }
     float before = largest;
     for (float lse : lses) largest = fmaxf(largest, lse);
@@ -200,17 +183,18 @@ DEVICE float merge_stack_piece(const Row &row, i64 piece, const firt_merge_argum
   return merged_lse(largest, total, arguments);
 }
 
-// Its results never replace its inputs, so it needs no barrier.
-template <typename Type, bool WIDE>
-__global__
-__launch_bounds__(FIRT_THREADS) void merge_stack(const __grid_constant__ firt_merge_arguments arguments) {
+// Its results never replace its inputs, so it needs no barrier. Without the second bound ptxas saves
+// registers by making each load wait for the one before.
+template <class Format, bool WIDE>
+__global__ void __launch_bounds__(FIRT_THREADS, 4)
+    merge_stack(const __grid_constant__ firt_merge_arguments arguments) {
   Row row(arguments);
   wait_for_predecessor();
   release_successor();
   if (!row.exists) return;
   i64 piece = row.lane;
   do { // at least once, since a row of no channels still has an LSE
-    float lse = merge_stack_piece<Piece<Type, WIDE>>(row, piece, arguments);
+    float lse = merge_stack_piece<Piece<Format, WIDE>>(row, piece, arguments);
     if (piece == 0) *row.in<float>(arguments.lse) = lse;
     piece += row.lanes;
   } while (piece < arguments.pieces);

@@ -4,8 +4,8 @@
 #include "element.cuh"
 #include "shared/normal.h"
 
-extern "C" __global__
-__launch_bounds__(FIRT_THREADS) void randn(const __grid_constant__ firt_randn_arguments arguments) {
+extern "C" __global__ void __launch_bounds__(FIRT_THREADS)
+    randn(const __grid_constant__ firt_randn_arguments arguments) {
   i64 counter = i64(blockIdx.x) * FIRT_THREADS + threadIdx.x;
   double values[FIRT_DRAW];
   firt_draw_normal(arguments.seed, counter, values);

@@ -4,7 +4,8 @@
 #include "shared/index.h"
 
 typedef enum firt_encoding {
-  FIRT_NARROW_FLOAT, // of 32 bits or fewer
+  FIRT_SMALL_FLOAT, // of 8 or 16 bits
+  FIRT_SINGLE,
   FIRT_DOUBLE,
   FIRT_INTEGER,
   FIRT_TRUTH,
@@ -14,12 +15,11 @@ typedef struct firt_format {
   firt_encoding encoding;
   int size; // bytes
 
-  // Of a narrow float. The codes lack the sign bit.
+  // Of a small float. Its codes lack the sign bit. That of all ones is NaN, and the one after `largest` is
+  // infinity unless it is that NaN.
   int fraction_bits, bias;
-  unsigned largest;  // finite code
-  unsigned overflow; // what a finite number beyond it becomes
-  unsigned infinity; // the same as `nan` in a format that has none
-  unsigned nan;
+  unsigned largest;
+  unsigned overflow; // what a finite number beyond `largest` becomes
 
   // Of an integer.
   long long lowest, highest;
@@ -27,7 +27,7 @@ typedef struct firt_format {
 
 // Past 2^53 a double would round an integer, and a narrower float would round it again. Folding the low
 // bits into one makes the first step exact, and keeps what the second needs to know of them.
-FIRT_SHARED double firt_integer_for_narrow_float(long long x) {
+FIRT_SHARED double firt_round_to_odd(long long x) {
   const long long exact = 1LL << 53, low_bits = 0x7ff;
   if (x > -exact && x < exact) return (double)x;
   return (double)((x & ~low_bits) | ((x & low_bits) != 0 ? low_bits + 1 : 0));

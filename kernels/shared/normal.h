@@ -9,9 +9,9 @@
 
 #include "shared/index.h"
 
-enum { FIRT_DRAW = 4 }; // values from one counter
+enum { FIRT_DRAW = 2 }; // values from one counter
 
-FIRT_SHARED void firt_philox(unsigned long long key, unsigned long long counter, unsigned words[FIRT_DRAW]) {
+FIRT_SHARED void firt_philox(unsigned long long key, unsigned long long counter, unsigned words[4]) {
   unsigned key_low = (unsigned)key, key_high = (unsigned)(key >> 32);
   words[0] = (unsigned)counter;
   words[1] = (unsigned)(counter >> 32);
@@ -27,18 +27,18 @@ FIRT_SHARED void firt_philox(unsigned long long key, unsigned long long counter,
   }
 }
 
-// Never 0 or 1.
-FIRT_SHARED double firt_uniform(unsigned word) { return (word + 0.5) / 4294967296.0; }
+// From 52 of these bits; never 0 or 1.
+FIRT_SHARED double firt_uniform(unsigned low, unsigned high) {
+  return ((double)((unsigned long long)high << 20 | low >> 12) + 0.5) * 0x1p-52;
+}
 
 // Elements FIRT_DRAW * counter and onwards of the seed's sequence.
 FIRT_SHARED void firt_draw_normal(unsigned long long seed, long long counter, double values[FIRT_DRAW]) {
   const double full_turn = 6.283185307179586;
-  unsigned words[FIRT_DRAW];
+  unsigned words[4];
   firt_philox(seed, counter, words);
-  for (int i = 0; i < FIRT_DRAW; i += 2) {
-    double radius = sqrt(-2 * log(firt_uniform(words[i])));
-    double angle = full_turn * firt_uniform(words[i + 1]);
-    values[i] = radius * cos(angle);
-    values[i + 1] = radius * sin(angle);
-  }
+  double radius = sqrt(-2 * log(firt_uniform(words[0], words[1])));
+  double angle = full_turn * firt_uniform(words[2], words[3]);
+  values[0] = radius * cos(angle);
+  values[1] = radius * sin(angle);
 }

@@ -83,8 +83,8 @@ static firt_status queue_lse(md_operands *operands, firt_stream *stream) {
 
 firt_status firt_lse_from_md(firt_tensor *md, const firt_lse_options *options, firt_stream *stream,
                              firt_tensor **lse) {
-  FIRT_NEED(md);
-  FIRT_NEED(lse);
+  FIRT_REQUIRE(md);
+  FIRT_REQUIRE(lse);
   md_operands operands = {.md = md, .lse = *lse};
   FIRT_TRY(firt_read_options("options", options, &operands.options, sizeof operands.options));
   FIRT_TRY(check_md(&md->layout));

@@ -124,11 +124,12 @@ static firt_merge_arguments kernel_arguments(const merge_operands *merge, bool w
 }
 
 static firt_status merge_on_gpu(const merge_operands *merge, firt_stream *stream) {
-  static const char *const types[] = {[FIRT_F16] = "F16", [FIRT_BF16] = "BF16", [FIRT_F32] = "F32"};
+  static const char *const formats[] = {
+      [FIRT_F16] = "format::f16", [FIRT_BF16] = "format::bf16", [FIRT_F32] = "float"};
   bool wide = has_wide_rows(merge->v[0]) && has_wide_rows(merge->v[1]) && has_wide_rows(merge->out);
-  char kernel[32];
+  char kernel[48];
   (void)snprintf(kernel, sizeof kernel, "merge_%s<%s, %s>", is_stack(merge) ? "stack" : "pair",
-                 types[merge->out->layout.dtype], wide ? "true" : "false");
+                 formats[merge->out->layout.dtype], wide ? "true" : "false");
   firt_merge_arguments arguments = kernel_arguments(merge, wide);
   firt_use uses[] = {{merge->v[0], false}, {merge->s[0], false}, {merge->v[1], false},
                      {merge->s[1], false}, {merge->out, true},   {merge->lse, true}};
@@ -190,14 +191,15 @@ static firt_status check_pair(const merge_operands *merge) {
 
 // A result may be exactly one of a pair's inputs: each element is then replaced by those who read it.
 static firt_status check_overlap(const char *name, const firt_tensor *result, const merge_operands *merge) {
-  static const char *const pair_names[] = {"v_a", "s_a", "v_b", "s_b"}, *const stack_names[] = {"v", "s"};
+  static const char *const pair_names[] = {"v_a", "s_a", "v_b", "s_b"};
   const firt_tensor *inputs[] = {merge->v[0], merge->s[0], merge->v[1], merge->s[1]};
   for (int i = 0; i < FIRT_COUNT(inputs); i++) {
-    if (!inputs[i] || firt_same_view(result, inputs[i]) || !firt_tensors_overlap(result, inputs[i])) continue;
+    if (!inputs[i] || !firt_tensors_overlap(result, inputs[i])) continue;
     if (is_stack(merge))
-      return firt_refuse("%s overlaps %s, but must be apart from it", name, stack_names[i % 2]);
-    return firt_refuse("%s overlaps %s; it must be apart from each input, or be exactly that input", name,
-                       pair_names[i]);
+      return firt_refuse("%s overlaps %s, but must be apart from it", name, i == 0 ? "v" : "s");
+    if (!firt_same_view(result, inputs[i]))
+      return firt_refuse("%s overlaps %s, but must be apart from it or be exactly that tensor", name,
+                         pair_names[i]);
   }
   return FIRT_OK;
 }
@@ -228,8 +230,8 @@ static firt_status queue_merge(merge_operands *merge, firt_stream *stream) {
 
 static firt_status run_merge(merge_operands *merge, const firt_lse_options *options, firt_stream *stream,
                              firt_tensor **out, firt_tensor **lse) {
-  FIRT_NEED(out);
-  FIRT_NEED(lse);
+  FIRT_REQUIRE(out);
+  FIRT_REQUIRE(lse);
   FIRT_TRY(firt_read_options("options", options, &merge->options, sizeof merge->options));
   FIRT_TRY(firt_check_stream(stream, merge->v[0]->layout.device));
   merge->out = *out;
@@ -243,10 +245,10 @@ static firt_status run_merge(merge_operands *merge, const firt_lse_options *opti
 firt_status firt_merge_state(firt_tensor *v_a, firt_tensor *s_a, firt_tensor *v_b, firt_tensor *s_b,
                              const firt_lse_options *options, firt_stream *stream, firt_tensor **out,
                              firt_tensor **lse) {
-  FIRT_NEED(v_a);
-  FIRT_NEED(s_a);
-  FIRT_NEED(v_b);
-  FIRT_NEED(s_b);
+  FIRT_REQUIRE(v_a);
+  FIRT_REQUIRE(s_a);
+  FIRT_REQUIRE(v_b);
+  FIRT_REQUIRE(s_b);
   merge_operands merge = {.v = {v_a, v_b}, .s = {s_a, s_b}};
   FIRT_TRY(check_pair(&merge));
   return run_merge(&merge, options, stream, out, lse);
@@ -254,8 +256,8 @@ firt_status firt_merge_state(firt_tensor *v_a, firt_tensor *s_a, firt_tensor *v_
 
 firt_status firt_merge_states(firt_tensor *v, firt_tensor *s, const firt_lse_options *options,
                               firt_stream *stream, firt_tensor **out, firt_tensor **lse) {
-  FIRT_NEED(v);
-  FIRT_NEED(s);
+  FIRT_REQUIRE(v);
+  FIRT_REQUIRE(s);
   FIRT_TRY(check_values("v", &v->layout, true));
   FIRT_TRY(check_lses("s", &s->layout, "v", &v->layout));
   merge_operands merge = {.v = {v}, .s = {s}};

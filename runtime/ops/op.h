@@ -8,12 +8,6 @@
 
 #define FIRT_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-// Refuses a null pointer by the name of its parameter.
-#define FIRT_NEED(pointer)                                                                                   \
-  do {                                                                                                       \
-    if (!(pointer)) return firt_refuse("%s is NULL", #pointer);                                              \
-  } while (0)
-
 // Refuses a stream that cannot run work on `device`. Any stream, or none, serves the CPU.
 firt_status firt_check_stream(const firt_stream *stream, firt_device device);
 firt_status firt_check_same_shape(const char *name, const firt_tensor *tensor, const char *other_name,

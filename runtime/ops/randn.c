@@ -39,10 +39,10 @@ static firt_status randn_dense(firt_tensor *tensor, uint64_t seed, firt_stream *
 }
 
 firt_status firt_randn(firt_tensor *tensor, uint64_t seed, firt_stream *stream) {
-  FIRT_NEED(tensor);
+  FIRT_REQUIRE(tensor);
   const firt_layout *layout = &tensor->layout;
   firt_encoding encoding = firt_format_of(layout->dtype)->encoding;
-  if (encoding != FIRT_NARROW_FLOAT && encoding != FIRT_DOUBLE)
+  if (encoding == FIRT_INTEGER || encoding == FIRT_TRUTH)
     return firt_refuse("dtype is %s, but normal values need f16, bf16, f32, f64, e4m3 or e5m2",
                        firt_dtype_name(layout->dtype));
   FIRT_TRY(firt_check_stream(stream, layout->device));
