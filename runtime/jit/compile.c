@@ -40,13 +40,8 @@ firt_source firt_stub_source(const char *stub, const char *name, int arch) {
 }
 
 firt_status firt_jit_count(firt_jit_counts *counts) {
-  if (!counts) return firt_refuse("counts is NULL");
-  if (counts->size < sizeof *counts)
-    return firt_refuse("counts.size is %zu, but must be the struct's size, %zu", counts->size,
-                       sizeof *counts);
-  counts->compiled = compiles;
-  counts->cache_hits = cache_hits;
-  return FIRT_OK;
+  firt_jit_counts now = {.compiled = compiles, .cache_hits = cache_hits};
+  return firt_write_info("counts", &now, counts, sizeof now);
 }
 
 // Jobs
