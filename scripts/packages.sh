@@ -24,12 +24,16 @@ need_packages() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+has_pip() {
+  python3 -m pip --version &>/dev/null
+}
+
 # usage: pip_install FOLDER ARGUMENT...
 # With --target, pip needs no virtual environment, even under an externally managed Python.
 pip_install() {
   local folder=$1
   shift
-  python3 -m pip --version &>/dev/null || need_packages python3-pip
+  has_pip || need_packages python3-pip
   echo "setup: pip install $*"
   PIP_ROOT_USER_ACTION=ignore PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 python3 -m pip install --quiet \
     --disable-pip-version-check --no-compile --only-binary :all: --target "$folder" "$@" ||

@@ -115,7 +115,10 @@ mkdir -p .deps/lua
 exec 9>.deps/lock
 flock 9 # several makes may share one checkout
 
-need_packages "${PACKAGES[@]}"
+# pip is asked for now if it will be needed, so that a user without root gets a single command.
+pip=()
+is_staged cccl "$CCCL_WHEEL" || has_pip || pip=(python3-pip)
+need_packages "${PACKAGES[@]}" "${pip[@]}"
 link_lua_module argparse
 link_lua_module dkjson
 stage_cccl

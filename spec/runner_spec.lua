@@ -1,0 +1,52 @@
+package.path = "scripts/?.lua;" .. package.path
+
+local shell = require "bench.shell"
+
+-- Runs spec files with the given sources. Returns whether the runner succeeded, its last line, and all it printed.
+local function run(sources, ...)
+  local folder = shell.run("mktemp -d")
+  local command = shell.words(os.getenv("FIRT_BUILD") .. "/fi", "spec/run.lua", "--jobs", 2, ...)
+  for i, source in ipairs(sources) do
+    local path = ("%s/it's number %d_spec.lua"):format(folder, i)
+    assert(assert(io.open(path, "w")):write(source)):close()
+    command = command .. " " .. shell.words(path)
+  end
+  local pipe = assert(io.popen(command .. " 2>&1"))
+  local output = pipe:read("a")
+  local ok = pipe:close()
+  shell.run(shell.words("rm", "-r", folder))
+  return ok == true, output:match("([^\n]*)\n$"), output
+end
+
+describe("the spec runner", function()
+  local GOOD = 'it("good", function() end) '
+
+  it("adds up the outcomes of all files", function()
+    local ok, last = run { GOOD, GOOD .. 'pending("later")' }
+    assert.same({ true, "2 passed, 0 failed, 1 skipped" }, { ok, last })
+  end)
+
+  for name, source in pairs {
+    ["a failed assertion"] = 'it("bad", function() assert.equal(1, 2) end)',
+    ["an error in a setup block"] = 'describe("x", function() setup(error) it("y", function() end) end)',
+    ["an early exit with status 0"] = 'it("exits", function() os.exit(0) end)',
+    ["a killed process"] = 'it("dies", function() os.execute("kill -KILL $PPID") end)',
+  } do
+    it("counts as a failure " .. name, function()
+      local ok, last = run { GOOD .. source }
+      assert.same({ false, "1 passed, 1 failed, 0 skipped" }, { ok, last })
+    end)
+  end
+
+  it("fails a file that does not load, and one that takes too long", function()
+    local ok, last, output = run({ "it(", 'it("sleeps", function() os.execute("exec sleep 3") end)' }, "--timeout", 1)
+    assert.same({ false, "0 passed, 2 failed, 0 skipped" }, { ok, last })
+    assert.matches("timed out", output)
+  end)
+
+  it("filters tests by name, and fails if that leaves none", function()
+    local source = GOOD .. 'it("bad", error)'
+    assert.equal("1 passed, 0 failed, 0 skipped", select(2, run({ source }, "--filter", "good")))
+    assert.is_false((run({ source }, "--filter", "absent")))
+  end)
+end)
