@@ -34,6 +34,17 @@ DEVICE float reciprocal_approx(float x) {
   return x;
 }
 
+// Hides where a value came from, so that it stays in a register and is not recomputed inside a loop.
+DEVICE u32 pinned(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE const char *pinned(const char *value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 // Until this returns, the kernel before this one in the stream may still be running.
 DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900

@@ -17,15 +17,14 @@ static int64_t channels_of(const firt_tensor *tensor) {
   return tensor->layout.shape[tensor->layout.dims - 1];
 }
 
-// Which of a KV tensor's dimensions count heads and tokens.
-static int head_dim(const firt_problem *problem) { return problem->page && !problem->heads_first ? 2 : 1; }
-static int token_dim(const firt_problem *problem) { return !problem->page ? 0 : 3 - head_dim(problem); }
+int firt_kv_head_dim(const firt_problem *problem) { return problem->page && !problem->heads_first ? 2 : 1; }
+int firt_kv_token_dim(const firt_problem *problem) { return !problem->page ? 0 : 3 - firt_kv_head_dim(problem); }
 
 firt_kv_strides firt_kv_strides_of(const firt_problem *problem, const firt_tensor *kv) {
   const int64_t *strides = kv->layout.strides;
   return (firt_kv_strides){.page = problem->page ? strides[0] : 0,
-                           .token = strides[token_dim(problem)],
-                           .head = strides[head_dim(problem)],
+                           .token = strides[firt_kv_token_dim(problem)],
+                           .head = strides[firt_kv_head_dim(problem)],
                            .channel = strides[kv->layout.dims - 1]};
 }
 
@@ -98,7 +97,7 @@ static firt_status read_page(const firt_tensor *k, firt_problem *problem) {
 }
 
 static firt_status read_heads(const firt_tensor *q, const firt_tensor *k, firt_problem *problem) {
-  int64_t q_heads = q->layout.shape[1], kv_heads = k->layout.shape[head_dim(problem)];
+  int64_t q_heads = q->layout.shape[1], kv_heads = k->layout.shape[firt_kv_head_dim(problem)];
   if (q_heads < 1 || q_heads > MAX_HEADS)
     return firt_refuse("q has %" PRId64 " heads, but must have 1 to %d", q_heads, MAX_HEADS);
   if (kv_heads < 1 || q_heads % kv_heads != 0)
@@ -219,6 +218,7 @@ firt_status firt_check_problem(const firt_tensor *q, const firt_tensor *k, const
                             .natural_log = options->natural_log,
                             .half_scores = options->half_scores,
                             .batch_invariant = options->batch_invariant,
+                            .no_pdl = options->layer->no_pdl,
                             .sms = options->sms};
   FIRT_TRY(check_dtypes(problem));
   FIRT_TRY(read_page(k, problem));
@@ -243,8 +243,8 @@ static firt_status check_planned_kv(const char *name, const firt_tensor *kv, con
                                     int channels) {
   int dims = problem->page ? 4 : 3;
   int64_t shape[4] = {kv->layout.shape[0]};
-  if (problem->page) shape[token_dim(problem)] = problem->page;
-  shape[head_dim(problem)] = problem->kv_heads;
+  if (problem->page) shape[firt_kv_token_dim(problem)] = problem->page;
+  shape[firt_kv_head_dim(problem)] = problem->kv_heads;
   shape[dims - 1] = channels;
   bool fits = kv->layout.dims == dims;
   for (int i = 1; i < dims; i++) fits &= kv->layout.shape[i] == shape[i];

@@ -2,17 +2,12 @@
 
 #include "core/error.h"
 #include "core/tensor.h"
-
-static firt_status create_like(const firt_tensor *tensor, firt_device device, firt_stream *stream,
-                               firt_tensor **created) {
-  const firt_layout *layout = &tensor->layout;
-  return firt_tensor_create(device, layout->dtype, layout->dims, layout->shape, stream, created);
-}
+#include "ops/op.h"
 
 firt_status firt_dense_copy(firt_tensor *tensor, firt_device device, firt_stream *stream,
                             firt_tensor **copy) {
   firt_tensor *dense = NULL;
-  FIRT_TRY(create_like(tensor, device, stream, &dense));
+  FIRT_TRY(firt_create_like(tensor, device, tensor->layout.dtype, stream, &dense));
   firt_status status = firt_copy(dense, tensor, stream);
   if (status == FIRT_OK)
     *copy = dense;
@@ -41,7 +36,7 @@ static firt_status run_on_copies(firt_gpu_plan *plan, const firt_problem *proble
   firt_tensor *out = operands->out;
   FIRT_TRY(replace_input(&operands->q, stream));
   FIRT_TRY(replace_kv(problem, operands, stream));
-  if (!firt_gpu_can_address(out)) FIRT_TRY(create_like(out, problem->device, stream, &operands->out));
+  if (!firt_gpu_can_address(out)) FIRT_TRY(firt_create_like(out, problem->device, problem->out_dtype, stream, &operands->out));
   FIRT_TRY(firt_gpu_plan_run(plan, operands, stream));
   return operands->out == out ? FIRT_OK : firt_copy(out, operands->out, stream);
 }

@@ -2,7 +2,6 @@
 // reference or to the GPU side.
 #include <inttypes.h>
 #include <pthread.h>
-#include <string.h>
 
 #include "core/error.h"
 #include "core/queue.h"
@@ -111,9 +110,9 @@ static firt_plan *new_plan(const firt_problem *problem, const firt_layer *layer)
 
 static firt_status create(firt_tensor *q, firt_tensor *k, firt_tensor *v, const firt_attention_options *given,
                           bool fixed, firt_stream *stream, firt_plan **created) {
-  firt_attention_options options = {0};
-  firt_tables tables = {0};
-  firt_layer layer = {0};
+  firt_attention_options options;
+  firt_tables tables;
+  firt_layer layer;
   FIRT_TRY(firt_read_options("options", given, &options, sizeof options));
   FIRT_TRY(firt_read_options("tables", options.tables, &tables, sizeof tables));
   FIRT_TRY(firt_read_options("layer", options.layer, &layer, sizeof layer));
@@ -135,7 +134,7 @@ static firt_status create(firt_tensor *q, firt_tensor *k, firt_tensor *v, const 
 
 firt_status firt_plan_create(firt_tensor *q, firt_tensor *k, firt_tensor *v,
                              const firt_attention_options *options, firt_stream *stream, firt_plan **plan) {
-  if (!plan) return firt_refuse("plan is NULL, but must point to where the result goes");
+  FIRT_REQUIRE(plan);
   return create(q, k, v, options, false, stream, plan);
 }
 
@@ -151,11 +150,11 @@ static firt_status update(firt_plan *plan, const firt_tables *tables, firt_strea
 }
 
 firt_status firt_plan_update(firt_plan *plan, const firt_tables *tables, firt_stream *stream) {
-  if (!plan) return firt_refuse("plan is missing");
+  FIRT_REQUIRE(plan);
   FIRT_TRY(check_stream(plan, stream));
   if (firt_stream_is_capturing(stream))
     return firt_refuse("the stream is capturing, but an update cannot be captured; update between replays");
-  firt_tables read = {0};
+  firt_tables read;
   FIRT_TRY(firt_read_options("tables", tables, &read, sizeof read));
   pthread_mutex_lock(&plan->mutex);
   firt_status status = update(plan, &read, stream);
@@ -219,10 +218,10 @@ static firt_status run(firt_plan *plan, firt_operands *operands, firt_stream *st
 firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_tensor *v,
                           const firt_layer *layer, firt_stream *stream, firt_tensor **out,
                           firt_tensor **lse) {
-  if (!plan) return firt_refuse("plan is missing");
-  if (!out || !lse)
-    return firt_refuse("%s is NULL, but must point to a tensor or to NULL", out ? "lse" : "out");
-  firt_layer read = {0};
+  FIRT_REQUIRE(plan);
+  FIRT_REQUIRE(out);
+  FIRT_REQUIRE(lse);
+  firt_layer read;
   firt_operands operands = {.q = q, .k = k, .v = v, .out = *out, .lse = *lse};
   FIRT_TRY(firt_read_options("layer", layer, &read, sizeof read));
   FIRT_TRY(firt_check_inputs(&plan->problem, q, k, v));
@@ -257,14 +256,10 @@ firt_status firt_attention(firt_tensor *q, firt_tensor *k, firt_tensor *v,
 firt_device firt_plan_device(const firt_plan *plan) { return plan ? plan->problem.device : FIRT_CPU; }
 
 firt_status firt_plan_describe(const firt_plan *plan, firt_plan_info *info) {
-  if (!plan || !info) return firt_refuse("%s is missing", plan ? "info" : "plan");
-  firt_plan_info whole;
-  FIRT_TRY(firt_read_options("info", info, &whole, sizeof whole));
-  whole =
-      (firt_plan_info){.size = info->size, .capacity = plan->bounds.capacity, .kernels = "float64 reference"};
+  FIRT_REQUIRE(plan);
+  firt_plan_info whole = {.capacity = plan->bounds.capacity, .kernels = "float64 reference"};
   if (plan->gpu) firt_gpu_plan_describe(plan->gpu, &whole);
-  memcpy(info, &whole, info->size < sizeof whole ? info->size : sizeof whole);
-  return FIRT_OK;
+  return firt_write_info("info", &whole, info, sizeof whole);
 }
 
 void firt_plan_release(firt_plan *plan) { firt_release(plan); }

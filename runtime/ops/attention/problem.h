@@ -17,7 +17,7 @@ typedef struct firt_problem {
   int window_left, window_right; // FIRT_MAX_LENGTH if off; causal is a right window of 0
   double soft_cap;
   bool has_mask, has_sinks, has_alibi;
-  bool heads_first, natural_log, half_scores, batch_invariant;
+  bool heads_first, natural_log, half_scores, batch_invariant, no_pdl;
   int sms; // 0 for all
   firt_config config;
 } firt_problem;
@@ -61,5 +61,9 @@ typedef struct firt_kv_strides {
 } firt_kv_strides;
 
 firt_kv_strides firt_kv_strides_of(const firt_problem *problem, const firt_tensor *kv);
+
+// Which of k's and v's dimensions count heads and tokens.
+int firt_kv_head_dim(const firt_problem *problem);
+int firt_kv_token_dim(const firt_problem *problem);
 
 #endif

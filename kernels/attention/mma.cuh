@@ -1,0 +1,176 @@
+// Attention by mma.sync and cp.async, for sm_80 and later.
+//
+// A block is TEAMS teams of warps. Each team streams KV tiles through its own ring of STAGES buffers in
+// shared memory, and every thread both copies and computes. A warp keeps 16 query rows, their softmax
+// and their output in registers. The same loop serves three shapes of team:
+//   prefill  one team, with a warp for each 16 of TILE_Q rows;
+//   decode   teams of one warp, which never wait for each other. They take different KV heads, or take
+//            turns along the keys and add up their outputs at the end;
+//   MLA      DEPTH warps for each 16 rows, since one warp cannot hold 512 channels. Each takes part of
+//            the channels, and they add up their products for every tile.
+#include "attention/merge.cuh"
+#include "attention/mma_warp.cuh"
+
+constexpr int TEAM_WARPS = TILE_Q / 16 * DEPTH, TEAM_THREADS = TEAM_WARPS * WARP;
+constexpr int THREADS = TEAMS * TEAM_THREADS;
+constexpr int STAGE_BYTES = K_TILE_BYTES + V_TILE_BYTES, RINGS_BYTES = TEAMS * STAGES * STAGE_BYTES;
+constexpr int PRODUCTS_BYTES = DEPTH > 1 ? THREADS * sizeof(Fragment<TILE_KV / 8>) : 0;
+constexpr int HANDOVER_BYTES = TEAMS > 1 ? THREADS *(sizeof(Output) + 2 * sizeof(Total)) : 0;
+static_assert(RINGS_BYTES + PRODUCTS_BYTES <= SHARED_BYTES && HANDOVER_BYTES <= SHARED_BYTES,
+              "the host launches with too little shared memory");
+
+// A warp's part in an item.
+struct Role {
+  int team, depth;
+  int first_row;
+  int head, turn, turns; // the team takes KV head `head` of the item, and one tile in `turns`
+
+  DEVICE Role(const Item &item) {
+    int warp = warp_index(), heads = TEAMS > 1 ? item.heads : 1, log2_heads = __ffs(heads) - 1;
+    team = TEAMS > 1 ? warp / TEAM_WARPS : 0;
+    depth = warp % DEPTH;
+    first_row = warp % TEAM_WARPS / DEPTH * 16;
+    head = team & (heads - 1);
+    turn = team >> log2_heads;
+    turns = TEAMS >> log2_heads;
+  }
+
+  DEVICE void sync_team() const { sync_threads<TEAM_THREADS>(1 + team); }
+};
+
+// A team's ring of KV tiles. A buffer is refilled as soon as it has been used, so all STAGES are in
+// flight while the team waits, which in decode is most of the time.
+struct Ring {
+  TileCopier<TEAM_THREADS> copier;
+  u32 first_buffer;
+  int stage = 0;
+  u64 policy;
+
+  DEVICE Ring(const Params &p, const Item &item, const Role &role)
+      : copier(p, item.first_head + role.head), policy(cache_policy(p.read_once)) {
+    first_buffer = pinned(shared_address(shared_memory()) + role.team * STAGES * STAGE_BYTES);
+    if (item.first_key == item.end_key) return;
+    copier.locate(p, item, item.first_key + role.turn * TILE_KV);
+#pragma unroll 1
+    for (int i = 0; i < STAGES; i++) refill(p, item, role);
+  }
+
+  DEVICE u32 k_tile() const { return first_buffer + stage * STAGE_BYTES; }
+  DEVICE u32 v_tile() const { return k_tile() + (LATENT ? 0 : K_TILE_BYTES); }
+
+  DEVICE void wait(const Role &role) const {
+    wait_for_copies<STAGES - 1>();
+    role.sync_team();
+  }
+
+  DEVICE void refill(const Params &p, const Item &item, const Role &role) {
+    if (copier.first_key < item.end_key) {
+      copier.copy_k(p, item, k_tile(), policy);
+      copier.copy_v(p, item, v_tile(), policy);
+      copier.locate(p, item, copier.first_key + role.turns * TILE_KV);
+    }
+    commit_copies();
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+  }
+};
+
+// Shared memory as a column of 16-byte cells for each thread, in which warps pass registers around.
+DEVICE float4 &cell(int offset, int index, int thread) {
+  return reinterpret_cast<float4 *>(shared_memory() + offset)[index * THREADS + thread];
+}
+
+// Gives each of the DEPTH warps of some rows the same sum of their products.
+template <int N>
+DEVICE void add_across_depth(Fragment<N> &tile, const Role &role, const float (&unit)[2]) {
+  for_each(tile, [&](float &x, int half, int) { x *= unit[half]; });
+#pragma unroll
+  for (int n = 0; n < N; n++)
+    cell(RINGS_BYTES, n, threadIdx.x) = {tile[n][0], tile[n][1], tile[n][2], tile[n][3]};
+  sync_threads<DEPTH * WARP>(1 + TEAMS + threadIdx.x / (DEPTH * WARP));
+  for_each(tile, [](float &x, int, int) { x = 0; });
+#pragma unroll
+  for (int i = 0; i < N * DEPTH; i++) {
+    float4 part = cell(RINGS_BYTES, i / DEPTH, threadIdx.x + (i % DEPTH - role.depth) * WARP);
+    float(&sum)[4] = tile[i / DEPTH];
+    sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+  }
+}
+
+// Teams that took turns along the keys hand their results to the one that went first.
+DEVICE void add_across_turns(const Item &item, const Role &role, Output &out, Total (&totals)[2]) {
+  bool has_rows = role.first_row + fragment_row(0) < item.rows;
+  __syncthreads(); // the cells overlay the rings
+  if (role.turn > 0 && has_rows) {
+    cell(0, Output::N, threadIdx.x) = {totals[0].top, totals[0].sum, totals[1].top, totals[1].sum};
+#pragma unroll
+    for (int n = 0; n < Output::N; n++)
+      cell(0, n, threadIdx.x) = {out.sums[n][0], out.sums[n][1], out.sums[n][2], out.sums[n][3]};
+  }
+  __syncthreads();
+  if (role.turn > 0 || !has_rows) return;
+#pragma unroll 1
+  for (int turn = 1; turn < role.turns; turn++) {
+    int thread = threadIdx.x + turn * item.heads * TEAM_THREADS;
+    float4 theirs = cell(0, Output::N, thread);
+    float2 upper = totals[0].absorb({theirs.x, theirs.y}), lower = totals[1].absorb({theirs.z, theirs.w});
+#pragma unroll
+    for (int n = 0; n < Output::N; n++) {
+      float4 part = cell(0, n, thread);
+      float(&sum)[4] = out.sums[n];
+      sum[0] = sum[0] * upper.x + part.x * upper.y, sum[1] = sum[1] * upper.x + part.y * upper.y;
+      sum[2] = sum[2] * lower.x + part.z * lower.y, sum[3] = sum[3] * lower.x + part.w * lower.y;
+    }
+  }
+}
+
+DEVICE void attend(const Params &p, const Item &item) {
+  Role role(item);
+  int kv_head = item.first_head + role.head;
+  Queries queries;
+  queries.load(p, item, kv_head, role.first_row, role.depth);
+  Ring ring(p, item, role);
+  Scorer scorer(p, item, kv_head, role.first_row);
+  float unit[2] = {1, 1}; // of the queries as they are held
+  if constexpr (!SAME<QFormat, ProductFormat>) {
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      (DEPTH > 1 ? unit : scorer.scale)[half] *= queries.narrow_to_f16(half);
+  }
+
+  Softmax softmax;
+  Output out;
+  for (int key = item.first_key + role.turn * TILE_KV; key < item.end_key; key += role.turns * TILE_KV) {
+    ring.wait(role);
+    if (TILE_Q == 16 || (role.first_row < item.rows && scorer.sees_any(p, key))) {
+      Fragment<TILE_KV / 8> tile;
+      queries.dot(tile, ring.k_tile(), role.depth);
+      if constexpr (DEPTH > 1) add_across_depth(tile, role, unit);
+      scorer.apply(p, tile, key);
+      softmax.weigh(p, scorer, tile);
+      softmax.rescale(out.sums);
+      out.add(tile, ring.v_tile(), role.depth);
+    }
+    role.sync_team();
+    ring.refill(p, item, role);
+  }
+
+  softmax.finish();
+  if (role.turns > 1) add_across_turns(item, role, out, softmax.totals);
+  if (role.turn == 0) {
+    out.pair_up();
+    write_fragment(p, item, role.head, role.first_row, out.sums, softmax.totals,
+                   [&](int n) { return Output::column(n, role.depth); });
+  }
+  merge_if_last<THREADS>(p, item, threadIdx.x, 0);
+  if (role.turns > 1) __syncthreads(); // the next item's rings overlay the cells
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    attention(const __grid_constant__ Params p) {
+  Item item = first_item(p);
+  if (p.read_once) prefetch_kv<THREADS>(p, item, TEAMS * STAGES * TILE_KV);
+  begin_pass(p);
+  for (; item.rows; item = next_item(p, item)) attend(p, item);
+  write_padding(p, (blockIdx.x * THREADS + threadIdx.x) / WARP, gridDim.x * (THREADS / WARP));
+  end_pass(p);
+}

@@ -1,0 +1,88 @@
+// Writing results: finished rows, partial ones, and the empty rows of padding.
+#pragma once
+#include "attention/softmax.cuh"
+
+// Adds the sink and writes the LSE, if asked. Returns what the row's output must be multiplied by.
+DEVICE float finish_row(const Params &p, Row row, Total total, bool write_lse) {
+  float weight = p.v_scale;
+  if (p.sinks.data) weight *= total.absorb({LOG2_E * *row.in<float>(p.sinks), 1}).x;
+  if (write_lse) *row.in<float>(p.lse) = (total.top + log2_approx(total.sum)) * p.lse_unit;
+  return total.sum == 0 ? 0 : weight * reciprocal_approx(total.sum);
+}
+
+// Where one row of an item's or a merge's result goes: to `out`, or to a slot of the workspace.
+struct Destination {
+  char *data;
+  float weight;
+  bool is_f32;
+
+  // `head` and `index` count from the item's first. One thread of the row passes `leads`.
+  DEVICE Destination(const Params &p, const Item &item, int slot, int head, int index, Total total,
+                     bool leads) {
+    if (slot < 0) {
+      Row row = row_of(p, item, item.first_head + head, index);
+      data = row.in<char>(p.out);
+      weight = finish_row(p, row, total, leads);
+      is_f32 = p.out_is_f32;
+    } else {
+      i64 row = i64(slot) * p.slot_rows + head * item.rows + index;
+      if (leads) reinterpret_cast<Total *>(p.partial_totals)[row] = total;
+      data = reinterpret_cast<char *>(p.partial_out + row * V_DIM);
+      weight = 1;
+      is_f32 = true;
+    }
+  }
+
+  // Writes pair_of(n) at column_of(n) for each n below N. With RAGGED, columns may lie past the row's end.
+  template <int N, bool RAGGED, class ColumnOf, class PairOf>
+  DEVICE void write(ColumnOf column_of, PairOf pair_of) const {
+    if (is_f32)
+      write_as<true, N, RAGGED>(column_of, pair_of);
+    else
+      write_as<false, N, RAGGED>(column_of, pair_of);
+  }
+
+  template <bool F32, int N, bool RAGGED, class ColumnOf, class PairOf>
+  DEVICE void write_as(ColumnOf column_of, PairOf pair_of) const {
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+      if (RAGGED && column_of(n) >= V_DIM) continue;
+      float2 pair = {pair_of(n).x * weight, pair_of(n).y * weight};
+      if (F32)
+        *reinterpret_cast<float2 *>(data + column_of(n) * 4) = pair;
+      else
+        *reinterpret_cast<u32 *>(data + column_of(n) * 2) = pack_pair<QFormat>(pair.x, pair.y);
+    }
+  }
+};
+
+// Writes a warp's rows, the first of which is `first` in the item. column_of(n) is where the thread's
+// pair out[n] belongs.
+template <int N, class ColumnOf>
+DEVICE void write_fragment(const Params &p, const Item &item, int head, int first, const Fragment<N> &out,
+                           const Total (&totals)[2], ColumnOf column_of) {
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    int index = first + fragment_row(half);
+    if (index >= item.rows) continue;
+    Destination to(p, item, item.slot, head, index, totals[half], column_of(0) == 0);
+    to.write<N, V_DIM % (8 * N) != 0>(column_of, [&](int n) {
+      return float2{out[n][2 * half], out[n][2 * half + 1]};
+    });
+  }
+}
+
+// The grid's `warps` warps, of which this is number `warp`, share the rows that no request owns.
+DEVICE void write_padding(const Params &p, int warp, int warps) {
+  if (p.second_pass) return;
+  int begin = __ldg(&header(p).q_begin), used = __ldg(&header(p).q_end) - begin;
+  int words = p.out_is_f32 ? V_DIM : V_DIM / 2;
+#pragma unroll 1
+  for (u32 i = warp; i < u32(p.q_tokens - used) * p.q_heads; i += warps) {
+    int token = i / p.q_heads;
+    Row row = {token < begin ? token : token + used, int(i % p.q_heads)};
+    finish_row(p, row, Total::empty(), lane_index() == 0);
+#pragma unroll 1
+    for (int word = lane_index(); word < words; word += WARP) row.in<u32>(p.out)[word] = 0;
+  }
+}

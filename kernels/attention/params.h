@@ -1,0 +1,66 @@
+// What the host tells an attention kernel. Both C and CUDA include this file.
+#ifndef FIRT_ATTENTION_PARAMS_H
+#define FIRT_ATTENTION_PARAMS_H
+
+// A piece of work: one tile of a request's query rows against a range of its keys, for some KV heads.
+// A KV head's rows are its query heads of token 0, then those of token 1, and so on. An item repeats what
+// it needs of its request, so that a block is one load away from its work.
+typedef struct firt_item {
+  long long kv_begin;   // the request's first token or, if paged, its first page id's index in `tables`
+  long long mask_begin; // the request's first byte of `mask`
+  int q_begin, q_len, kv_len;
+  int first_row, rows; // no rows: the block has no work
+  int first_head, heads;
+  int first_key, end_key;
+  int slot;  // where a partial result goes, or -1 if this item is all of its rows' work
+  int merge; // with a slot: the index of the firt_merge that reads it
+  int next;  // the block's next item, or 0
+} firt_item;
+
+// Slots that the last block to fill one of them combines, always in the same order.
+typedef struct firt_merge {
+  int first_slot, count;
+  int slot, merge; // where the result goes, as for an item: many slots are merged as a tree
+  unsigned arrived;
+} firt_merge;
+
+// The start of a plan's tables in device memory. Items follow it, then merges, then page ids.
+typedef struct firt_tables_header {
+  int q_begin, q_end; // other rows of q are padding
+  int merges;         // where they start, in bytes
+  int unused[13];     // aligns the items
+} firt_tables_header;
+
+// n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.
+typedef struct firt_divisor {
+  int value, shift;
+  unsigned magic;
+} firt_divisor;
+
+// Strides are in bytes, and channels are dense. With 32-bit strides a 64-bit offset is one instruction.
+typedef struct firt_operand {
+  char *data;
+  unsigned page, token, head;
+} firt_operand;
+
+typedef struct firt_attention_params {
+  firt_operand q, k, v, out, lse, sinks, slopes; // sinks.data may be null
+  int *tables;
+  const unsigned char *mask;
+  float *partial_out;    // [slots, slot_rows, Dv], not normalised
+  float *partial_totals; // [slots, slot_rows, 2]: each row's maximum and sum
+  int slot_rows;
+  int first_item; // block b starts at this item plus b
+  firt_divisor group, page;
+  int q_tokens, q_heads;
+  int window_left, window_right;
+  float scale;    // gives scores in base 2
+  float soft_cap; // likewise in base 2
+  float v_scale;
+  float lse_unit; // 1, or ln 2 for natural logarithms
+  int out_is_f32;
+  int read_once;   // no two items read the same keys
+  int second_pass; // this launch runs beside the plan's first one, and shares no rows with it
+} firt_attention_params;
+
+#endif

@@ -1,0 +1,89 @@
+// From q.k to scores: the scale, the soft cap, ALiBi, and every rule of visibility.
+#pragma once
+#include "attention/work.cuh"
+
+// A warp's 16 rows by 8N columns: [n][2 * half + i] is column 8n + fragment_column() + i of
+// fragment_row(half). mma.sync and wgmma both give their results so.
+template <int N>
+using Fragment = float[N][4];
+
+// Calls visit(element, half, column), where `column` leaves out the thread's fragment_column().
+template <int N, class Visit>
+DEVICE void for_each(Fragment<N> &tile, Visit visit) {
+#pragma unroll
+  for (int n = 0; n < N; n++)
+#pragma unroll
+    for (int e = 0; e < 4; e++) visit(tile[n][e], e / 2, 8 * n + e % 2);
+}
+
+// tanh.approx errs by 2^-11, which a cap of 50 makes visible in the LSE.
+DEVICE float precise_tanh(float x) {
+  float square = x * x;
+  float near_zero = x * fmaf(square, fmaf(square, 2.0f / 15, -1.0f / 3), 1);
+  float elsewhere = fmaf(-2, reciprocal_approx(exp2_approx(2 * LOG2_E * x) + 1), 1);
+  return square < 0.01f ? near_zero : elsewhere;
+}
+
+struct Scorer {
+  int position[2];
+  float scale[2], slope[2];
+  const u8 *mask[2];
+  int end_key;
+  int first_position, last_position; // of the warp's rows
+
+  // `first` is the warp's first row in the item.
+  DEVICE Scorer(const Params &p, const Item &item, int kv_head, int first) : end_key(item.end_key) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      Row row = row_of(p, item, kv_head, first + fragment_row(half));
+      int query = row.token - item.q_begin;
+      position[half] = query + item.kv_len - item.q_len;
+      scale[half] = p.scale;
+      if (ALIBI) slope[half] = LOG2_E * *row.in<float>(p.slopes);
+      if (MASK) mask[half] = p.mask + item.mask_begin + i64(query) * item.kv_len;
+    }
+    first_position = __shfl_sync(ALL_LANES, position[0], 0);
+    last_position = __shfl_sync(ALL_LANES, position[1], WARP - 1);
+  }
+
+  DEVICE bool sees_any(const Params &p, int key) const {
+    return key <= last_position + p.window_right && key + TILE_KV > first_position - p.window_left;
+  }
+
+  DEVICE bool sees_all(const Params &p, int key) const {
+    int last = key + TILE_KV - 1;
+    return !MASK && last < end_key && last <= first_position + p.window_right &&
+           key >= last_position - p.window_left;
+  }
+
+  // A plain positive scale is left to the softmax, which gets it for free in a fused multiply-add.
+  static DEVICE bool scales_here(const Params &p) { return SOFT_CAP || ALIBI || !(p.scale > 0); }
+  DEVICE float remaining_scale(const Params &p, int half) const { return scales_here(p) ? 1 : scale[half]; }
+
+  // Turns the products of the tile at `key` into base-2 scores, but for remaining_scale().
+  template <int N>
+  DEVICE void apply(const Params &p, Fragment<N> &tile, int key) const {
+    if (scales_here(p)) rewrite(p, tile, key + fragment_column());
+    if (!sees_all(p, key)) hide(p, tile, key + fragment_column());
+  }
+
+  template <int N>
+  DEVICE void rewrite(const Params &p, Fragment<N> &tile, int key) const {
+    float inverse_cap = reciprocal_approx(p.soft_cap);
+    for_each(tile, [&](float &x, int half, int column) {
+      x = SOFT_CAP ? p.soft_cap * precise_tanh(x * (scale[half] * inverse_cap)) : x * scale[half];
+      if (ALIBI) x -= slope[half] * fabsf(float(position[half] - key) - column);
+    });
+  }
+
+  template <int N>
+  DEVICE void hide(const Params &p, Fragment<N> &tile, int key) const {
+    for_each(tile, [&](float &x, int half, int column) {
+      int first = position[half] - p.window_left - key;
+      int last = min(position[half] + p.window_right, end_key - 1) - key;
+      bool visible = column >= first && column <= last;
+      if (MASK && visible) visible = mask[half][key + column];
+      if (!visible) x = -infinity();
+    });
+  }
+};

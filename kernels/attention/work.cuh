@@ -1,0 +1,73 @@
+// A block's list of work items, and the query rows of an item.
+//
+// The host's stub defines, for every family: the formats Q_FORMAT and KV_FORMAT; the sizes DIM, V_DIM,
+// TILE_Q, TILE_KV and STAGES; SHARED_BYTES, which it launches with; and the flags PAGED, LATENT (v is the
+// start of k), SOFT_CAP, ALIBI, MASK and HALF_SCORES.
+#pragma once
+#include "attention/params.h"
+#include "ptx/formats.cuh"
+
+using Params = firt_attention_params;
+using Item = firt_item;
+using QFormat = format::Q_FORMAT;
+using KvFormat = format::KV_FORMAT;
+
+__host__ __device__ constexpr int divide_up(int n, int by) { return (n + by - 1) / by; }
+
+DEVICE int operator/(int n, const firt_divisor &by) { return __umulhi(2 * u32(n), by.magic) >> by.shift; }
+
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+// The shuffle tells the compiler that a warp agrees, which keeps what depends on it in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+
+// Only copies write the tables, never a kernel, so they may be read before wait_for_predecessor().
+DEVICE const firt_tables_header &header(const Params &p) {
+  return *reinterpret_cast<const firt_tables_header *>(p.tables);
+}
+
+DEVICE Item load_item(const Params &p, int index) {
+  const int4 *from = reinterpret_cast<const int4 *>(&header(p) + 1) + index * (sizeof(Item) / 16);
+  union {
+    int4 quarters[sizeof(Item) / 16];
+    Item item;
+  } loaded = {{__ldg(from), __ldg(from + 1), __ldg(from + 2), __ldg(from + 3)}};
+  return loaded.item;
+}
+
+DEVICE Item first_item(const Params &p) { return load_item(p, p.first_item + blockIdx.x); }
+DEVICE Item next_item(const Params &p, const Item &item) {
+  return item.next ? load_item(p, item.next) : Item{};
+}
+
+// A second pass starts only once the first has waited, so it need not wait itself, and the two overlap.
+DEVICE void begin_pass(const Params &p) {
+  if (!p.second_pass) wait_for_predecessor();
+  release_successor();
+}
+
+// The next kernel waits for the second pass alone, so that one must not end before the first.
+DEVICE void end_pass(const Params &p) {
+  if (p.second_pass && blockIdx.x == 0) wait_for_predecessor();
+}
+
+DEVICE u64 offset(int index, u32 stride) { return u64(u32(index)) * stride; }
+
+struct Row {
+  int token; // of q
+  int head;  // of q
+
+  template <class T>
+  DEVICE T *in(const firt_operand &tensor) const {
+    return reinterpret_cast<T *>(tensor.data + offset(token, tensor.token) + offset(head, tensor.head));
+  }
+};
+
+// Rows past the item's last stand for the last, so that their addresses and positions are valid.
+DEVICE Row row_of(const Params &p, const Item &item, int kv_head, int index) {
+  int row = item.first_row + min(index, item.rows - 1), token = row / p.group;
+  return {item.q_begin + token, row + (kv_head - token) * p.group.value};
+}
+
+// A thread holds two rows of each matrix result: these, of its warp's 16.
+DEVICE int fragment_row(int half) { return lane_index() / 4 + 8 * half; }
+DEVICE int fragment_column() { return lane_index() % 4 * 2; }

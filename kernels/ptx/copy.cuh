@@ -1,0 +1,45 @@
+// Asynchronous copies from global to shared memory, and hints to L2.
+#pragma once
+#include "ptx/base.cuh"
+
+// The block's dynamic shared memory, aligned for swizzled tiles.
+DEVICE char *shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Lines that are read once should leave L2 before those that someone will read again.
+DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// Copies 8 or 16 bytes or, unless `real`, writes zeros and reads nothing.
+template <int BYTES>
+DEVICE void copy_async(u32 to, const void *from, bool real, u64 policy) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(real ? 16 : 0), "l"(policy));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(real ? 8 : 0));
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// L2 is coherent, so this is harmless even while another kernel writes the bytes. Both arguments are
+// multiples of 16.
+DEVICE void prefetch_to_l2(const void *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}

@@ -1,0 +1,78 @@
+// Floating-point formats as tags, and conversions of pairs that are packed in a register.
+#pragma once
+#include "ptx/base.cuh"
+
+namespace format {
+struct f16 {
+  static constexpr int BYTES = 2;
+};
+struct bf16 {
+  static constexpr int BYTES = 2;
+};
+struct e4m3 {
+  static constexpr int BYTES = 1;
+};
+struct e5m2 {
+  static constexpr int BYTES = 1;
+};
+} // namespace format
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+template <class Format>
+DEVICE u32 pack_pair(float low, float high) {
+  u32 pair;
+  if constexpr (SAME<Format, format::f16>)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class Format>
+DEVICE float2 unpack_pair(u32 pair) {
+  if constexpr (SAME<Format, format::bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    float2 both;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(both.x) : "h"(u16(pair)));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(both.y) : "h"(u16(pair >> 16)));
+    return both;
+  }
+}
+
+// Bytes LOW and HIGH of `bytes`, each moved to the top of one half of the result.
+template <int LOW, int HIGH>
+DEVICE u32 spread_bytes(u32 bytes) {
+  return __byte_perm(bytes, 0, 0x0404 | LOW << 4 | HIGH << 12);
+}
+
+// A pair of e4m3 values in the top bytes of two halves, as f16, where no instruction does it.
+DEVICE u32 e4m3_tops_to_f16(u32 tops) {
+  u32 magnitudes = (tops & 0x7f007f00) >> 1;
+  u32 is_nan = (magnitudes + 0x00800080) & 0x40004000; // only 0x7f carries this far
+  u32 pair = (tops & 0x80008000) | magnitudes | is_nan;
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00)); // 2^8, the difference of the biases
+  return pair;
+}
+
+// Four FP8 values as two exact f16 pairs: bytes (0, 1) and (2, 3) or, if CROSSED, (0, 2) and (1, 3).
+template <class Format, bool CROSSED>
+DEVICE uint2 widen_to_f16(u32 bytes) {
+  constexpr int SECOND = CROSSED ? 2 : 1, THIRD = CROSSED ? 1 : 2;
+  uint2 pairs = {spread_bytes<0, SECOND>(bytes), spread_bytes<THIRD, 3>(bytes)};
+  if constexpr (SAME<Format, format::e5m2>) return pairs;
+#if __CUDA_ARCH__ >= 890
+  if (CROSSED) bytes = __byte_perm(bytes, 0, 0x3120);
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  return pairs;
+#else
+  return {e4m3_tops_to_f16(pairs.x), e4m3_tops_to_f16(pairs.y)};
+#endif
+}

@@ -1,0 +1,35 @@
+// Barriers among some of a block's warps, and counters between blocks.
+#pragma once
+#include "ptx/base.cuh"
+
+// Barrier 0 is __syncthreads'.
+template <int THREADS>
+DEVICE void sync_threads(int barrier) {
+  if constexpr (THREADS == WARP)
+    __syncwarp();
+  else
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// A barrier that also tells every thread whether any of them passed true.
+template <int THREADS>
+DEVICE bool sync_threads_or(int barrier, bool mine) {
+  u32 any;
+  asm volatile("{ .reg .pred mine, any; setp.ne.u32 mine, %1, 0;"
+               "bar.red.or.pred any, %2, %3, mine; selp.u32 %0, 1, 0, any; }"
+               : "=r"(any)
+               : "r"(u32(mine)), "r"(barrier), "n"(THREADS)
+               : "memory");
+  return any;
+}
+
+// True for the last of `count` arrivals, which sees what the others wrote before theirs. That arrival
+// leaves the counter at 0 for the next launch.
+DEVICE bool arrive_last(u32 *counter, u32 count) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return before == count - 1;
+}

@@ -1,0 +1,170 @@
+#include "ops/attention/gpu.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/queue.h"
+#include "core/tensor.h"
+#include "jit/kernel.h"
+#include "ops/attention/stub.h"
+#include "ops/attention/workspace.h"
+
+struct firt_gpu_plan {
+  firt_problem problem;
+  firt_strategy strategy;
+  firt_schedule schedule;
+  firt_workspace workspace;
+  firt_kernel *kernels[2];
+  firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
+};
+
+// Planning
+
+static firt_divisor divisor(int value) {
+  int shift = 0;
+  while ((INT64_C(1) << shift) < value) shift++;
+  return (firt_divisor){value, shift, (unsigned)firt_divide_up(INT64_C(1) << (31 + shift), value)};
+}
+
+static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) {
+  const firt_problem *problem = &plan->problem;
+  const firt_workspace *workspace = &plan->workspace;
+  const firt_pass *pass = &plan->strategy.passes[index];
+  char *memory = workspace->memory->data;
+  return (firt_attention_params){
+      .tables = (int *)memory,
+      .mask = (unsigned char *)memory + workspace->mask,
+      .partial_out = (float *)(memory + workspace->partial_out[index]),
+      .partial_totals = (float *)(memory + workspace->partial_totals[index]),
+      .slot_rows = pass->slot_rows,
+      .first_item = index ? plan->strategy.passes[0].blocks : 0,
+      .group = divisor(firt_group(problem)),
+      .page = divisor(problem->page ? problem->page : 1),
+      .q_heads = problem->q_heads,
+      .window_left = problem->window_left,
+      .window_right = problem->window_right,
+      .soft_cap = (float)(problem->soft_cap * M_LOG2E),
+      .lse_unit = problem->natural_log ? (float)M_LN2 : 1,
+      .out_is_f32 = problem->out_dtype == FIRT_F32,
+      .read_once = pass->streams,
+      .second_pass = index == 1,
+  };
+}
+
+static firt_status prepare(firt_gpu_plan *plan, const firt_bounds *bounds, const firt_batch *batch,
+                           firt_stream *stream) {
+  const firt_problem *problem = &plan->problem;
+  const firt_device_info *device = NULL;
+  FIRT_TRY(firt_device_lookup(problem->device, &device));
+  FIRT_TRY(firt_choose_strategy(problem, bounds, batch, device, &plan->strategy));
+  FIRT_TRY(firt_schedule_init(&plan->schedule, problem, bounds, &plan->strategy));
+  firt_schedule_batch(&plan->schedule, problem, &plan->strategy, batch);
+  const firt_schedule_size *size = bounds->fixed ? &plan->schedule.size : &plan->schedule.limit;
+  FIRT_TRY(firt_workspace_create(&plan->workspace, problem, bounds, &plan->strategy, size, stream));
+  for (int i = 0; i < plan->strategy.count; i++) {
+    const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
+    FIRT_TRY(firt_kernel_get(problem->device, firt_attention_stub(problem, tiling).text, "attention",
+                             tiling->shared, &plan->kernels[i]));
+    plan->params[i] = fixed_params(plan, i);
+  }
+  return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
+}
+
+firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds *bounds,
+                                 const firt_batch *batch, firt_stream *stream, firt_gpu_plan **created) {
+  firt_gpu_plan *plan = calloc(1, sizeof *plan);
+  if (!plan) return firt_fail(FIRT_OUT_OF_MEMORY, "out of host memory for a plan");
+  plan->problem = *problem;
+  firt_status status = prepare(plan, bounds, batch, stream);
+  if (status == FIRT_OK)
+    *created = plan;
+  else
+    firt_gpu_plan_destroy(plan);
+  return status;
+}
+
+firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
+  firt_schedule_batch(&plan->schedule, &plan->problem, &plan->strategy, batch);
+  return firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream);
+}
+
+void firt_gpu_plan_describe(const firt_gpu_plan *plan, firt_plan_info *info) {
+  info->workspace = plan->workspace.bytes;
+  char *at = info->kernels, *end = at + sizeof info->kernels;
+  for (int i = 0; i < plan->strategy.count; i++) {
+    const firt_tiling *t = &plan->strategy.passes[i].tiling;
+    at += snprintf(at, (size_t)(end - at), "%s%s: tile_q %d, tile_kv %d, stages %d, teams %d, blocks %d",
+                   i ? "; " : "", firt_family_name(t->family), t->tile_q, t->tile_kv, t->stages, t->teams,
+                   t->blocks_per_sm);
+  }
+}
+
+void firt_gpu_plan_destroy(firt_gpu_plan *plan) {
+  firt_schedule_free(&plan->schedule);
+  firt_tensor_release(plan->workspace.memory);
+  free(plan);
+}
+
+// Running
+
+// A dimension of one element never steps, so its stride does not count.
+static int64_t stride_bytes(const firt_tensor *tensor, int dim) {
+  const firt_layout *layout = &tensor->layout;
+  return layout->shape[dim] > 1 ? layout->strides[dim] * firt_dtype_size(layout->dtype) : 0;
+}
+
+bool firt_gpu_can_address(const firt_tensor *tensor) {
+  const firt_layout *layout = &tensor->layout;
+  int last = layout->dims - 1;
+  uint64_t bits = (uintptr_t)tensor->data % 16, vector = stride_bytes(tensor, last) * layout->shape[last] % 16 ? 8 : 16;
+  for (int dim = 0; dim < last; dim++) bits |= (uint64_t)stride_bytes(tensor, dim);
+  return layout->strides[last] == 1 && bits % vector == 0 && bits <= UINT32_MAX;
+}
+
+// Each of `page`, `token` and `head` is a dimension of the tensor, or -1 for none.
+static firt_status locate(const char *name, const firt_tensor *tensor, int page, int token, int head,
+                          firt_operand *operand) {
+  *operand = (firt_operand){0};
+  if (!tensor) return FIRT_OK;
+  uint64_t page_bytes = page < 0 ? 0 : (uint64_t)stride_bytes(tensor, page);
+  uint64_t token_bytes = token < 0 ? 0 : (uint64_t)stride_bytes(tensor, token);
+  uint64_t head_bytes = (uint64_t)stride_bytes(tensor, head);
+  if ((page_bytes | token_bytes | head_bytes) > UINT32_MAX)
+    return firt_fail(FIRT_UNSUPPORTED, "%s has a stride of 4 GiB or more, which a GPU does not take", name);
+  *operand = (firt_operand){tensor->data, (unsigned)page_bytes, (unsigned)token_bytes, (unsigned)head_bytes};
+  return FIRT_OK;
+}
+
+static firt_status complete_params(const firt_problem *problem, const firt_operands *o, firt_attention_params *p) {
+  int page = problem->page ? 0 : -1, token = firt_kv_token_dim(problem), head = firt_kv_head_dim(problem);
+  FIRT_TRY(locate("q", o->q, -1, 0, 1, &p->q));
+  FIRT_TRY(locate("k", o->k, page, token, head, &p->k));
+  FIRT_TRY(locate("v", o->v, page, token, head, &p->v));
+  FIRT_TRY(locate("out", o->out, -1, 0, 1, &p->out));
+  FIRT_TRY(locate("lse", o->lse, -1, 0, 1, &p->lse));
+  FIRT_TRY(locate("sinks", o->sinks, -1, -1, 0, &p->sinks));
+  FIRT_TRY(locate("alibi_slopes", o->alibi_slopes, -1, -1, 0, &p->slopes));
+  if (o->q->layout.shape[0] > INT32_MAX / problem->q_heads)
+    return firt_fail(FIRT_UNSUPPORTED, "q's tokens times its heads pass the 2^31 rows that a GPU takes");
+  p->q_tokens = (int)o->q->layout.shape[0];
+  p->scale = (float)(o->scale * M_LOG2E);
+  p->v_scale = (float)o->v_scale;
+  return FIRT_OK;
+}
+
+firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
+  for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(complete_params(&plan->problem, o, &plan->params[i]));
+  const firt_use uses[] = {{o->q, false},     {o->k, false},  {o->v, false},
+                           {o->sinks, false}, {o->alibi_slopes, false},
+                           {o->out, true},    {o->lse, true}, {plan->workspace.memory, true}};
+  FIRT_TRY(firt_queue_uses(stream, uses, sizeof uses / sizeof *uses));
+  for (int i = 0; i < plan->strategy.count; i++) {
+    const firt_pass *pass = &plan->strategy.passes[i];
+    firt_launch launch = {.grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = o->pdl};
+    FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &plan->params[i], stream));
+  }
+  return FIRT_OK;
+}

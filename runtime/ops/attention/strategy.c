@@ -1,0 +1,79 @@
+#include "ops/attention/strategy.h"
+
+#include "core/error.h"
+
+// Measured on Hopper. They only balance work, so on other cards they need only be roughly right.
+static const double READ_EFFICIENCY = 0.93; // of the nominal bandwidth
+static const double SM_BYTES_PER_CLOCK = 24;
+static const double MMA_FLOPS_PER_CLOCK = 1300; // of an SM
+static const double WGMMA_FLOPS_PER_CLOCK = 3000;
+static const double SECOND_PASS_NS = 4000; // what it must save to be worth a compile and a launch
+
+
+static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds, const firt_device_info *device, int64_t rows,
+                            firt_strategy *strategy) {
+  firt_pass *pass = &strategy->passes[strategy->count++];
+  FIRT_TRY(firt_choose_tiling(problem, device, rows, &pass->tiling));
+  const firt_tiling *tiling = &pass->tiling;
+  int heads = problem->config.heads;
+  if (heads && (tiling->teams % heads || problem->kv_heads % heads))
+    return firt_refuse("config.heads is %d, but must divide the %d KV heads and the %d teams", heads,
+                       problem->kv_heads, tiling->teams);
+  double rate = (tiling->family == FIRT_WGMMA ? WGMMA_FLOPS_PER_CLOCK : MMA_FLOPS_PER_CLOCK) * device->clock;
+  pass->blocks = strategy->sms * tiling->blocks_per_sm;
+  pass->streams = rows <= tiling->tile_q;
+  pass->slot_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) * firt_min(tiling->teams, problem->kv_heads));
+  pass->compute_ns = 2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate;
+  return FIRT_OK;
+}
+
+// The rows of the longest request that a second pass should take from the first, or 0 for no such pass.
+static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *bounds,
+                                const firt_batch *batch, const firt_strategy *strategy) {
+  if (problem->config.tile_q || problem->config.family == FIRT_WGMMA) return 0;
+  int64_t limit = firt_short_rows(problem), decode = firt_group(problem) <= limit ? firt_group(problem) : 0;
+  if (problem->batch_invariant) return decode;
+  int64_t rows = 0, keys = 0;
+  for (int i = 0; i < batch->count; i++) {
+    int64_t own = firt_rows(problem, &batch->requests[i]);
+    if (own == 0 || own > limit) continue;
+    rows = firt_max(rows, own);
+    keys += batch->requests[i].kv_len;
+  }
+  if (bounds->declared && bounds->capacity.requests > 1) return firt_max(rows, decode);
+  double saved = (double)keys * problem->kv_heads * strategy->passes[0].compute_ns / strategy->sms;
+  return saved > SECOND_PASS_NS ? rows : 0;
+}
+
+// With batch_invariant a request's kernel must not depend on the capacity, so there are just two: one
+// for decode, and one for all the rest.
+static firt_status add_passes(const firt_problem *problem, const firt_bounds *bounds, const firt_batch *batch,
+                              const firt_device_info *device, firt_strategy *strategy) {
+  int64_t rows = firt_max(1, bounds->capacity.q_len) * firt_group(problem);
+  bool is_short = rows <= firt_short_rows(problem);
+  if (problem->batch_invariant && bounds->capacity.q_len > 1) {
+    rows = INT32_MAX;
+    is_short = false;
+  }
+  FIRT_TRY(add_pass(problem, bounds, device, rows, strategy));
+  rows = is_short ? 0 : second_pass_rows(problem, bounds, batch, strategy);
+  return rows ? add_pass(problem, bounds, device, rows, strategy) : FIRT_OK;
+}
+
+firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds *bounds,
+                                 const firt_batch *batch, const firt_device_info *device,
+                                 firt_strategy *strategy) {
+  if (problem->config.splits > FIRT_MAX_PIECES)
+    return firt_refuse("config.splits is %d, but at most %d are supported", problem->config.splits, FIRT_MAX_PIECES);
+  if (bounds->capacity.q_tokens > INT32_MAX / problem->q_heads)
+    return firt_fail(FIRT_UNSUPPORTED, "%lld tokens of %d heads are more than the 2^31 rows that a GPU takes",
+                     (long long)bounds->capacity.q_tokens, problem->q_heads);
+  *strategy = (firt_strategy){
+      .overlap = device->arch >= 90 && !problem->no_pdl,
+      .sms = problem->sms ? (int)firt_min(problem->sms, device->sms) : device->sms,
+      .bandwidth = READ_EFFICIENCY * device->bandwidth / 1e9,
+      .sm_bandwidth = SM_BYTES_PER_CLOCK * device->clock / 1e9,
+      .key_bytes = (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype),
+  };
+  return add_passes(problem, bounds, batch, device, strategy);
+}

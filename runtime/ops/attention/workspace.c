@@ -1,0 +1,92 @@
+#include "ops/attention/workspace.h"
+
+#include <string.h>
+
+#include "core/error.h"
+#include "core/queue.h"
+#include "core/tensor.h"
+
+_Static_assert(sizeof(firt_item) == 64 && sizeof(firt_tables_header) == 64, "kernels load items as vectors");
+
+static int64_t merges_offset(const firt_schedule_size *size) {
+  return (int64_t)sizeof(firt_tables_header) + size->items * (int64_t)sizeof(firt_item);
+}
+
+static int64_t pages_offset(const firt_schedule_size *size) {
+  return merges_offset(size) + size->merges * (int64_t)sizeof(firt_merge);
+}
+
+static int64_t reserve(firt_workspace *workspace, int64_t bytes) {
+  int64_t offset = workspace->bytes;
+  workspace->bytes += firt_divide_up(bytes, 256) * 256;
+  return offset;
+}
+
+firt_status firt_workspace_create(firt_workspace *workspace, const firt_problem *problem,
+                                  const firt_bounds *bounds, const firt_strategy *strategy,
+                                  const firt_schedule_size *size, firt_stream *stream) {
+  if (bounds->pages > INT32_MAX)
+    return firt_fail(FIRT_UNSUPPORTED, "capacity allows %lld pages in a batch, but a GPU takes 2^31",
+                     (long long)bounds->pages);
+  *workspace = (firt_workspace){0};
+  reserve(workspace, pages_offset(size) + bounds->pages * (int64_t)sizeof(int32_t));
+  workspace->mask = reserve(workspace, bounds->mask_bytes);
+  for (int i = 0; i < strategy->count; i++) {
+    int64_t row_bytes = size->slots[i] * strategy->passes[i].slot_rows * (int64_t)sizeof(float);
+    workspace->partial_out[i] = reserve(workspace, row_bytes * problem->v_dim);
+    workspace->partial_totals[i] = reserve(workspace, row_bytes * 2);
+  }
+  FIRT_TRY(firt_tensor_create(problem->device, FIRT_U8, 1, &workspace->bytes, stream, &workspace->memory));
+  firt_tensor_serialize(workspace->memory);
+  return FIRT_OK;
+}
+
+// Through staging memory, which unlike firt_copy also works while a capture is open.
+static firt_status send_bytes(firt_tensor *to, const void *from, size_t bytes, firt_stream *stream) {
+  firt_staging *staging = NULL;
+  FIRT_TRY(firt_staging_acquire(to->layout.device, bytes, &staging));
+  memcpy(firt_staging_data(staging), from, bytes);
+  return firt_staging_send(staging, bytes, to, stream);
+}
+
+static firt_status load_mask(const firt_workspace *workspace, firt_tensor *mask, firt_stream *stream) {
+  if (!mask || firt_tensor_count(mask) == 0) return FIRT_OK;
+  firt_layout dense;
+  firt_tensor *copy = NULL;
+  FIRT_TRY(firt_dense_layout(workspace->memory->layout.device, FIRT_BOOL, mask->layout.dims, mask->layout.shape, &dense));
+  FIRT_TRY(firt_tensor_alias(workspace->memory, workspace->mask, &dense, &copy));
+  firt_status status = mask->layout.device == FIRT_CPU && firt_tensor_is_dense(mask)
+                           ? send_bytes(copy, mask->data, (size_t)firt_tensor_count(mask), stream)
+                           : firt_copy(copy, mask, stream);
+  firt_tensor_release(copy);
+  return status;
+}
+
+static void write_tables(char *to, const firt_problem *problem, const firt_batch *batch,
+                         const firt_schedule *schedule) {
+  const firt_schedule_size *size = &schedule->size;
+  firt_tables_header *header = (firt_tables_header *)to;
+  *header = (firt_tables_header){.q_begin = batch->q_begin, .q_end = batch->q_end, .merges = (int)merges_offset(size)};
+  firt_item *items = (firt_item *)(header + 1);
+  int64_t first_page = problem->page ? pages_offset(size) / (int64_t)sizeof(int32_t) : 0;
+  for (int64_t i = 0; i < size->items; i++) {
+    items[i] = schedule->items[i];
+    items[i].kv_begin += first_page;
+  }
+  memcpy(to + merges_offset(size), schedule->merges, (size_t)size->merges * sizeof(firt_merge));
+  if (batch->page_count) memcpy(to + pages_offset(size), batch->pages, (size_t)batch->page_count * sizeof(int32_t));
+}
+
+firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem, const firt_batch *batch,
+                                const firt_schedule *schedule, firt_stream *stream) {
+  size_t bytes = (size_t)pages_offset(&schedule->size) + (size_t)batch->page_count * sizeof(int32_t);
+  firt_staging *staging = NULL;
+  FIRT_TRY(firt_staging_acquire(problem->device, bytes, &staging));
+  firt_status status = load_mask(workspace, batch->mask, stream);
+  if (status != FIRT_OK) {
+    firt_staging_discard(staging);
+    return status;
+  }
+  write_tables(firt_staging_data(staging), problem, batch, schedule);
+  return firt_staging_send(staging, bytes, workspace->memory, stream);
+}

@@ -1,0 +1,322 @@
+// The planner's properties, on seeded random problems and with no GPU.
+#include <stdlib.h>
+#include <string.h>
+
+#include "check.h"
+#include "ops/attention/schedule.h"
+
+#define PICK(...) (((const int[]){__VA_ARGS__})[draw(sizeof((const int[]){__VA_ARGS__}) / sizeof(int))])
+
+enum { MAX_REQUESTS = 256, KIB = 1024 };
+
+static const firt_device_info CARDS[] = {
+    {.name = "H100",
+     .arch = 90,
+     .sms = 132,
+     .shared_per_block = 227 * KIB,
+     .shared_per_sm = 228 * KIB,
+     .bandwidth = 3.35e12,
+     .clock = 1.98e9},
+    {.name = "A100",
+     .arch = 80,
+     .sms = 108,
+     .shared_per_block = 163 * KIB,
+     .shared_per_sm = 164 * KIB,
+     .bandwidth = 2e12,
+     .clock = 1.41e9},
+    {.name = "L4",
+     .arch = 89,
+     .sms = 58,
+     .shared_per_block = 99 * KIB,
+     .shared_per_sm = 100 * KIB,
+     .bandwidth = 3e11,
+     .clock = 2e9},
+};
+
+static uint64_t seed;
+
+static uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 31) * 0x9e3779b97f4a7c15u;
+  x = (x ^ x >> 29) * 0xd6e8feb86659fd93u;
+  return x ^ x >> 32;
+}
+
+static int draw(int64_t below) { return (int)(mix(++seed) % (uint64_t)below); }
+
+typedef struct trial {
+  firt_problem problem;
+  firt_bounds bounds;
+  firt_batch batch;
+  firt_request requests[MAX_REQUESTS];
+  firt_strategy strategy;
+  firt_schedule schedule;
+} trial;
+
+static firt_problem plain_problem(int q_heads, int kv_heads) {
+  return (firt_problem){.q_dtype = FIRT_BF16,
+                        .k_dtype = FIRT_BF16,
+                        .v_dtype = FIRT_BF16,
+                        .q_heads = q_heads,
+                        .kv_heads = kv_heads,
+                        .dim = 128,
+                        .v_dim = 128,
+                        .page = 16,
+                        .window_left = FIRT_MAX_LENGTH};
+}
+
+static firt_problem random_problem(void) {
+  int kv_heads = PICK(1, 2, 3, 8);
+  firt_problem problem = plain_problem(kv_heads * PICK(1, 1, 4, 4, 7, 16, 71), kv_heads);
+  problem.dim = PICK(8, 64, 72, 128, 128, 192, 256);
+  problem.v_dim = draw(3) ? problem.dim : PICK(8, 128, 256);
+  if (draw(8) == 0) {
+    problem = plain_problem(PICK(1, 16, 20, 128), 1);
+    problem.latent = true, problem.dim = 576, problem.v_dim = 512;
+  }
+  problem.k_dtype = problem.v_dtype = draw(4) ? FIRT_BF16 : FIRT_E4M3;
+  problem.page = PICK(0, 1, 5, 16, 64);
+  problem.window_left = PICK(FIRT_MAX_LENGTH, FIRT_MAX_LENGTH, 0, 19, 333);
+  problem.window_right = PICK(FIRT_MAX_LENGTH, 0, 0, 40);
+  problem.sms = PICK(0, 0, 0, 1, 7);
+  problem.batch_invariant = draw(5) == 0;
+  problem.config.splits = PICK(0, 0, 0, 0, 1, 3, 40);
+  return problem;
+}
+
+static void add_requests(trial *t, int count, int q_len, int kv_len) {
+  t->batch.requests = t->requests;
+  for (int i = 0; i < count; i++) {
+    // kv_begin names the request in its items.
+    t->requests[t->batch.count] = (firt_request){
+        .q_begin = t->batch.q_end, .q_len = q_len, .kv_len = kv_len, .kv_begin = t->batch.count};
+    t->batch.count++;
+    t->batch.q_end += q_len;
+  }
+}
+
+static void plan(trial *t, const firt_device_info *card) {
+  firt_capacity *capacity = &t->bounds.capacity;
+  capacity->requests = t->batch.count;
+  capacity->q_tokens = t->batch.q_end;
+  for (int i = 0; i < t->batch.count; i++) {
+    capacity->q_len = firt_max(capacity->q_len, t->requests[i].q_len);
+    capacity->kv_len = firt_max(capacity->kv_len, t->requests[i].kv_len);
+  }
+  if (firt_choose_strategy(&t->problem, &t->bounds, &t->batch, card, &t->strategy) != FIRT_OK ||
+      firt_schedule_init(&t->schedule, &t->problem, &t->bounds, &t->strategy) != FIRT_OK)
+    FAIL("%s", firt_last_error());
+  firt_schedule_batch(&t->schedule, &t->problem, &t->strategy, &t->batch);
+}
+
+typedef void visitor(const trial *t, int pass, int block, const firt_item *item, void *context);
+
+// Follows the lists as the kernels do.
+static void each_item(const trial *t, visitor *visit, void *context) {
+  for (int pass = 0, first = 0; pass < t->strategy.count; first += t->strategy.passes[pass++].blocks)
+    for (int block = 0; block < t->strategy.passes[pass].blocks; block++)
+      for (const firt_item *item = &t->schedule.items[first + block]; item->rows;) {
+        visit(t, pass, block, item, context);
+        if (!item->next) break;
+        CHECK(item->next < t->schedule.size.items);
+        item = &t->schedule.items[item->next];
+      }
+}
+
+// Sums of these telescope to that of the whole range only if the ranges tile it.
+static uint64_t range_print(const trial *t, const firt_request *request, int query, int first, int end) {
+  int position = query + request->kv_len - request->q_len;
+  first = (int)firt_max(first, position - t->problem.window_left);
+  end = (int)firt_min(end, position + t->problem.window_right + 1);
+  return first < end ? mix((uint64_t)end) - mix((uint64_t)first) : 0;
+}
+
+typedef struct row_record {
+  uint64_t print;
+  int writes; // of the finished row
+} row_record;
+
+// Whether an item leads the first input of each merge above it, so that one item stands for each root.
+static bool stands_for_result(const trial *t, const firt_item *item) {
+  for (int slot = item->slot, index = item->merge; slot >= 0;) {
+    const firt_merge *merge = &t->schedule.merges[index];
+    if (slot != merge->first_slot) return false;
+    slot = merge->slot, index = merge->merge;
+  }
+  return true;
+}
+
+static void record_rows(const trial *t, int pass, int block, const firt_item *item, void *records) {
+  (void)block;
+  const firt_request *request = &t->requests[item->kv_begin];
+  const firt_pass *own = &t->strategy.passes[pass];
+  int group = firt_group(&t->problem);
+  CHECK(item->rows <= own->tiling.tile_q && item->rows * item->heads <= own->slot_rows);
+  CHECK(own->tiling.teams % item->heads == 0 && item->first_head + item->heads <= t->problem.kv_heads);
+  CHECK(item->first_row >= 0 && item->first_row + item->rows <= request->q_len * group);
+  CHECK(0 <= item->first_key && item->first_key <= item->end_key && item->end_key <= request->kv_len);
+  for (int head = item->first_head; head < item->first_head + item->heads; head++)
+    for (int row = item->first_row; row < item->first_row + item->rows; row++) {
+      row_record *record = (row_record *)records +
+                           (int64_t)(item->q_begin + row / group) * t->problem.q_heads +
+                           (int64_t)head * group + row % group;
+      record->print += range_print(t, request, row / group, item->first_key, item->end_key);
+      record->writes += stands_for_result(t, item);
+    }
+}
+
+static bool covers_once(const trial *t) {
+  row_record *records = calloc((size_t)t->batch.q_end * t->problem.q_heads + 1, sizeof *records),
+             *record = records;
+  CHECK(records);
+  each_item(t, record_rows, records);
+  bool right = true;
+  for (const firt_request *request = t->requests; request < t->requests + t->batch.count; request++)
+    for (int i = 0; i < request->q_len * t->problem.q_heads; i++, record++)
+      right &= record->writes == 1 &&
+               record->print == range_print(t, request, i / t->problem.q_heads, 0, request->kv_len);
+  free(records);
+  return right;
+}
+
+typedef struct merge_record {
+  int arrivals;
+  int64_t slot_sum;
+  const firt_item *sample;
+} merge_record;
+
+static void record_merges(const trial *t, int pass, int block, const firt_item *item, void *records) {
+  (void)block;
+  for (int slot = item->slot, index = item->merge; slot >= 0;) {
+    const firt_merge *merge = &t->schedule.merges[index];
+    merge_record *record = (merge_record *)records + index;
+    CHECK(index < t->schedule.size.merges && slot < t->schedule.size.slots[pass]);
+    CHECK(slot >= merge->first_slot && slot < merge->first_slot + merge->count);
+    if (!record->sample) record->sample = item;
+    CHECK(record->sample->kv_begin == item->kv_begin && record->sample->first_row == item->first_row &&
+          record->sample->first_head == item->first_head);
+    record->slot_sum += slot - merge->first_slot;
+    if (++record->arrivals < merge->count) break;
+    slot = merge->slot, index = merge->merge;
+  }
+}
+
+static void check_merges(const trial *t) {
+  const firt_schedule *s = &t->schedule;
+  merge_record *records = calloc((size_t)s->size.merges + 1, sizeof *records);
+  CHECK(records);
+  each_item(t, record_merges, records);
+  int64_t slots = 0;
+  for (int i = 0; i < s->size.merges; i++) {
+    CHECK_EQUAL(records[i].arrivals, s->merges[i].count);
+    CHECK_EQUAL(records[i].slot_sum, s->merges[i].count * (s->merges[i].count - 1) / 2);
+    slots += s->merges[i].count;
+  }
+  CHECK_EQUAL(slots, s->size.slots[0] + s->size.slots[1]);
+  CHECK(s->size.items <= s->limit.items && s->size.merges <= s->limit.merges);
+  CHECK(s->size.slots[0] <= s->limit.slots[0] && s->size.slots[1] <= s->limit.slots[1]);
+  free(records);
+}
+
+TEST(each_visible_pair_is_covered_exactly_once) {
+  for (int round = 0; round < 1500; round++) {
+    trial t = {.problem = random_problem(), .bounds.declared = draw(3) == 0};
+    const firt_device_info *card = &CARDS[draw(3)];
+    int longest_q = PICK(1, 1, 4, 30, 300);
+    for (int n = PICK(1, 2, 5, 40); n > 0; n--)
+      add_requests(&t, 1, draw(2) ? 1 : draw(longest_q + 1), draw(PICK(3, 100, 3000, 70000)));
+    plan(&t, card);
+    for (int update = 0; update < 2; update++) {
+      if (!covers_once(&t)) FAIL("round %d leaves a pair out, or counts one twice", round);
+      check_merges(&t);
+      for (int i = 0; i < t.batch.count; i++) t.requests[i].kv_len = draw(t.bounds.capacity.kv_len + 1);
+      firt_schedule_batch(&t.schedule, &t.problem, &t.strategy, &t.batch);
+    }
+    for (int i = 0; i < t.strategy.count; i++)
+      CHECK(t.strategy.passes[i].tiling.shared <= card->shared_per_block);
+    firt_schedule_free(&t.schedule);
+  }
+}
+
+TEST(the_coverage_check_notices_a_dropped_tile) {
+  trial t = {.problem = plain_problem(32, 8)};
+  add_requests(&t, 1, 1, 32768);
+  plan(&t, &CARDS[0]);
+  CHECK(covers_once(&t));
+  t.schedule.items[5].end_key -= 16;
+  CHECK(!covers_once(&t));
+  firt_schedule_free(&t.schedule);
+}
+
+static void add_keys(const trial *t, int pass, int block, const firt_item *item, void *keys) {
+  (void)t, (void)pass;
+  ((int64_t *)keys)[block] += (int64_t)(item->end_key - item->first_key) * item->heads;
+}
+
+// The busiest block's keys over the mean.
+static double imbalance(const trial *t) {
+  int64_t keys[132] = {0}, most = 0, total = 0;
+  each_item(t, add_keys, keys);
+  for (int block = 0; block < 132; block++) most = firt_max(most, keys[block]), total += keys[block];
+  return (double)most * 132 / (double)total;
+}
+
+TEST(large_batches_are_balanced_however_skewed) {
+  for (int round = 0; round < 300; round++) {
+    trial t = {.problem = plain_problem(32, 8)};
+    bool prefill = round % 3 == 0;
+    add_requests(&t, 1 + draw(3), prefill ? 1000 + draw(3000) : 1, 40000 + draw(60000));
+    for (int kinds = draw(4); kinds > 0; kinds--)
+      add_requests(&t, 1 + draw(60), prefill ? 100 + draw(100) : 1, 300 + draw(PICK(300, 8000)));
+    plan(&t, &CARDS[0]);
+    if (imbalance(&t) > 1.15) FAIL("round %d gives one block %.2f times its share", round, imbalance(&t));
+    firt_schedule_free(&t.schedule);
+  }
+}
+
+static void add_print(const trial *t, int pass, int block, const firt_item *item, void *print) {
+  (void)block;
+  if (item->kv_begin != 0) return;
+  const firt_tiling *tiling = &t->strategy.passes[pass].tiling;
+  const firt_merge *merge = item->slot < 0 ? NULL : &t->schedule.merges[item->merge];
+  const int facts[] = {(int)tiling->family,      tiling->tile_q,
+                       tiling->tile_kv,          tiling->teams,
+                       item->first_row,          item->heads,
+                       item->first_key,          item->end_key,
+                       merge ? merge->count : 0, merge ? item->slot - merge->first_slot : 0};
+  uint64_t own = 0;
+  for (size_t i = 0; i < sizeof facts / sizeof *facts; i++) own = mix(own + (uint64_t)facts[i]);
+  *(uint64_t *)print += own;
+}
+
+TEST(batch_invariant_work_depends_on_the_request_alone) {
+  for (int round = 0; round < 300; round++) {
+    trial alone = {.problem = random_problem()};
+    alone.problem.batch_invariant = true;
+    trial among = alone;
+    among.problem.sms = PICK(0, 3);
+    int q_len = PICK(1, 1, 2, 5, 200), kv_len = 1 + draw(PICK(300, 50000));
+    add_requests(&alone, 1, q_len, kv_len);
+    add_requests(&among, 1, q_len, kv_len);
+    add_requests(&among, 1 + draw(30), PICK(1, 3, 100), draw(9000));
+    uint64_t prints[2] = {0};
+    for (int i = 0; i < 2; i++) {
+      trial *t = i ? &among : &alone;
+      plan(t, &CARDS[0]);
+      each_item(t, add_print, &prints[i]);
+      firt_schedule_free(&t->schedule);
+    }
+    if (prints[0] != prints[1]) FAIL("round %d cuts a request differently in a batch", round);
+  }
+}
+
+TEST(the_workspace_does_not_grow_with_the_keys) {
+  firt_schedule_size limits[2];
+  for (int i = 0; i < 2; i++) {
+    trial t = {.problem = plain_problem(32, 8)};
+    add_requests(&t, 64, 1, i ? 1 << 20 : 1 << 10);
+    plan(&t, &CARDS[0]);
+    limits[i] = t.schedule.limit;
+    firt_schedule_free(&t.schedule);
+  }
+  CHECK(memcmp(&limits[0], &limits[1], sizeof *limits) == 0);
+}
