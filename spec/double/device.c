@@ -1,0 +1,154 @@
+// Devices and contexts.
+#include <stdio.h>
+
+#include "inside.h"
+
+enum { MOST_GPUS = 4, DEEPEST = 16, KIB = 1024 };
+
+typedef struct card {
+  int arch, sms, shared_kib, memory_gib, kilohertz, memory_kilohertz, bus_bits;
+} card;
+
+static const card cards[] = {
+    {75, 40, 64, 16, 1590000, 5001000, 256},    {80, 108, 163, 80, 1410000, 1593000, 5120},
+    {86, 82, 99, 24, 1695000, 9751000, 384},    {89, 128, 99, 24, 2520000, 10501000, 384},
+    {90, 132, 227, 80, 1980000, 2619000, 5120}, {100, 148, 227, 180, 1965000, 3996000, 7680},
+    {120, 170, 99, 32, 2407000, 14001000, 512},
+};
+
+struct CUctx_st {
+  bool retained;
+};
+
+static struct CUctx_st contexts[MOST_GPUS];
+static bool started;
+static _Thread_local CUcontext stack[DEEPEST];
+static _Thread_local int depth;
+
+static const card *the_card(void) {
+  const card *found = cards;
+  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++)
+    if (cards[i].arch <= firt_double.arch) found = &cards[i];
+  return found;
+}
+
+int double_shared_per_block(void) { return the_card()->shared_kib * KIB; }
+
+int double_current_device(void) { return depth > 0 ? (int)(stack[depth - 1] - contexts) : -1; }
+
+CUresult cuDriverGetVersion(int *driverVersion) {
+  *driverVersion = firt_double.version;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **pStr) {
+  switch (error) {
+#define NAME(code)                                                                                           \
+  case code: *pStr = #code; break
+    NAME(CUDA_ERROR_INVALID_VALUE);
+    NAME(CUDA_ERROR_OUT_OF_MEMORY);
+    NAME(CUDA_ERROR_INVALID_IMAGE);
+    NAME(CUDA_ERROR_NO_BINARY_FOR_GPU);
+    NAME(CUDA_ERROR_NOT_FOUND);
+    NAME(CUDA_ERROR_NOT_SUPPORTED);
+#undef NAME
+  default: *pStr = NULL;
+  }
+  return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **pStr) {
+  *pStr = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "the test double refused";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned Flags) {
+  LOCK();
+  if (Flags != 0 || firt_double.gpus > MOST_GPUS) return CUDA_ERROR_INVALID_VALUE;
+  if (firt_double.memory == 0) firt_double.memory = (int64_t)the_card()->memory_gib << 30;
+  started = firt_double.gpus > 0;
+  return started ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+static CUresult check_device(CUdevice device) {
+  if (!started) return double_fault(CUDA_ERROR_NOT_INITIALIZED, "cuInit has not succeeded");
+  if (device < 0 || device >= firt_double.gpus)
+    return double_reject(CUDA_ERROR_INVALID_DEVICE, "there is no device %d", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+  LOCK();
+  *count = firt_double.gpus;
+  return check_device(0);
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+  LOCK();
+  *device = ordinal;
+  return check_device(ordinal);
+}
+
+CUresult cuDeviceGetName(char *name, int len, CUdevice dev) {
+  LOCK();
+  snprintf(name, (size_t)len, "Test double sm_%d", firt_double.arch);
+  return check_device(dev);
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice dev) {
+  LOCK();
+  *bytes = (size_t)firt_double.memory;
+  return check_device(dev);
+}
+
+CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) {
+  LOCK();
+  switch (attrib) {
+  case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *pi = firt_double.arch / 10; break;
+  case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *pi = firt_double.arch % 10; break;
+  case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *pi = the_card()->sms; break;
+  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *pi = double_shared_per_block(); break;
+  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *pi = double_shared_per_block() + KIB; break;
+  case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *pi = the_card()->kilohertz; break;
+  case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *pi = the_card()->memory_kilohertz; break;
+  case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *pi = the_card()->bus_bits; break;
+  default: return double_reject(CUDA_ERROR_INVALID_VALUE, "device attribute %d is not modelled", (int)attrib);
+  }
+  return check_device(dev);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
+  LOCK();
+  TRY(check_device(dev));
+  firt_double.contexts += !contexts[dev].retained;
+  contexts[dev].retained = true;
+  *pctx = &contexts[dev];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *pctx) {
+  LOCK();
+  *pctx = depth > 0 ? stack[depth - 1] : NULL;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext ctx) {
+  LOCK();
+  if (!ctx || depth == DEEPEST) return double_fault(CUDA_ERROR_INVALID_CONTEXT, "no context, or too many");
+  stack[depth++] = ctx;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *pctx) {
+  ENTER();
+  *pctx = stack[--depth];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) {
+  ENTER();
+  if (double_open_capture()) return double_spoil_capture(double_open_capture(), "a sync of its context");
+  firt_double.syncs++;
+  double_run_until(NULL);
+  return CUDA_SUCCESS;
+}
