@@ -18,7 +18,9 @@ static int64_t channels_of(const firt_tensor *tensor) {
 }
 
 int firt_kv_head_dim(const firt_problem *problem) { return problem->page && !problem->heads_first ? 2 : 1; }
-int firt_kv_token_dim(const firt_problem *problem) { return !problem->page ? 0 : 3 - firt_kv_head_dim(problem); }
+int firt_kv_token_dim(const firt_problem *problem) {
+  return !problem->page ? 0 : 3 - firt_kv_head_dim(problem);
+}
 
 firt_kv_strides firt_kv_strides_of(const firt_problem *problem, const firt_tensor *kv) {
   const int64_t *strides = kv->layout.strides;

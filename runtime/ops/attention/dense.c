@@ -36,7 +36,8 @@ static firt_status run_on_copies(firt_gpu_plan *plan, const firt_problem *proble
   firt_tensor *out = operands->out;
   FIRT_TRY(replace_input(&operands->q, stream));
   FIRT_TRY(replace_kv(problem, operands, stream));
-  if (!firt_gpu_can_address(out)) FIRT_TRY(firt_create_like(out, problem->device, problem->out_dtype, stream, &operands->out));
+  if (!firt_gpu_can_address(out))
+    FIRT_TRY(firt_create_like(out, problem->device, problem->out_dtype, stream, &operands->out));
   FIRT_TRY(firt_gpu_plan_run(plan, operands, stream));
   return operands->out == out ? FIRT_OK : firt_copy(out, operands->out, stream);
 }
