@@ -20,17 +20,13 @@ busted.subscribe({ "describe", "start" }, function(block)
 end)
 
 local function describe_on(device, present, body)
-  local function block()
-    body(device)
-  end
+  local function block() body(device) end
   skipped[block] = not present
   busted.describe("on " .. device, block)
 end
 
 -- `body(device)` declares tests. It runs with no GPU too, so it must touch the device only in tests and hooks.
-function devices.gpu(body)
-  describe_on("cuda:0", devices.has_gpu, body)
-end
+function devices.gpu(body) describe_on("cuda:0", devices.has_gpu, body) end
 
 function devices.each(body)
   describe_on("cpu", true, body)

@@ -1,0 +1,92 @@
+-- Attention's definition, written out in Lua. It shares nothing with the C reference, which it judges.
+local common = require "spec.support.common"
+
+local function plain(value) return type(value) == "userdata" and value:totable() or value end
+
+-- Lists of one request's rows of `kv`, each [Hkv][channels].
+local function rows_of(kv, o, request)
+  if not o.kv_indices and not o.block_table then
+    return o.kv_indptr and table.move(kv, o.kv_indptr[request] + 1, o.kv_indptr[request + 1], 1, {}) or kv
+  end
+  local page, ids, length = #kv[1], o.block_table and o.block_table[request], o.kv_lens and o.kv_lens[request]
+  if not ids then
+    ids = table.move(o.kv_indices, o.kv_indptr[request] + 1, o.kv_indptr[request + 1], 1, {})
+    length = #ids > 0 and (#ids - 1) * page + o.kv_last_page_len[request] or 0
+  end
+  return common.list(length, function(n) return kv[ids[(n - 1) // page + 1] + 1][(n - 1) % page + 1] end)
+end
+
+local function score(o, query, key, head, distance)
+  local dot = 0
+  for c = 1, #query do
+    dot = dot + query[c] * key[c]
+  end
+  local x = (o.scale or 1 / math.sqrt(#query)) * (o.k_scale or 1) * dot
+  if (o.soft_cap or 0) > 0 then x = o.soft_cap * (1 - 2 / (math.exp(2 * x / o.soft_cap) + 1)) end
+  return x - (o.alibi_slopes and o.alibi_slopes[head] or 0) * distance
+end
+
+local function in_windows(o, p, j)
+  local left, right = o.window_left or -1, o.window_right or -1
+  return (not o.causal or j <= p) and (left < 0 or j >= p - left) and (right < 0 or j <= p + right)
+end
+
+-- The specs' scores are small, so no maximum is taken out.
+local function softmax_row(o, head, scores, values, v_dim)
+  local sum, out = o.sinks and math.exp(o.sinks[head]) or 0, common.list(v_dim, 0)
+  for _, x in ipairs(scores) do
+    sum = sum + math.exp(x)
+  end
+  for n, x in ipairs(scores) do
+    for c = 1, v_dim do
+      out[c] = out[c] + (o.v_scale or 1) * math.exp(x) / sum * values[n][c]
+    end
+  end
+  return out, o.lse_base == "e" and math.log(sum) or math.log(sum, 2)
+end
+
+-- Takes what fi.attention takes, and returns nested lists.
+return function(q, k, v, options)
+  local o = {}
+  for name, value in pairs(options) do
+    o[name] = plain(value)
+  end
+  if o.layout == "HND" then
+    k, v = k:transpose(2, 3), v:transpose(2, 3)
+  end
+  local heads, v_dim = q.shape[2], v.shape[#v.shape]
+  local group = heads // k.shape[#k.shape - 1]
+  q, k, v = q:totable(), k:totable(), v:totable()
+
+  local out, lse = {}, {}
+  for row = 1, #q do
+    out[row], lse[row] = {}, {}
+    for head = 1, heads do
+      out[row][head], lse[row][head] = softmax_row(o, head, {}, {}, v_dim)
+    end
+  end
+
+  local requests = o.kv_lens and #o.kv_lens or o.kv_indptr and #o.kv_indptr - 1
+  local starts = o.qo_indptr or not requests and { 0, #q } or common.list(requests + 1, function(i) return i - 1 end)
+  local masked = 0
+  for request = 1, #starts - 1 do
+    local keys, values = rows_of(k, o, request), rows_of(v, o, request)
+    local q_len = starts[request + 1] - starts[request]
+    for i = 0, q_len - 1 do
+      local row, p = starts[request] + i + 1, i + #keys - q_len
+      for head = 1, heads do
+        local kv_head, scores, seen = (head - 1) // group + 1, {}, {}
+        for j = 0, #keys - 1 do
+          local allowed = not o.mask or o.mask[masked + j + 1]
+          if allowed and allowed ~= 0 and in_windows(o, p, j) then
+            scores[#scores + 1] = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - j))
+            seen[#seen + 1] = values[j + 1][kv_head]
+          end
+        end
+        out[row][head], lse[row][head] = softmax_row(o, head, scores, seen, v_dim)
+      end
+      masked = masked + #keys
+    end
+  end
+  return out, lse
+end

@@ -1,0 +1,155 @@
+-- Seeded random attention problems. A seed means the same problem everywhere.
+local common = require "spec.support.common"
+local problems = require "spec.support.problems"
+local random = require "spec.support.random"
+local verify = require "spec.support.verify"
+
+-- Consecutive seeds, from 0, share what is compiled into a kernel.
+local sweep = { SEEDS_PER_VARIANT = 8 }
+
+-- These lists are cycled through. Their lengths are coprime, so every entry comes up, in changing company.
+-- stylua: ignore
+local head_sizes = {
+  { 128, 128 }, { 64, 64 }, { 256, 256 }, { 192, 128 }, { 72, 72 }, { 128, 128 }, { 32, 32 }, { 576, 512 }, { 96, 96 },
+  { 64, 64 }, { 8, 16 }, { 80, 80 }, { 128, 128 }, { 40, 248 }, { 224, 224 }, { 112, 24 }, { 160, 64 },
+}
+-- stylua: ignore
+local dtypes = {
+  { "f16", "f16" }, { "bf16", "bf16" }, { "f16", "e4m3" }, { "bf16", "bf16" }, { "bf16", "e5m2" }, { "f16", "f16" },
+  { "bf16", "e4m3" }, { "f16", "f16" }, { "f16", "e5m2" },
+}
+
+local function draw_variant(index)
+  local draw, sizes, types = random(~index), head_sizes[index % #head_sizes + 1], dtypes[index % #dtypes + 1]
+  return {
+    dim = sizes[1],
+    v_dim = sizes[2],
+    dtype = types[1],
+    kv_dtype = types[2],
+    paged = draw:chance(0.65),
+    soft_cap = draw:chance(0.25),
+    alibi = draw:chance(0.25),
+    mask = draw:chance(0.25),
+    qk_accum = types[1] == "f16" and draw:chance(0.2) and "f16" or nil,
+    out_dtype = draw:chance(0.15) and "f32" or nil,
+  }
+end
+
+-- Often next to a multiple of a tile, where tails go wrong.
+local function draw_length(draw, longest)
+  local length = draw:between(0, draw:chance(0.3) and longest // 8 or longest)
+  if draw:chance(0.3) then length = length // 64 * 64 + draw:between(-1, 1) end
+  return math.max(0, math.min(length, longest))
+end
+
+-- stylua: ignore
+local batches = {
+  { requests = 48, q_len = 1, kv_len = 700 },    -- decode
+  { requests = 6, q_len = 1, kv_len = 20000 },   -- long decode
+  { requests = 12, q_len = 8, kv_len = 3000 },   -- speculative decode
+  { requests = 4, q_len = 200, kv_len = 20000 }, -- append to a long context
+  { requests = 3, q_len = 1500, kv_len = 2000, square = true }, -- prefill
+  { requests = 10, q_len = 300, kv_len = 300 },  -- ragged, often with more queries than keys
+  { requests = 24, q_len = 400, kv_len = 4000, mixed = true },  -- prefill among decode
+}
+local small_batches = { { requests = 4, q_len = 1, kv_len = 70 }, { requests = 3, q_len = 6, kv_len = 24 } }
+
+-- Keys, and pairs of a query and a key, are rationed so that building and checking a problem stay quick.
+local function draw_lengths(draw, d, batch, masked)
+  local keys = (1 << 24) // (d.kv_heads * math.max(d.dim, d.v_dim))
+  local pairs_left = masked and 300000 or math.min(4000000, 24000000 * d.kv_heads // d.q_heads)
+  local q_lens, kv_lens = {}, {}
+  for request = 1, d.form == "single" and 1 or draw:between(1, batch.requests) do
+    local kv_len = math.min(draw_length(draw, batch.kv_len), keys)
+    local q_len = batch.square and draw:chance(0.7) and kv_len or draw_length(draw, batch.q_len)
+    if batch.q_len == 1 or batch.mixed and draw:chance(0.8) or request == 1 and q_len == 0 then q_len = 1 end
+    q_len = math.min(q_len, math.max(1, pairs_left // math.max(kv_len, 1)))
+    q_lens[request], kv_lens[request] = q_len, kv_len
+    keys, pairs_left = keys - kv_len, pairs_left - q_len * kv_len
+  end
+  d.kv_lens = kv_lens
+  d.q_lens = (batch.q_len > 1 or draw:chance(0.3)) and q_lens or nil
+end
+
+local function draw_options(draw, variant, longest)
+  local function sometimes(probability, value) return draw:chance(probability) and value or nil end
+  local batch_invariant = sometimes(0.1, true)
+  local config = not batch_invariant and sometimes(0.4, { splits = draw:pick { 1, 2, 3, 5, 16, 61 } }) or nil
+  return {
+    causal = sometimes(0.5, true),
+    window_left = sometimes(0.3, draw_length(draw, longest)),
+    window_right = sometimes(0.15, draw_length(draw, longest // 4)),
+    scale = sometimes(variant.dim == 576 and 1 or 0.4, draw:pick { 0.5, 1.5, 2, 2, -1, 0 } / math.sqrt(variant.dim)),
+    k_scale = sometimes(0.3, draw:pick { 0.25, 0.7, 1.25 }),
+    v_scale = sometimes(0.3, draw:pick { 0.5, 3, -1.5 }),
+    soft_cap = variant.soft_cap and draw:pick { 0.5, 2.5, 30 } or nil,
+    lse_base = sometimes(0.25, "e"),
+    qk_accum = variant.qk_accum,
+    out_dtype = variant.out_dtype,
+    batch_invariant = batch_invariant,
+    sms = sometimes(0.2, draw:pick { 1, 3, 16, 50 }),
+    pdl = draw:chance(0.85),
+    config = config,
+  }
+end
+
+-- A description for problems.build. A small one is within reach of the Lua formulas.
+function sweep.describe(seed, small)
+  local variant, draw = draw_variant(seed // sweep.SEEDS_PER_VARIANT), random(seed)
+  local d =
+    { seed = seed, dim = variant.dim, v_dim = variant.v_dim, dtype = variant.dtype, kv_dtype = variant.kv_dtype }
+  d.form = draw:pick(variant.paged and { "paged", "block" } or { "single", "ragged", "ragged" })
+  d.kv_heads = variant.dim == 576 and 1 or draw:pick(small and { 1, 2 } or { 1, 1, 2, 3, 4, 8 })
+  d.q_heads = d.kv_heads * draw:pick(small and { 1, 2, 3 } or { 1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 16, 20, 33 })
+  if variant.paged then
+    d.page = draw:pick(small and { 1, 3, 16 } or { 1, 2, 5, 16, 16, 16, 32, 48, 64, 100, 128, 256 })
+    d.layout = draw:chance(0.3) and "HND" or nil
+  end
+  local batch = draw:pick(small and small_batches or batches)
+  draw_lengths(draw, d, batch, variant.mask)
+  d.options = draw_options(draw, variant, batch.kv_len)
+  d.sinks = draw:chance(0.25) or nil
+  d.alibi = variant.alibi or nil
+  d.mask = variant.mask and draw:pick { 0.02, 0.5, 0.95 } or nil
+  d.index_dtype = draw:chance(0.5) and draw:pick { "i32", "i64" } or nil
+  d.index_device = draw:chance(0.5) and "cpu" or nil
+  if d.form ~= "single" and draw:chance(0.25) then
+    d.first_row = draw:between(0, 3)
+    d.rows = d.first_row + draw:between(0, 9)
+    for request = 1, #d.kv_lens do
+      d.rows = d.rows + (d.q_lens and d.q_lens[request] or 1)
+    end
+  end
+  return d
+end
+
+-- Runs and checks one seed, half of them through a plan. Returns nil, or a report of the failure.
+function sweep.try(target, seed, small)
+  local description = sweep.describe(seed, small)
+  local ok, why = pcall(function()
+    local problem = problems.build(target, description)
+    local check = small and verify.by_formulas or verify.by_reference
+    if seed % 2 == 0 then
+      check(problem, problem:run())
+    else
+      check(problem, problem:run_plan(problem:plan()))
+    end
+  end)
+  return not ok and ("seed %d: %s\n  %s"):format(seed, tostring(why), common.show(description)) or nil
+end
+
+-- Declares a test for each variant among these seeds, with busted's `it`.
+function sweep.declare(it, target, first, count, small)
+  for start = first, first + count - 1, sweep.SEEDS_PER_VARIANT do
+    local last = start + sweep.SEEDS_PER_VARIANT - 1
+    it(("matches on seeds %d to %d"):format(start, last), function()
+      local failures = {}
+      for seed = start, last do
+        failures[#failures + 1] = sweep.try(target, seed, small)
+      end
+      assert(#failures == 0, table.concat(failures, "\n"))
+    end)
+  end
+end
+
+return sweep
