@@ -34,9 +34,19 @@ static firt_tensor *push_copy(firt_call *call, firt_tensor *from, const firt_lay
   return copy->tensor;
 }
 
+// A capturing stream runs nothing, so the values travel on a stream of their own.
+static firt_tensor *push_upload_aside(firt_call *call, firt_tensor *host, const firt_layout *layout) {
+  firt_handle *side = firt_handle_push_temporary(call, FIRT_STREAM);
+  FIRT_CALL(call, firt_stream_create(layout->device, 0, &side->stream));
+  firt_tensor *uploaded = push_copy(call, host, layout, side->stream);
+  FIRT_CALL(call, firt_stream_sync(side->stream));
+  return uploaded;
+}
+
 firt_tensor *firt_push_upload(firt_call *call, firt_tensor *host, firt_device device) {
   firt_layout layout = *firt_tensor_layout(host);
   layout.device = device;
+  if (device != FIRT_CPU && call->state->capturing) return push_upload_aside(call, host, &layout);
   firt_stream *stream = firt_call_stream(call, device);
   return push_copy(call, host, &layout, device == FIRT_CPU ? NULL : stream);
 }

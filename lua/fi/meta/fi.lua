@@ -1,0 +1,386 @@
+---@meta fi
+-- The API, for editors and type checkers. Dimensions and positions count from 1; what index tables hold
+-- counts from 0.
+
+---@alias fi.Dtype "f16"|"bf16"|"f32"|"f64"|"e4m3"|"e5m2"|"i32"|"i64"|"u8"|"bool"
+---@alias fi.Device "cpu"|"cuda"|"cuda:0"|string
+---@alias fi.Indices integer[]|fi.Tensor an array, or an i32 or i64 tensor on any device
+---@alias fi.LseBase "e"|"2"|2
+
+---@class fi
+---@field version string
+local fi = {}
+
+-- Options
+
+---@class fi.StreamOptions
+---@field stream? fi.Stream the default is the current stream
+
+---@class fi.DeviceOptions
+---@field device? fi.Device the default is fi.device()
+
+---@class fi.TensorOptions: fi.StreamOptions, fi.DeviceOptions
+
+---@class fi.RandomOptions: fi.TensorOptions
+---@field seed? integer without one, each call gives new values
+
+---@class fi.Tolerances: fi.StreamOptions
+---@field rtol? number 1e-5
+---@field atol? number 1e-8
+
+---@class fi.NewStreamOptions: fi.DeviceOptions
+---@field priority? integer 0; a lower number runs first
+
+---@class fi.Results
+---@field out? fi.Tensor written in place, and returned
+---@field lse? fi.Tensor written in place, and returned
+
+---@class fi.LaunchOptions: fi.StreamOptions
+---@field pdl? boolean false turns programmatic dependent launch off
+
+---@class fi.LseOptions: fi.LaunchOptions, fi.Results
+---@field lse_base? fi.LseBase 2
+
+---Where each request's queries and keys are.
+---@class fi.Tables
+---@field qo_indptr? fi.Indices [batch + 1], in rows of q; without it each request has one query
+---@field kv_indptr? fi.Indices [batch + 1], in tokens or, if KV is paged, in entries of kv_indices
+---@field kv_indices? fi.Indices page ids
+---@field kv_last_page_len? fi.Indices [batch], from 1 to the page size
+---@field block_table? integer[][]|fi.Tensor [batch, width] page ids
+---@field kv_lens? fi.Indices [batch], with block_table
+---@field mask? (boolean|integer)[]|(boolean|integer)[][]|fi.Tensor each request's [Lq, Lk] in turn; true is visible
+
+---What may differ from one run of a plan to the next.
+---@class fi.Layer: fi.LaunchOptions
+---@field scale? number 1 / sqrt(D)
+---@field k_scale? number 1
+---@field v_scale? number 1
+---@field sinks? number[]|fi.Tensor f32 [Hq]
+---@field alibi_slopes? number[]|fi.Tensor f32 [Hq]
+
+---Overrides of the planner.
+---@class fi.Config
+---@field family? "mma"|"wgmma"
+---@field splits? integer pieces that each KV range is cut into
+---@field tile_q? integer query rows in a tile
+---@field tile_kv? integer keys in a tile
+---@field stages? integer KV tiles that shared memory holds for each team
+---@field teams? integer groups of warps in a block, each on KV tiles of its own
+---@field heads? integer KV heads that a block takes at once
+---@field blocks? integer for each SM
+
+---The largest batch that a plan takes. The defaults are what its first tables need.
+---@class fi.Capacity
+---@field requests? integer
+---@field q_tokens? integer in the whole batch
+---@field q_len? integer of one request
+---@field kv_len? integer of one request
+
+---@class fi.PlanOptions: fi.Tables, fi.Layer
+---@field causal? boolean aligned bottom-right
+---@field window_left? integer negative is off
+---@field window_right? integer negative is off
+---@field soft_cap? number 0 is off
+---@field score_mod? string not supported yet
+---@field mask_mod? string not supported yet
+---@field layout? "NHD"|"HND" of a page
+---@field lse_base? fi.LseBase 2
+---@field out_dtype? fi.Dtype q's, or "f32"
+---@field qk_accum? "f32"|"f16"
+---@field batch_invariant? boolean a request's bits do not depend on the others
+---@field sms? integer the most SMs to use
+---@field config? fi.Config
+---@field capacity? fi.Capacity
+
+---@class fi.AttentionOptions: fi.PlanOptions, fi.Results
+
+---@class fi.RunOptions: fi.Layer, fi.Results
+
+-- Devices
+
+---@class fi.DeviceInfo
+---@field name string
+---@field arch integer the compute capability, such as 90; 0 for the CPU
+---@field sms integer
+---@field shared_per_block integer bytes
+---@field shared_per_sm integer bytes
+---@field memory integer bytes
+---@field free_memory integer bytes
+---@field bandwidth number nominal, in bytes a second
+---@field clock number of an SM, in hertz
+
+---The default device: the first GPU, else the CPU, as FIRT_DEVICE allows.
+---@return fi.Device
+function fi.device() end
+
+---Each GPU, then "cpu".
+---@return fi.Device[]
+function fi.devices() end
+
+---@param device? fi.Device
+---@return fi.DeviceInfo
+function fi.device_info(device) end
+
+---The kernels that this process has compiled, and those that it found in the cache.
+---@return { compiled: integer, cache_hits: integer }
+function fi.jit_counts() end
+
+---What live tensors and plans hold, on all devices.
+---@return integer
+function fi.bytes_in_use() end
+
+---A monotonic clock.
+---@return number seconds
+function fi.now() end
+
+-- Tensors
+
+---@class fi.Tensor
+---@field shape integer[]
+---@field strides integer[] in elements
+---@field dtype fi.Dtype
+---@field device fi.Device
+local Tensor = {}
+
+---@param values table|number|boolean nested arrays; a bare value gives no dimensions
+---@param dtype? fi.Dtype f32
+---@param options? fi.TensorOptions
+---@return fi.Tensor
+---@overload fun(values: table|number|boolean, options: fi.TensorOptions): fi.Tensor
+function fi.tensor(values, dtype, options) end
+
+---@param shape integer[]
+---@param dtype? fi.Dtype f32
+---@param options? fi.TensorOptions
+---@return fi.Tensor
+---@overload fun(shape: integer[], options: fi.TensorOptions): fi.Tensor
+function fi.empty(shape, dtype, options) end
+
+---@param shape integer[]
+---@param dtype? fi.Dtype f32
+---@param options? fi.TensorOptions
+---@return fi.Tensor
+---@overload fun(shape: integer[], options: fi.TensorOptions): fi.Tensor
+function fi.zeros(shape, dtype, options) end
+
+---@param shape integer[]
+---@param value number|boolean
+---@param dtype? fi.Dtype f32
+---@param options? fi.TensorOptions
+---@return fi.Tensor
+---@overload fun(shape: integer[], value: number|boolean, options: fi.TensorOptions): fi.Tensor
+function fi.full(shape, value, dtype, options) end
+
+---Standard normal values. A seed gives the same ones, to rounding, on each device.
+---@param shape integer[]
+---@param dtype? fi.Dtype f32
+---@param options? fi.RandomOptions
+---@return fi.Tensor
+---@overload fun(shape: integer[], options: fi.RandomOptions): fi.Tensor
+function fi.randn(shape, dtype, options) end
+
+---Whether |a - b| <= atol + rtol * |b| everywhere. NaN never passes; equal infinities do.
+---@param a fi.Tensor
+---@param b fi.Tensor
+---@param options? fi.Tolerances
+---@return boolean
+function fi.allclose(a, b, options) end
+
+---A dense copy in another dtype, on another device, or both.
+---@param target fi.Dtype|fi.Device
+---@param options? fi.StreamOptions
+---@return fi.Tensor
+---@overload fun(self: fi.Tensor, a: fi.Dtype|fi.Device, b: fi.Dtype|fi.Device, options?: fi.StreamOptions): fi.Tensor
+function Tensor:to(target, options) end
+
+---Nested arrays of floats, integers or booleans, as the dtype has it.
+---@return any
+function Tensor:totable() end
+
+---The only element: a float, an integer or a boolean, as the dtype has it.
+---@return any
+function Tensor:item() end
+
+---@param source fi.Tensor of the same shape, and any dtype, strides and device
+---@param options? fi.StreamOptions
+---@return fi.Tensor self
+function Tensor:copy(source, options) end
+
+---@param value number|boolean
+---@param options? fi.StreamOptions
+---@return fi.Tensor self
+function Tensor:fill(value, options) end
+
+---A dense copy.
+---@param options? fi.StreamOptions
+---@return fi.Tensor
+function Tensor:clone(options) end
+
+---@param shape integer[] one size may be -1
+---@return fi.Tensor view
+function Tensor:view(shape) end
+
+---@param dim integer
+---@param first integer
+---@param n integer
+---@return fi.Tensor view
+function Tensor:narrow(dim, first, n) end
+
+---@param dim integer
+---@param position integer
+---@return fi.Tensor view without that dimension
+function Tensor:select(dim, position) end
+
+---@param a integer
+---@param b integer
+---@return fi.Tensor view
+function Tensor:transpose(a, b) end
+
+---Views, plans, graphs and queued work keep the memory for as long as they need it.
+function Tensor:free() end
+
+-- Files
+
+---A path that ends in .npy gives one tensor. Any other is read as safetensors, and gives tensors by name.
+---@param path string
+---@param options? fi.DeviceOptions
+---@return any tensors
+---@return table<string, string>? metadata
+function fi.load(path, options) end
+
+---@param path string
+---@param tensors table<string, fi.Tensor>|fi.Tensor one tensor for .npy
+---@param metadata? table<string, string>
+function fi.save(path, tensors, metadata) end
+
+-- Streams, events and graphs
+
+---@class fi.Stream
+---@field device fi.Device
+local Stream = {}
+
+---@class fi.Event
+local Event = {}
+
+---@class fi.Graph
+local Graph = {}
+
+---@param options? fi.NewStreamOptions
+---@return fi.Stream
+function fi.stream(options) end
+
+---@param device? fi.Device
+---@return fi.Stream
+function fi.current_stream(device) end
+
+---Calls `fn(...)` with `stream` current, and returns its results.
+---@param stream fi.Stream
+---@param fn function
+---@param ... any
+---@return any ...
+function fi.on(stream, fn, ...) end
+
+---Waits for a device or, with none given, for all that this Lua state has used.
+---@param device? fi.Device
+function fi.sync(device) end
+
+---Records the ops that `fn` queues, without running them.
+---@param fn function
+---@param options? fi.StreamOptions
+---@return fi.Graph graph
+---@return any ... what `fn` returned
+function fi.capture(fn, options) end
+
+---@return fi.Event
+function Stream:record() end
+
+---Later work on this stream waits; the host does not.
+---@param other fi.Event|fi.Stream
+function Stream:wait(other) end
+
+function Stream:sync() end
+
+---Keeps the stream busy, so that work can be queued behind it.
+---@param milliseconds number
+function Stream:sleep(milliseconds) end
+
+function Stream:free() end
+
+---Waits for both events.
+---@param later fi.Event
+---@return number milliseconds
+function Event:elapsed(later) end
+
+function Event:free() end
+
+---@param options? fi.StreamOptions
+function Graph:replay(options) end
+
+function Graph:free() end
+
+-- Attention
+
+---@class fi.Plan
+---@field workspace integer bytes
+---@field capacity { requests: integer, q_tokens: integer, q_len: integer, kv_len: integer }
+---@field kernels string what the planner chose, in words
+local Plan = {}
+
+---Plans and runs in one call.
+---@param q fi.Tensor [tokens, Hq, D]
+---@param k fi.Tensor [tokens, Hkv, D] or [pages, page, Hkv, D]
+---@param v fi.Tensor as k, with Dv for D
+---@param options? fi.AttentionOptions
+---@return fi.Tensor out [tokens, Hq, Dv]
+---@return fi.Tensor lse f32 [tokens, Hq]
+function fi.attention(q, k, v, options) end
+
+---Reads shapes, dtypes and tables, but not the values of q, k and v.
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options? fi.PlanOptions
+---@return fi.Plan
+function fi.plan(q, k, v, options) end
+
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options? fi.RunOptions
+---@return fi.Tensor out
+---@return fi.Tensor lse
+function Plan:run(q, k, v, options) end
+
+---Takes new lengths and pages in place, so that graphs stay valid.
+---@param tables fi.Tables
+---@param options? fi.StreamOptions
+function Plan:update(tables, options) end
+
+function Plan:free() end
+
+-- LSE ops
+
+---Attention over the keys of both states.
+---@param v_a fi.Tensor [n, heads, d]
+---@param s_a fi.Tensor f32 [n, heads]
+---@param v_b fi.Tensor
+---@param s_b fi.Tensor
+---@param options? fi.LseOptions
+---@return fi.Tensor v
+---@return fi.Tensor s
+function fi.merge_state(v_a, s_a, v_b, s_b, options) end
+
+---@param v fi.Tensor [n, states, heads, d]
+---@param s fi.Tensor f32 [n, states, heads]
+---@param options? fi.LseOptions
+---@return fi.Tensor v
+---@return fi.Tensor s
+function fi.merge_states(v, s, options) end
+
+---@param md fi.Tensor f32 [..., 2] of (max, sum)
+---@param options? fi.LseOptions
+---@return fi.Tensor lse f32 [...]
+function fi.lse_from_md(md, options) end
+
+return fi

@@ -1,0 +1,30 @@
+---@meta fi.native
+-- What the bindings give to the Lua files beside them. It is no part of the API.
+
+local native = {}
+
+---The name of every option that any call takes.
+---@type string[]
+native.options = {}
+
+---The elements in row-major order, little-endian.
+---@param tensor fi.Tensor
+---@return string
+function native.get_bytes(tensor) end
+
+---@param tensor fi.Tensor
+---@param bytes string
+---@param big_endian? boolean
+function native.set_bytes(tensor, bytes, big_endian) end
+
+---@param dtype fi.Dtype
+---@return integer bytes
+function native.dtype_size(dtype) end
+
+---What a save to `path` replaces, and an unused name beside it. Nothing if that is not a regular file.
+---@param path string
+---@return string? target
+---@return string? temporary
+function native.replacement(path) end
+
+return native

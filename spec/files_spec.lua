@@ -1,0 +1,218 @@
+local devices = require "spec.support.devices"
+local fi = require "fi"
+local native = require "fi.native"
+local refuses = require("spec.support.common").refuses
+local shell = require "spec.support.shell"
+
+local CPU = { device = "cpu" }
+
+local folder, path, npy_path
+
+before_each(function()
+  folder = shell.folder()
+  path, npy_path = folder.path .. "/a.safetensors", folder.path .. "/a.npy"
+end)
+
+after_each(function() folder:remove() end)
+
+local function listing() return folder:run({ program = "ls" }).out end
+
+local function read(name)
+  local file <close> = assert(io.open(name, "rb"))
+  return file:read "a"
+end
+
+local function write(name, bytes)
+  local file <close> = assert(io.open(name, "wb"))
+  assert(file:write(bytes))
+  return name
+end
+
+local function facts(t) return { t.dtype, t.shape, t.device, t:totable() } end
+
+devices.each(function(device)
+  local on = { device = device }
+
+  local function samples(dtypes)
+    local tensors = {
+      scalar = fi.tensor(math.mininteger, "i64", on),
+      empty = fi.empty({ 2, 0, 3 }, "f16", on),
+      strided = fi.tensor({ { 1, 2, 3 }, { 4, 5, 6 } }, on):transpose(1, 2),
+      bool = fi.tensor({ true, false, true }, "bool", on),
+    }
+    for dtype in dtypes:gmatch "%S+" do
+      tensors[dtype] = fi.tensor({ { 1, 2, 3 } }, dtype, on)
+    end
+    return tensors
+  end
+
+  it("round-trips safetensors", function()
+    local tensors = samples "f16 bf16 f32 f64 e4m3 e5m2 i32 i64 u8"
+    tensors['a "name"\n\0é'] = tensors.u8
+    fi.save(path, tensors, { format = "pt" })
+    local loaded, metadata = fi.load(path, on)
+    assert.same({ format = "pt" }, metadata)
+    for name, tensor in pairs(tensors) do
+      assert.same(facts(tensor), facts(loaded[name]))
+      loaded[name] = nil
+    end
+    assert.same({}, loaded)
+  end)
+
+  it("round-trips .npy", function()
+    for _, tensor in pairs(samples "f16 f32 f64 i32 i64 u8") do
+      fi.save(npy_path, tensor)
+      assert.same(facts(tensor), facts(fi.load(npy_path, on)))
+    end
+  end)
+
+  it("moves large tensors in pieces", function()
+    local size = 1100000 -- a row is more than one piece
+    local t = fi.zeros({ 2, size + 1 }, "f64", on):narrow(2, 2, size)
+    local marks = { 1, 1 << 20, (1 << 20) + 1, size }
+    for _, at in ipairs(marks) do
+      t:select(1, 2):select(1, at):fill(at)
+    end
+    fi.save(path, { t = t })
+    local loaded = fi.load(path, on).t
+    for _, at in ipairs(marks) do
+      assert.same({ 0, at }, loaded:select(2, at):totable())
+    end
+  end)
+end)
+
+describe("safetensors", function()
+  local function load(header, data) return fi.load(write(path, string.pack("<s8", header) .. (data or "")), CPU) end
+  local function entry(dtype, shape, offsets)
+    return ('{"dtype":"%s","shape":[%s],"data_offsets":[%s]}'):format(dtype, shape, offsets)
+  end
+  local function one(...) return '{"a":' .. entry(...) .. "}" end
+
+  it("are written with the widest dtype first, and an aligned header", function()
+    fi.save(path, { a = fi.tensor({ 7 }, "u8", CPU), b = fi.tensor(1, "i32", CPU) })
+    local header = '{"b":' .. entry("I32", "", "0,4") .. ',"a":' .. entry("U8", "1", "4,5") .. "}"
+    assert.equal(string.pack("<s8", header .. (" "):rep(-#header % 8)) .. "\1\0\0\0\7", read(path))
+  end)
+
+  it("keep every bit", function()
+    local nans = "\x01\x7c\xff\xff"
+    assert.equal(nans, native.get_bytes(load(one("F16", "2", "0,4"), nans).a))
+  end)
+
+  it("may hold nothing", function()
+    fi.save(path, {})
+    assert.same({ {} }, { fi.load(path) })
+  end)
+
+  it("that are cut anywhere are refused", function()
+    fi.save(path, { a = fi.zeros({ 2 }, CPU) })
+    local whole = read(path)
+    for length = 0, #whole - 1 do
+      refuses("load: " .. path .. ": the file is cut short", fi.load, write(path, whole:sub(1, length)), CPU)
+    end
+  end)
+
+  it("with a lying header are refused, with the cause", function()
+    refuses("claims a header of more than", fi.load, write(path, ("\xff"):rep(16)))
+    refuses("not valid JSON", load, '{"a":')
+    refuses("not valid JSON", load, ("["):rep(1000000))
+    refuses("must be one JSON object", load, "[]")
+    refuses("must be one JSON object", load, "{} {}")
+    refuses("tensor 'a' must be an object", load, '{"a":1}')
+    refuses("__metadata__ must hold strings", load, '{"__metadata__":{"a":1}}')
+    refuses("has the dtype I16, which fi lacks", load, one("I16", "1", "0,2"), "12")
+    refuses("must hold integers of 0 or more, but it holds -1", load, one("U8", "-1", "0,1"), "1")
+    refuses("must hold integers of 0 or more, but it holds 1.5", load, one("U8", "1.5", "0,1"), "1")
+    refuses("has 9 dimensions", load, one("U8", "1,1,1,1,1,1,1,1,1", "0,1"), "1")
+    refuses("is too large", load, one("U8", "4294967296,4294967296", "0,0"))
+    refuses("two rising integers", load, one("U8", "1", "1,0"), "1")
+    refuses("takes 8 bytes by its shape and dtype, but 4", load, one("F32", "2", "0,4"), "1234")
+    refuses("cut short: tensor 'a' ends at byte 1099511627776", load, one("U8", 1 << 40, "0," .. (1 << 40)))
+    refuses("leave a gap", load, one("U8", "1", "1,2"), "12")
+    refuses("overlap", load, '{"a":' .. entry("U8", "2", "0,2") .. ',"b":' .. entry("U8", "1", "1,2") .. "}", "12")
+    refuses("accounts for 1 bytes of data, but the file has 2", load, one("U8", "1", "0,1"), "12")
+  end)
+end)
+
+describe(".npy", function()
+  local function load(descr, fortran_order, shape, data, version)
+    local header = ("{'descr': '%s', 'fortran_order': %s, 'shape': (%s), }\n"):format(descr, fortran_order, shape)
+    local prefix = string.pack(version and "<BBs4" or "<BBs2", version or 1, 0, header)
+    return fi.load(write(npy_path, "\x93NUMPY" .. prefix .. data), CPU)
+  end
+
+  it("is written with an aligned header", function()
+    fi.save(npy_path, fi.tensor({ 7 }, "u8", CPU))
+    assert.matches("^\x93NUMPY\1\0\118\0{'descr': '|u1', 'fortran_order': False, 'shape': %(1,%), } +\n\7$", read(npy_path))
+  end)
+
+  it("is read in each version and byte order", function()
+    assert.same({ 1, -2 }, load("<i4", "False", "2L,", string.pack("<i4i4", 1, -2)):totable())
+    assert.same({ 1, -2 }, load(">i4", "False", "2,", string.pack(">i4i4", 1, -2), 2):totable())
+    assert.equal(0.1, load(">f8", "False", "", string.pack(">d", 0.1), 3):item())
+    assert.same({ 0, 1 }, load("|b1", "False", "2,", "\0\2"):to("u8"):totable())
+  end)
+
+  it("is read in Fortran order", function()
+    local t = load("|u1", "True", "2, 1, 3", "\1\4\2\5\3\6")
+    assert.same({ { { 1, 2, 3 } }, { { 4, 5, 6 } } }, t:totable())
+    assert.same({ 1, 2, 3, 4, 5, 6 }, t:view({ 6 }):totable())
+  end)
+
+  it("is refused if cut or lying", function()
+    fi.save(npy_path, fi.zeros({ 2 }, CPU))
+    local whole = read(npy_path)
+    for length = 0, #whole - 1 do
+      refuses("cut short", fi.load, write(npy_path, whole:sub(1, length)), CPU)
+    end
+    refuses("not a .npy file", fi.load, write(npy_path, "PK and so on"))
+    refuses("version is 4.0", load, "|u1", "False", "1,", "1", 4)
+    refuses("has the dtype '|O', which fi lacks", load, "|O", "False", "1,", "1")
+    refuses("must be True or False", load, "|u1", "None", "1,", "1")
+    refuses("but it holds -1", load, "|u1", "False", "-1,", "1")
+    refuses("cut short: the array takes 1099511627776 bytes", load, "|u1", "False", 1 << 40, "1")
+    refuses("accounts for 1 bytes", load, "|u1", "False", "1,", "12")
+  end)
+end)
+
+describe("saving", function()
+  local t = fi.zeros({ 1 }, CPU)
+
+  it("refuses what a format cannot hold", function()
+    refuses("NumPy has no bf16", fi.save, npy_path, t:to "bf16")
+    refuses("must be a tensor, but it is a table", fi.save, npy_path, { t = t })
+    refuses("tensors must be a table with names for keys, but it is a tensor", fi.save, path, t)
+    refuses("a tensor's name must be a string, but it is 1", fi.save, path, { t })
+    refuses('tensors["a"] must be a tensor, but it is 1', fi.save, path, { a = 1 })
+    refuses('metadata["a"] must be a string', fi.save, path, {}, { a = 1 })
+    refuses("__metadata__", fi.save, path, { __metadata__ = t })
+    refuses("UTF-8", fi.save, path, { ["\xff"] = t })
+    assert.equal("", listing())
+  end)
+
+  it("names a path that will not do", function()
+    refuses("load: " .. path .. ": No such file", fi.load, path)
+    refuses("Is a directory", fi.load, folder.path)
+    refuses("save: " .. path .. "/b: No such file", fi.save, path .. "/b", {})
+    refuses("not a regular file", fi.save, folder.path, {})
+    refuses("zero byte", fi.save, path .. "\0", {})
+  end)
+
+  it("writes through a link", function()
+    folder:run { program = "ln", "-s", write(path, "old"), "link" }
+    fi.save(folder.path .. "/link", { t = t })
+    assert.same({ 0 }, fi.load(path, CPU).t:totable())
+  end)
+
+  it("leaves the old file, and no other, if a write fails", function()
+    write(path, "old")
+    for _, size in ipairs { 300, 100000 } do -- one fails only as the file is closed
+      local code = ("fi.save(%q, { t = fi.zeros { %d } })"):format(path, size)
+      local limited = 'trap "" XFSZ; ulimit -f 1; FIRT_DEVICE=cpu exec "$0" -e "$1"'
+      local output = folder:run({ program = "sh", "-c", limited, shell.fi, code }).err
+      assert.matches("save: .*File too large", output)
+      assert.equal("old", read(path))
+      assert.equal("a.safetensors\n", listing())
+    end
+  end)
+end)
