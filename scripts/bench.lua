@@ -154,6 +154,10 @@ end
 local readable, rows = pcall(workload.choose, arguments.workloads, arguments.only)
 if not readable then parser:error(rows) end
 if arguments.compile_share then return compile_share(rows, arguments.compile_share) end
+if arguments.json then
+  local file <close>, problem = io.open(arguments.json, "a")
+  if not file then parser:error(problem) end
+end
 if arguments.jobs then compile_in_parallel(#rows * #configs) end
 
 local config_names = {}

@@ -201,6 +201,7 @@ describe("scripts/bench.lua", function()
     for expected, arguments in pairs {
       ["expected key=value"] = { "--config", "splits" },
       ["expected a positive integer"] = { "--capacity-factor", "0" },
+      ["No such file"] = { "--json", "absent/results.json" },
       ["no row that --only matches"] = { "--only", "absent" },
     } do
       local ok, output = bench(CPU, { row("good", {}) }, table.unpack(arguments))

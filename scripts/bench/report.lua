@@ -124,7 +124,7 @@ end
 ---@param path string
 function Report:save(path)
   local function object() return setmetatable({}, { __jsontype = "object" }) end
-  local rows, errors, order = object(), object(), { "device", "rows", "errors", "us" }
+  local rows, errors, order = object(), object(), { "device", "rows", "errors", "us", "ratio", "kernels", "workspace" }
   for name, reason in pairs(self.errors) do
     errors[name] = reason
   end
