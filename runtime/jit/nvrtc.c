@@ -2,6 +2,7 @@
 
 #include <nvrtc.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,10 +12,10 @@
 
 #define FUNCTIONS(X)                                                                                         \
   X(nvrtcVersion)                                                                                            \
-  X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram)        \
-      X(nvrtcDestroyProgram) X(nvrtcAddNameExpression) X(nvrtcCompileProgram) X(nvrtcGetLoweredName)         \
-          X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)              \
-              X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+  X(nvrtcGetErrorString)                                                                                     \
+  X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) X(nvrtcDestroyProgram)        \
+      X(nvrtcAddNameExpression) X(nvrtcCompileProgram) X(nvrtcGetLoweredName) X(nvrtcGetProgramLogSize)      \
+          X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 
 enum { OLDEST_VERSION = 12040, FIRST_WITH_OWN_CACHE = 12090 };
 
@@ -57,6 +58,20 @@ static firt_status load_builtins(const char *nvrtc_path, int version) {
                            "it comes with NVRTC, and must lie beside it", &library);
 }
 
+// For the length of its first compile NVRTC takes over three signals, and exits on Ctrl-C; then it puts the
+// host's handlers back without their flags. So the first compile is one that ends at once.
+static void prime(const compiler *nvrtc) {
+  static const int signals[] = {SIGINT, SIGTERM, SIGXFSZ};
+  enum { COUNT = sizeof signals / sizeof *signals };
+  nvrtcProgram program = NULL;
+  if (nvrtc->nvrtcCreateProgram(&program, "#error\n", PROGRAM_NAME, 0, NULL, NULL) != NVRTC_SUCCESS) return;
+  struct sigaction actions[COUNT];
+  for (int i = 0; i < COUNT; i++) sigaction(signals[i], NULL, &actions[i]);
+  nvrtc->nvrtcCompileProgram(program, 1, (const char *[]){"--minimal"});
+  for (int i = 0; i < COUNT; i++) sigaction(signals[i], &actions[i], NULL);
+  nvrtc->nvrtcDestroyProgram(&program);
+}
+
 static firt_status load(const char *path, compiler *nvrtc) {
   void *library = NULL;
   FIRT_TRY(firt_library_open("NVRTC", &path, 1, "FIRT_NVRTC picks another copy", &library));
@@ -75,7 +90,9 @@ static firt_status load(const char *path, compiler *nvrtc) {
     return firt_fail(FIRT_UNSUPPORTED,
                      "%s is NVRTC %d.%d, but 12.4 or later is needed; FIRT_NVRTC picks another copy", path,
                      major, minor);
-  return load_builtins(path, nvrtc->version);
+  FIRT_TRY(load_builtins(path, nvrtc->version));
+  prime(nvrtc);
+  return FIRT_OK;
 }
 
 static firt_status find_or_load(const firt_toolchain *toolchain, const compiler **found) {

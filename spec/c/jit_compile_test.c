@@ -1,5 +1,6 @@
 // What a source compiles to: its headers, their order and their edits; options, errors and threads.
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/inotify.h>
 #include <unistd.h>
@@ -183,6 +184,19 @@ TEST(bad_sources_are_errors_that_say_why) {
   source.options = (const char *[]){"-Iuser", NULL};
   CHECK_CONTAINS(jit_failure_of(source, FIRT_BAD_ARGUMENT), "option '-Iuser'");
   jit_compile_plain();
+}
+
+static void on_signal(int number, siginfo_t *about, void *context) {
+  (void)number, (void)about, (void)context;
+}
+
+TEST(a_compile_leaves_the_hosts_signal_handlers_as_they_were) {
+  jit_enter_scratch();
+  struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
+  CHECK(sigaction(SIGTERM, &action, NULL) == 0);
+  jit_compile_plain();
+  CHECK(sigaction(SIGTERM, NULL, &action) == 0 && action.sa_sigaction == on_signal);
+  CHECK_EQUAL(action.sa_flags & (SA_SIGINFO | SA_RESTART), SA_SIGINFO);
 }
 
 static void *compile_own_value(void *number) {
