@@ -25,7 +25,7 @@ static pthread_mutex_t states_lock = PTHREAD_MUTEX_INITIALIZER;
 
 // Names
 
-static char gpu_names[FIRT_MAX_GPUS][sizeof "cuda:99"];
+static char gpu_names[FIRT_MAX_GPUS][24];
 
 static void write_names(void) {
   for (int i = 0; i < FIRT_MAX_GPUS; i++) snprintf(gpu_names[i], sizeof gpu_names[i], "cuda:%d", i);
