@@ -129,6 +129,16 @@ TEST(a_capture_forks_and_joins) {
   tear_down();
 }
 
+TEST(work_from_before_a_fork_can_still_be_waited_for) {
+  set_up();
+  set_bytes(x, 6, other);
+  CHECK_OK(firt_capture_begin(stream));
+  wait_for(other, stream);
+  CHECK_EQUAL(last_byte(x), 6);
+  graph = end_capture(stream);
+  tear_down();
+}
+
 TEST(a_replay_follows_earlier_work_on_other_streams) {
   set_up();
   set_bytes(x, 7, other);

@@ -6,16 +6,15 @@
 
 typedef struct small_float {
   firt_dtype dtype;
-  int exponent_bits, fraction_bits;
+  int exponent_bits, fraction_bits, nans;
   double largest;
-  int nans;
 } small_float;
 
 static const small_float formats[] = {
-    {FIRT_F16, 5, 10, 65504, 2046},
-    {FIRT_BF16, 8, 7, 0x1.FEp127, 254},
-    {FIRT_E4M3, 4, 3, 448, 2},
-    {FIRT_E5M2, 5, 2, 57344, 6},
+    {FIRT_F16, 5, 10, 2046, 65504},
+    {FIRT_BF16, 8, 7, 254, 0x1.FEp127},
+    {FIRT_E4M3, 4, 3, 2, 448},
+    {FIRT_E5M2, 5, 2, 6, 57344},
 };
 static const small_float *const formats_end = formats + sizeof formats / sizeof *formats;
 
