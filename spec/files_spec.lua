@@ -143,7 +143,10 @@ describe(".npy", function()
 
   it("is written with an aligned header", function()
     fi.save(npy_path, fi.tensor({ 7 }, "u8", CPU))
-    assert.matches("^\x93NUMPY\1\0\118\0{'descr': '|u1', 'fortran_order': False, 'shape': %(1,%), } +\n\7$", read(npy_path))
+    assert.matches(
+      "^\x93NUMPY\1\0\118\0{'descr': '|u1', 'fortran_order': False, 'shape': %(1,%), } +\n\7$",
+      read(npy_path)
+    )
   end)
 
   it("is read in each version and byte order", function()

@@ -1,7 +1,9 @@
+local common = require "spec.support.common"
 local devices = require "spec.support.devices"
 local fi = require "fi"
-local refuses = require("spec.support.common").refuses
 local shell = require "spec.support.shell"
+
+local refuses = common.refuses
 
 local CPU = { device = "cpu" }
 local MIB = 1 << 20
@@ -115,43 +117,44 @@ describe("the collector", function()
   end)
 end)
 
+local function run(code, env)
+  local folder = shell.folder()
+  local result = folder:run { "-e", code, env = env }
+  folder:remove()
+  assert.equal(0, result.code, result.err)
+  return result
+end
+
+-- The most bytes that fi counted, and that the driver did. A process of its own has a small heap to collect.
+local function peaks_of_churn(env)
+  local churn = [[
+    local free = fi.device_info().free_memory
+    local live, counted, taken = fi.empty({ 512 << 20 }, "u8"), 0, 0
+    for i = 1, 10000 do
+      fi.empty({ 256 << 20 }, "u8")
+      counted = math.max(counted, fi.bytes_in_use())
+      if i % 101 == 0 then taken = math.max(taken, free - fi.device_info().free_memory) end
+    end
+    print(counted, taken)
+  ]]
+  local counted, taken = run(churn, env).out:match "(%d+)\t(%d+)"
+  return tonumber(counted), tonumber(taken)
+end
+
 devices.gpu(function(device)
-  it("makes and drops 10,000 tensors of 256 MiB in under 2 GiB", function()
-    local free, least, count = fi.device_info(device).free_memory, math.huge, 0
-    local peak = peak_of(10000, function()
-      fi.empty({ 256 * MIB }, "u8", { device = device })
-      count = count + 1
-      if count % 101 == 0 then least = math.min(least, fi.device_info(device).free_memory) end
-    end)
-    assert.is_true(peak < 2048 * MIB)
-    assert.is_true(free - least < 2048 * MIB)
-  end)
+  -- The driver's figure includes other processes, so it is checked only with the double.
+  it(
+    "makes and drops 10,000 tensors of 256 MiB in under 2 GiB",
+    function() assert.is_true(peaks_of_churn { FIRT_DEVICE = device } < 2048 * MIB) end
+  )
 end)
 
 describe("with the driver's double", function()
-  local function run(code, env)
-    local folder = shell.folder()
-    env.FIRT_DRIVER, env.FIRT_DEVICE, env.FIRT_DOUBLE_LEAKS = shell.double, "cuda", "1"
-    local result = folder:run { "-e", code, env = env }
-    folder:remove()
-    assert.equal(0, result.code, result.err)
-    return result
-  end
+  local double = { FIRT_DRIVER = shell.double, FIRT_DEVICE = "cuda", FIRT_DOUBLE_LEAKS = "1" }
 
   it("10,000 tensors of 256 MiB peak under 2 GiB, with 512 MiB live", function()
-    local result = run(
-      [[
-        local live, least = fi.empty({ 512 << 20 }, "u8"), math.huge
-        for _ = 1, 10000 do
-          fi.empty({ 256 << 20 }, "u8")
-          least = math.min(least, fi.device_info().free_memory)
-        end
-        print(fi.device_info().memory - least)
-      ]],
-      {}
-    )
-    local peak = tonumber(result.out)
-    assert.is_true(peak >= 768 * MIB and peak < 2048 * MIB)
+    local counted, taken = peaks_of_churn(double)
+    assert.is_true(counted < 2048 * MIB and taken >= 768 * MIB and taken < 2048 * MIB)
   end)
 
   it("a failed allocation is tried again after a collection, and is then a plain error", function()
@@ -162,7 +165,7 @@ describe("with the driver's double", function()
         print(select(2, pcall(fi.empty, { 40 << 20 }, "u8")))
         print(fi.tensor(7):item())
       ]],
-      { FIRT_DOUBLE_MEMORY = tostring(32 * MIB) }
+      common.merge(double, { FIRT_DOUBLE_MEMORY = tostring(32 * MIB) })
     )
     assert.matches("^empty: [^\n]*memory[^\n]*\n7.0\n$", result.out)
   end)
@@ -174,7 +177,7 @@ describe("with the driver's double", function()
         print(table.unpack(t:totable()))
         fi.capture(function() t:clone() os.exit(true, true) end)
       ]],
-      {}
+      double
     )
     assert.equal("1.0\t2.0\n", result.out)
   end)

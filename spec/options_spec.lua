@@ -58,7 +58,9 @@ describe("options", function()
       for _, call in ipairs(homes) do
         local ok, message = pcall(call, { [name] = print })
         assert.is_false(ok, name)
-        if message:find(name .. " must be") or message:find(name .. " is not supported yet") then refusals = refusals + 1 end
+        if message:find(name .. " must be") or message:find(name .. " is not supported yet") then
+          refusals = refusals + 1
+        end
       end
       assert.is_true(refusals > 0, name)
     end
@@ -76,9 +78,12 @@ describe("options", function()
     refuses("options must be a table, but it is true", attend, true)
   end)
 
-  it("may name their defaults", function()
-    assert_same_results(attend, nil, { layout = "NHD", lse_base = 2, qk_accum = "f32", causal = false, config = {} })
-  end)
+  it(
+    "may name their defaults",
+    function()
+      assert_same_results(attend, nil, { layout = "NHD", lse_base = 2, qk_accum = "f32", causal = false, config = {} })
+    end
+  )
 
   it("may be inherited from a table", function()
     local function inheriting(defaults, own) return setmetatable(own or {}, { __index = defaults }) end
@@ -104,7 +109,8 @@ end)
 
 describe("arrays given as options", function()
   it("act as tensors do", function()
-    local arrays = { kv_indptr = { 0, 1, 4.0 }, mask = { true, 0, 1, false }, sinks = { 1, 2 }, alibi_slopes = { 1, 0.5 } }
+    local arrays =
+      { kv_indptr = { 0, 1, 4.0 }, mask = { true, 0, 1, false }, sinks = { 1, 2 }, alibi_slopes = { 1, 0.5 } }
     local dtypes, tensors = { kv_indptr = "i32", mask = "bool" }, {}
     for name, array in pairs(arrays) do
       tensors[name] = fi.tensor(array, dtypes[name], CPU)
@@ -208,7 +214,9 @@ describe("the annotations and the manual", function()
     local path = os.tmpname()
     finally(function() os.remove(path) end)
     for code in read("docs/api.md"):gmatch "```lua\n(.-)```" do
-      assert(load(code:gsub('"kv.safetensors"', function() return ("%q"):format(path) end), code:match "[^\n]*", "t", env))()
+      assert(
+        load(code:gsub('"kv.safetensors"', function() return ("%q"):format(path) end), code:match "[^\n]*", "t", env)
+      )()
       count = count + 1
     end
     assert.is_true(count > 0)

@@ -157,7 +157,12 @@ end)
 devices.gpu(function(device)
   it("refuses GPU work that a capture on the CPU would miss", function()
     local t = fi.zeros({}, { device = device })
-    refuses("cannot join a capture on cpu", fi.capture, function() t:fill(1) end, { stream = fi.stream { device = "cpu" } })
+    refuses(
+      "cannot join a capture on cpu",
+      fi.capture,
+      function() t:fill(1) end,
+      { stream = fi.stream { device = "cpu" } }
+    )
   end)
 end)
 

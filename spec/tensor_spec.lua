@@ -121,7 +121,12 @@ describe("bad arguments", function()
   local t = fi.zeros({ 2, 3 }, "f32", CPU)
 
   it("to fi.tensor name the entry", function()
-    refuses("tensor: values[2] has length 1, but the first array at its depth has length 2", fi.tensor, { { 1, 2 }, { 3 } }, CPU)
+    refuses(
+      "tensor: values[2] has length 1, but the first array at its depth has length 2",
+      fi.tensor,
+      { { 1, 2 }, { 3 } },
+      CPU
+    )
     refuses("values[2] must be an array, but it is 3", fi.tensor, { { 1 }, 3 }, CPU)
     refuses("values[2] must be a number, but it is a table", fi.tensor, { 1, { 2 } }, CPU)
     refuses('values[1][2] must be a number, but it is "2"', fi.tensor, { { 1, "2" } }, CPU)
@@ -151,7 +156,12 @@ describe("bad arguments", function()
     refuses("shape[2] must be an integer of 0 or more, but it is -1", fi.empty, { 2, -1 })
     refuses("shape has 9 dimensions", fi.empty, { 1, 1, 1, 1, 1, 1, 1, 1, 1 })
     refuses("too large", fi.empty, { 1 << 40, 1 << 40 }, CPU)
-    refuses('dtype must be f16, bf16, f32, f64, e4m3, e5m2, i32, i64, u8 or bool, but it is "half"', fi.empty, {}, "half")
+    refuses(
+      'dtype must be f16, bf16, f32, f64, e4m3, e5m2, i32, i64, u8 or bool, but it is "half"',
+      fi.empty,
+      {},
+      "half"
+    )
     refuses("unknown device 'gpu'", fi.empty, {}, { device = "gpu" })
   end)
 

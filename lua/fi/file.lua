@@ -10,9 +10,7 @@ local MOST_DIMS = 8
 
 ---@param format string
 ---@param ... any
-function file.fail(format, ...)
-  error(format:format(...), 0)
-end
+function file.fail(format, ...) error(format:format(...), 0) end
 
 ---Passes on the result of an io or os function, or raises its failure without the path that it starts with.
 ---@generic T
@@ -20,17 +18,13 @@ end
 ---@param why? string
 ---@return T
 local function check(result, why)
-  if not result then
-    file.fail("%s", (why or "the file ends early"):gsub("^.*: ", ""))
-  end
+  if not result then file.fail("%s", (why or "the file ends early"):gsub("^.*: ", "")) end
   return result
 end
 
 ---@param path string
 ---@return file*
-function file.open(path)
-  return check(io.open(path, "rb"))
-end
+function file.open(path) return check(io.open(path, "rb")) end
 
 ---The number of bytes that are left to read.
 ---@param input file*
@@ -64,9 +58,7 @@ end
 ---@param what string
 ---@return integer
 function file.byte_count(shape, dtype, what)
-  if #shape > MOST_DIMS then
-    file.fail("%s has %d dimensions, but the most is %d", what, #shape, MOST_DIMS)
-  end
+  if #shape > MOST_DIMS then file.fail("%s has %d dimensions, but the most is %d", what, #shape, MOST_DIMS) end
   local bytes, empty = native.dtype_size(dtype), false
   for _, size in ipairs(shape) do
     if math.type(size) ~= "integer" or size < 0 then
@@ -84,9 +76,7 @@ end
 ---@param visit fun(piece: fi.Tensor, bytes: integer)
 local function each_piece(tensor, visit)
   local bytes = file.byte_count(tensor.shape, tensor.dtype, "the tensor")
-  if bytes <= PIECE then
-    return visit(tensor, bytes)
-  end
+  if bytes <= PIECE then return visit(tensor, bytes) end
   local rows = tensor.shape[1]
   local step = PIECE // (bytes // rows)
   for first = 1, rows, math.max(step, 1) do
@@ -104,9 +94,10 @@ end
 ---@return fi.Tensor
 function file.read_tensor(input, shape, dtype, device, big_endian)
   local tensor = fi.empty(shape, dtype, { device = device })
-  each_piece(tensor, function(piece, bytes)
-    native.set_bytes(piece, file.read(input, bytes, "the data"), big_endian)
-  end)
+  each_piece(
+    tensor,
+    function(piece, bytes) native.set_bytes(piece, file.read(input, bytes, "the data"), big_endian) end
+  )
   return tensor
 end
 
@@ -117,16 +108,12 @@ end
 ---@param tensors fi.Tensor[]
 function file.save(path, header, tensors)
   local target, temporary = native.replacement(path)
-  if not (target and temporary) then
-    return file.fail "it exists, and is not a regular file"
-  end
+  if not (target and temporary) then return file.fail "it exists, and is not a regular file" end
   local output <close> = check(io.open(temporary, "wb"))
   local saved, why = pcall(function()
     check(output:write(header))
     for _, tensor in ipairs(tensors) do
-      each_piece(tensor, function(piece)
-        check(output:write(native.get_bytes(piece)))
-      end)
+      each_piece(tensor, function(piece) check(output:write(native.get_bytes(piece))) end)
     end
     check(output:close())
     check(os.rename(temporary, target))

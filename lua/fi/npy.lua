@@ -40,9 +40,7 @@ end
 ---@return string
 local function field(header, key, pattern)
   local value = header:match("['\"]" .. key .. "['\"]%s*:%s*" .. pattern)
-  if not value then
-    file.fail("the header has no valid '%s'", key)
-  end
+  if not value then file.fail("the header has no valid '%s'", key) end
   return value
 end
 
@@ -52,9 +50,7 @@ end
 local function parse_dtype(header)
   local descr = field(header, "descr", "['\"]([^'\"]*)['\"]")
   local order, code = descr:match "^([<>|=]?)(.*)"
-  if not DTYPES[code] then
-    file.fail("the array has the dtype '%s', which fi lacks", descr)
-  end
+  if not DTYPES[code] then file.fail("the array has the dtype '%s', which fi lacks", descr) end
   return DTYPES[code], order == ">"
 end
 
@@ -72,9 +68,7 @@ end
 ---@return boolean
 local function is_column_major(header)
   local word = field(header, "fortran_order", "(%a+)")
-  if word ~= "True" and word ~= "False" then
-    file.fail("'fortran_order' must be True or False, but it is %s", word)
-  end
+  if word ~= "True" and word ~= "False" then file.fail("'fortran_order' must be True or False, but it is %s", word) end
   return word == "True"
 end
 
@@ -121,9 +115,7 @@ end
 ---@param tensor fi.Tensor
 function npy.save(path, tensor)
   local code, shape = CODES[tensor.dtype], tensor.shape
-  if not code then
-    file.fail('NumPy has no %s; convert with :to("f32"), or save as safetensors', tensor.dtype)
-  end
+  if not code then file.fail('NumPy has no %s; convert with :to("f32"), or save as safetensors', tensor.dtype) end
   local descr = (code:sub(2) == "1" and "|" or "<") .. code
   local sizes = table.concat(shape, ", ") .. (#shape == 1 and "," or "")
   local header = ("{'descr': '%s', 'fortran_order': False, 'shape': (%s), }"):format(descr, sizes)

@@ -28,9 +28,7 @@ end
 ---@return fi.print.Cells
 local function read_cells(tensor, elide)
   local shape, cells = tensor.shape, {}
-  if #shape == 0 then
-    return format_value(tensor:item(), tensor.dtype)
-  end
+  if #shape == 0 then return format_value(tensor:item(), tensor.dtype) end
   ---@param first integer
   ---@param n integer
   local function append(first, n)
@@ -60,9 +58,7 @@ end
 ---@param cells fi.print.Cells
 ---@return integer
 local function widest(cells)
-  if type(cells) == "string" then
-    return cells == GAP and 0 or #cells
-  end
+  if type(cells) == "string" then return cells == GAP and 0 or #cells end
   local width = 0
   for _, cell in ipairs(cells) do
     width = math.max(width, widest(cell))
@@ -75,9 +71,7 @@ end
 ---@param indent string
 ---@return string
 local function lay_out(cells, width, indent)
-  if type(cells) == "string" then
-    return cells == GAP and GAP or (" "):rep(width - #cells) .. cells
-  end
+  if type(cells) == "string" then return cells == GAP and GAP or (" "):rep(width - #cells) .. cells end
   local parts = {}
   for i, cell in ipairs(cells) do
     parts[i] = lay_out(cell, width, indent .. " ")
@@ -99,9 +93,7 @@ function printing.tensor(tensor)
   for _, size in ipairs(tensor.shape) do
     count = count * size
   end
-  if count == 0 then
-    return printing.heading(tensor)
-  end
+  if count == 0 then return printing.heading(tensor) end
   local cells = read_cells(tensor, count > MOST_SHOWN_WHOLE)
   return printing.heading(tensor) .. "\n" .. lay_out(cells, widest(cells), "")
 end

@@ -79,9 +79,7 @@ local function check_entry(name, fields)
     file.fail("%s must be an object with a dtype, a shape and data_offsets", what)
   end
   local dtype, offsets = DTYPES[fields.dtype], fields.data_offsets
-  if not dtype then
-    file.fail("%s has the dtype %s, which fi lacks", what, fields.dtype)
-  end
+  if not dtype then file.fail("%s has the dtype %s, which fi lacks", what, fields.dtype) end
   local bytes = file.byte_count(fields.shape, dtype, what)
   local first, last = table.unpack(getmetatable(offsets) == ARRAY and #offsets == 2 and offsets or {})
   if math.type(first) ~= "integer" or math.type(last) ~= "integer" or first < 0 or last < first then
@@ -100,26 +98,25 @@ end
 local function check_entries(header, size)
   local entries = {}
   for name, fields in pairs(header) do
-    if name ~= METADATA then
-      entries[#entries + 1] = check_entry(name, fields)
-    end
+    if name ~= METADATA then entries[#entries + 1] = check_entry(name, fields) end
   end
-  table.sort(entries, function(a, b)
-    return a.first < b.first or a.first == b.first and a.last < b.last
-  end)
+  table.sort(entries, function(a, b) return a.first < b.first or a.first == b.first and a.last < b.last end)
   local covered = 0
   for _, entry in ipairs(entries) do
     if entry.last > size then
-      file.fail("the file is cut short: tensor '%s' ends at byte %d of the data, which has %d", entry.name, entry.last, size)
+      file.fail(
+        "the file is cut short: tensor '%s' ends at byte %d of the data, which has %d",
+        entry.name,
+        entry.last,
+        size
+      )
     elseif entry.first ~= covered then
       local fault = entry.first < covered and "overlap another's" or "leave a gap"
       file.fail("the data_offsets of tensor '%s' %s: they start at %d, not %d", entry.name, fault, entry.first, covered)
     end
     covered = entry.last
   end
-  if covered < size then
-    file.fail("the header accounts for %d bytes of data, but the file has %d", covered, size)
-  end
+  if covered < size then file.fail("the header accounts for %d bytes of data, but the file has %d", covered, size) end
   return entries
 end
 
@@ -135,18 +132,14 @@ function safetensors.load(path, device)
   for _, entry in ipairs(check_entries(header, file.remaining(input))) do
     tensors[entry.name] = file.read_tensor(input, entry.shape, entry.dtype, device)
   end
-  if metadata then
-    return tensors, metadata
-  end
+  if metadata then return tensors, metadata end
   return tensors
 end
 
 ---@param text string
 ---@return string
 local function quote(text)
-  if not utf8.len(text) then
-    file.fail("names and metadata must be UTF-8, but %q is not", text)
-  end
+  if not utf8.len(text) then file.fail("names and metadata must be UTF-8, but %q is not", text) end
   return json.quotestring(text)
 end
 
@@ -169,9 +162,7 @@ local function names_in_order(tensors)
   for name, tensor in next, tensors do
     names[#names + 1], widths[name] = name, native.dtype_size(tensor.dtype)
   end
-  table.sort(names, function(a, b)
-    return widths[a] > widths[b] or widths[a] == widths[b] and a < b
-  end)
+  table.sort(names, function(a, b) return widths[a] > widths[b] or widths[a] == widths[b] and a < b end)
   return names
 end
 
@@ -179,9 +170,7 @@ end
 ---@param tensors table<string, fi.Tensor>
 ---@param metadata? table<string, string>
 function safetensors.save(path, tensors, metadata)
-  if rawget(tensors, METADATA) then
-    file.fail("the format keeps the name %s for itself", METADATA)
-  end
+  if rawget(tensors, METADATA) then file.fail("the format keeps the name %s for itself", METADATA) end
   local members, ordered, first = { metadata and encode_metadata(metadata) }, {}, 0
   for i, name in ipairs(names_in_order(tensors)) do
     local tensor = tensors[name]

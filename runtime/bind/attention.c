@@ -70,6 +70,7 @@ static firt_tables read_tables(firt_call *call) {
 static firt_layer read_layer(firt_call *call, firt_device device) {
   firt_array_form per_head = {.dtype = FIRT_F32, .no_booleans = true};
   firt_layer layer = {.size = sizeof layer};
+  if (!(call->options & FIRT_RANGE(SCALE, PDL))) return layer; // as in most runs
   layer.scale = firt_option_number(call, FIRT_OPTION_SCALE);
   layer.k_scale = firt_option_number(call, FIRT_OPTION_K_SCALE);
   layer.v_scale = firt_option_number(call, FIRT_OPTION_V_SCALE);

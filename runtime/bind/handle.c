@@ -126,12 +126,9 @@ static void set_shared(lua_State *L, const char *name, lua_CFunction function, f
   lua_setfield(L, -2, name);
 }
 
-// Pushes a table of `functions`, which the metatable also shows to tools under `name`.
-static void push_members(lua_State *L, int metatable, const char *name, const luaL_Reg *functions) {
+static void push_members(lua_State *L, const luaL_Reg *functions) {
   lua_newtable(L);
   if (functions) firt_state_register(L, -1, functions);
-  lua_pushvalue(L, -1);
-  lua_setfield(L, metatable, name);
 }
 
 void firt_handle_define(lua_State *L, firt_kind kind, const luaL_Reg *methods, const luaL_Reg *fields,
@@ -144,10 +141,15 @@ void firt_handle_define(lua_State *L, firt_kind kind, const luaL_Reg *methods, c
   set_shared(L, "__close", handle_free, kind, describe);
   set_shared(L, "__tostring", handle_tostring, kind, describe);
 
+  // Tools can list the members. They get a copy of the fields, because __index trusts its own.
+  push_members(L, fields);
+  lua_setfield(L, metatable, "fields");
   lua_pushvalue(L, FIRT_STATE_INDEX);
-  push_members(L, metatable, "methods", methods);
+  push_members(L, methods);
   set_shared(L, "free", handle_free, kind, describe);
-  push_members(L, metatable, "fields", fields);
+  lua_pushvalue(L, -1);
+  lua_setfield(L, metatable, "methods");
+  push_members(L, fields);
   lua_pushcclosure(L, handle_index, 3);
   lua_setfield(L, metatable, "__index");
 

@@ -184,7 +184,7 @@ static bool read_target(firt_call *call, int index, firt_layout *target) {
 static int tensor_to(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "to", 4);
-  bool two_targets = lua_type(L, 3) == LUA_TSTRING;
+  bool two_targets = lua_type(L, 3) == LUA_TSTRING || !lua_isnil(L, 4);
   firt_options_read(&call, two_targets ? 4 : 3, NULL, FIRT_ONLY(STREAM));
   firt_tensor *tensor = firt_arg_tensor(&call, 1, SELF);
   firt_layout target = *firt_tensor_layout(tensor);

@@ -1,6 +1,7 @@
 ---@meta fi
 -- The API, for editors and type checkers. Dimensions and positions count from 1; what index tables hold
 -- counts from 0.
+-- luacheck: no unused (declarations have no bodies)
 
 ---@alias fi.Dtype "f16"|"bf16"|"f32"|"f64"|"e4m3"|"e5m2"|"i32"|"i64"|"u8"|"bool"
 ---@alias fi.Device "cpu"|"cuda"|"cuda:0"|string

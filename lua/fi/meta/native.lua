@@ -1,5 +1,6 @@
 ---@meta fi.native
 -- What the bindings give to the Lua files beside them. It is no part of the API.
+-- luacheck: no unused (declarations have no bodies)
 
 local native = {}
 
