@@ -300,27 +300,27 @@ static firt_status check_mask(const firt_owned_batch *owned) {
 // Pages
 
 // An update spends its time here, so it has no branch: an id outside 0 to `last` sets the top bit of itself
-// or of `last - id`. The fixed inner count is what lets gcc vectorise at -O2.
-enum { RUN = 16 };
-static bool copy_runs(int32_t *restrict to, const int32_t *restrict from, int64_t runs, uint32_t last) {
-  uint32_t signs[RUN] = {0}, sign = 0;
-  for (int64_t run = 0; run < runs; run++, to += RUN, from += RUN) {
+// or of `last - id`. The vectors are spelled out because gcc splits the plain loop into a copy and a check.
+typedef uint32_t quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+static bool copy_quads(quad *to, const quad *from, int64_t count, uint32_t last) {
+  quad signs = {0};
 #pragma GCC unroll 4
-    for (int i = 0; i < RUN; i++) {
-      to[i] = from[i];
-      signs[i] |= (uint32_t)from[i] | (last - (uint32_t)from[i]);
-    }
+  for (int64_t i = 0; i < count; i++) {
+    quad ids = from[i];
+    to[i] = ids;
+    signs |= ids | (last - ids);
   }
-  for (int i = 0; i < RUN; i++) sign |= signs[i];
-  return sign >> 31 == 0;
+  return (signs[0] | signs[1] | signs[2] | signs[3]) >> 31 == 0;
 }
 
 // Copies `count` ids from entry `first`, and says whether all were below `pool`.
-static bool copy_ids(int32_t *to, table ids, int64_t first, int64_t count, int64_t pool) {
-  int64_t runs = !ids.wide && ids.step == sizeof *to ? count / RUN : 0;
-  bool good = runs == 0 || copy_runs(to, (const int32_t *)ids.data + first, runs, (uint32_t)(pool - 1));
-  for (int64_t i = runs * RUN; i < count; i++) {
-    int64_t id = entry(&ids, first + i);
+static bool copy_ids(int32_t *to, const table *ids, int64_t first, int64_t count, int64_t pool) {
+  int64_t quads = !ids->wide && ids->step == sizeof *to ? count / 4 : 0;
+  bool good =
+      copy_quads((quad *)to, (const quad *)(ids->data + first * ids->step), quads, (uint32_t)(pool - 1));
+  for (int64_t i = 4 * quads; i < count; i++) {
+    int64_t id = entry(ids, first + i);
     to[i] = (int32_t)id;
     good &= (uint64_t)id < (uint64_t)pool;
   }
@@ -339,7 +339,7 @@ static firt_status read_request_pages(const reader *r, int i) {
     ids.data += i * ids.step;
     ids.step = ids.along;
   }
-  if (copy_ids(batch->pages + batch->requests[i].kv_begin, ids, at, count, pool)) return FIRT_OK;
+  if (copy_ids(batch->pages + batch->requests[i].kv_begin, &ids, at, count, pool)) return FIRT_OK;
 
   while (--count > 0 && (uint64_t)entry(&ids, at) < (uint64_t)pool) at++;
   char row[32] = "";
@@ -363,7 +363,7 @@ static firt_status read_batch(const reader *r) {
   FIRT_TRY(check_rows(r));
   FIRT_TRY(check_keys(r));
   FIRT_TRY(check_mask(r->owned));
-  return r->limits->page ? read_pages(r) : FIRT_OK;
+  return r->kv_indices.given || r->block_table.given ? read_pages(r) : FIRT_OK;
 }
 
 firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits *limits, firt_stream *stream,
