@@ -26,7 +26,7 @@ local function draw_variant(index)
     v_dim = sizes[2],
     dtype = types[1],
     kv_dtype = types[2],
-    paged = draw:chance(0.65),
+    paged = index % 10 < 7,
     soft_cap = draw:chance(0.25),
     alibi = draw:chance(0.25),
     mask = draw:chance(0.25),
