@@ -64,7 +64,7 @@ local function disguise(text)
   local disguised = map_tokens(text, function(token)
     if STAND_INS[token] or IS_STAND_IN[token] then
       table.insert(operators, token)
-      return STAND_INS[token] or token
+      return STAND_INS[token] and (" %s "):format(STAND_INS[token]) or token -- unspaced, 1<<2 would be one number
     end
     local is_statement = token:find("^goto ") or token:find("^::")
     if not (is_statement or token:find("^ <") or token:find("^0[xX].*[pP]")) then return token end
@@ -109,7 +109,7 @@ local function process(path, fix, scratch)
   formatted = restore(formatted)
   if formatted == original then return true end
   write(fix and path or scratch, formatted)
-  if not fix then os.execute(("diff -u %s --label formatted %s"):format(quote(path), quote(scratch))) end
+  if not fix then os.execute(("diff -u %s - <%s"):format(quote(path), quote(scratch))) end
   return fix
 end
 
