@@ -147,7 +147,7 @@ DEVICE void attend(const Params &p, const Item &item) {
       if constexpr (DEPTH > 1) add_across_depth(tile, role, unit);
       scorer.apply(p, tile, key);
       softmax.weigh(p, scorer, tile);
-      softmax.rescale(out.sums);
+      if (softmax.must_rescale()) softmax.rescale(out.sums);
       out.add(tile, ring.v_tile(), role.depth);
     }
     role.sync_team();

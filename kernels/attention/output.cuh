@@ -33,6 +33,9 @@ struct Destination {
     }
   }
 
+  DEVICE float2 weighed(float2 pair) const { return {pair.x * weight, pair.y * weight}; }
+  DEVICE u32 packed(float2 pair) const { return pack_pair<QFormat>(pair.x * weight, pair.y * weight); }
+
   // Writes pair_of(n) at column_of(n) for each n below N. With RAGGED, columns may lie past the row's end.
   template <int N, bool RAGGED, class ColumnOf, class PairOf>
   DEVICE void write(ColumnOf column_of, PairOf pair_of) const {
@@ -47,11 +50,10 @@ struct Destination {
 #pragma unroll
     for (int n = 0; n < N; n++) {
       if (RAGGED && column_of(n) >= V_DIM) continue;
-      float2 pair = {pair_of(n).x * weight, pair_of(n).y * weight};
       if (F32)
-        *reinterpret_cast<float2 *>(data + column_of(n) * 4) = pair;
+        *reinterpret_cast<float2 *>(data + column_of(n) * 4) = weighed(pair_of(n));
       else
-        *reinterpret_cast<u32 *>(data + column_of(n) * 2) = pack_pair<QFormat>(pair.x, pair.y);
+        *reinterpret_cast<u32 *>(data + column_of(n) * 2) = packed(pair_of(n));
     }
   }
 };
@@ -72,17 +74,21 @@ DEVICE void write_fragment(const Params &p, const Item &item, int head, int firs
   }
 }
 
+// One warp writes a row that sees no key.
+DEVICE void write_empty_row(const Params &p, Row row) {
+  finish_row(p, row, Total::empty(), lane_index() == 0);
+#pragma unroll 1
+  for (int word = lane_index(); word < (p.out_is_f32 ? V_DIM : V_DIM / 2); word += WARP)
+    row.in<u32>(p.out)[word] = 0;
+}
+
 // The grid's `warps` warps, of which this is number `warp`, share the rows that no request owns.
 DEVICE void write_padding(const Params &p, int warp, int warps) {
   if (p.second_pass) return;
   int begin = __ldg(&header(p).q_begin), used = __ldg(&header(p).q_end) - begin;
-  int words = p.out_is_f32 ? V_DIM : V_DIM / 2;
 #pragma unroll 1
   for (u32 i = warp; i < u32(p.q_tokens - used) * p.q_heads; i += warps) {
     int token = i / p.q_heads;
-    Row row = {token < begin ? token : token + used, int(i % p.q_heads)};
-    finish_row(p, row, Total::empty(), lane_index() == 0);
-#pragma unroll 1
-    for (int word = lane_index(); word < words; word += WARP) row.in<u32>(p.out)[word] = 0;
+    write_empty_row(p, {token < begin ? token : token + used, int(i % p.q_heads)});
   }
 }

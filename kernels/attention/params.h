@@ -63,4 +63,15 @@ typedef struct firt_attention_params {
   int second_pass; // this launch runs beside the plan's first one, and shares no rows with it
 } firt_attention_params;
 
+// The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].
+typedef struct __attribute__((aligned(128))) firt_tensor_map {
+  unsigned long long opaque[16];
+} firt_tensor_map;
+
+// The wgmma family takes all of this, and the mma family just its start.
+typedef struct firt_mapped_params {
+  firt_attention_params params;
+  firt_tensor_map k_map, v_map;
+} firt_mapped_params;
+
 #endif

@@ -71,10 +71,11 @@ struct Softmax {
     total = {grew ? highest : total.top, total.sum * correction[half]};
   }
 
+  DEVICE bool must_rescale() const { return __any_sync(ALL_LANES, correction[0] != 1 || correction[1] != 1); }
+
   template <int N>
   DEVICE void rescale(Fragment<N> &out) const {
-    if (__any_sync(ALL_LANES, correction[0] != 1 || correction[1] != 1))
-      for_each(out, [&](float &x, int half, int) { x *= correction[half]; });
+    for_each(out, [&](float &x, int half, int) { x *= correction[half]; });
   }
 
   DEVICE void finish() {

@@ -11,6 +11,12 @@ DEVICE void sync_threads(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// Counts toward a barrier of THREADS threads without waiting for it.
+template <int THREADS>
+DEVICE void signal_threads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 // A barrier that also tells every thread whether any of them passed true.
 template <int THREADS>
 DEVICE bool sync_threads_or(int barrier, bool mine) {

@@ -17,13 +17,29 @@ local function measure(bytes, launch)
   return bytes / us / 1e3, us
 end
 
+---In a graph the driver gives a copy to the copy engines, which are slower than the kernel that it uses outside one.
+---@param bytes integer
+---@param launch fun()
+---@return number rate in GB/s
+local function measure_directly(bytes, launch)
+  local stream, times = fi.current_stream(), {}
+  for i = 1, 15 do
+    stream:sleep(0.5)
+    local start = stream:record()
+    launch()
+    times[i] = start:elapsed(stream:record())
+  end
+  return bytes / timing.median(times) / 1e6
+end
+
 local measured_copy_rate ---@type number?
 
 ---@return number rate in GB/s
 local function copy_rate()
   if not measured_copy_rate then
     local from, to = fi.randn({ GIB // 4 }, "f32", { seed = 1 }), fi.empty({ GIB // 4 }, "f32")
-    measured_copy_rate = measure(2 * GIB, function() to:copy(from) end)
+    local function copy() to:copy(from) end
+    measured_copy_rate = math.max(measure(2 * GIB, copy), measure_directly(2 * GIB, copy))
   end
   return measured_copy_rate
 end

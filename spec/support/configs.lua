@@ -11,6 +11,8 @@ configs.list = {
   { family = "mma", splits = 1 },
   { family = "mma", splits = 2 },
   { family = "mma", splits = 7 },
+  { family = "wgmma", splits = 1 },
+  { family = "wgmma", splits = 3 },
 }
 
 -- Calls `body(target)` to declare tests for the CPU, and for the GPU under each config.

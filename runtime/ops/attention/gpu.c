@@ -10,6 +10,7 @@
 #include "core/tensor.h"
 #include "jit/kernel.h"
 #include "ops/attention/stub.h"
+#include "ops/attention/tensor_map.h"
 #include "ops/attention/workspace.h"
 
 struct firt_gpu_plan {
@@ -155,8 +156,19 @@ static firt_status complete_params(const firt_problem *problem, const firt_opera
   return FIRT_OK;
 }
 
+static firt_status prepare_launch(const firt_gpu_plan *plan, int index, const firt_operands *o, firt_mapped_params *all) {
+  const firt_problem *problem = &plan->problem;
+  int box_keys = plan->strategy.passes[index].tiling.box_keys;
+  all->params = plan->params[index];
+  FIRT_TRY(complete_params(problem, o, &all->params));
+  if (box_keys) FIRT_TRY(firt_map_kv(problem, o->k, &all->params.k, box_keys, &all->k_map));
+  if (box_keys && !problem->latent) FIRT_TRY(firt_map_kv(problem, o->v, &all->params.v, box_keys, &all->v_map));
+  return FIRT_OK;
+}
+
 firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
-  for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(complete_params(&plan->problem, o, &plan->params[i]));
+  firt_mapped_params arguments[2] = {0};
+  for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(prepare_launch(plan, i, o, &arguments[i]));
   const firt_use uses[] = {{o->q, false},     {o->k, false},  {o->v, false},
                            {o->sinks, false}, {o->alibi_slopes, false},
                            {o->out, true},    {o->lse, true}, {plan->workspace.memory, true}};
@@ -164,7 +176,7 @@ firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_
   for (int i = 0; i < plan->strategy.count; i++) {
     const firt_pass *pass = &plan->strategy.passes[i];
     firt_launch launch = {.grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = o->pdl};
-    FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &plan->params[i], stream));
+    FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &arguments[i], stream));
   }
   return FIRT_OK;
 }

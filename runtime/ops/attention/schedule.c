@@ -14,7 +14,7 @@ static const double MERGE_BYTES_PER_NS = 20; // a partial result is written, the
 static const double STREAMING_SLACK = 0.06;  // blocks that end early leave their bandwidth to the others
 
 enum {
-  MIN_PIECE_BYTES = 32 * 1024,   // of KV
+  MIN_PIECE_BYTES = 64 * 1024,   // of KV
   FLAT_MERGE_BYTES = 128 * 1024, // above this, a tree of merges is quicker
   FLAT_MERGE_SLOTS = 8,
   MAX_INVARIANT_PIECES = 32,
@@ -157,13 +157,14 @@ static double slack_ns(const balance *b, int64_t rows) {
 
 // The keys of the next piece, to fill the emptiest block. Equal pieces that are a little too long beat a
 // last one that is very short.
-static int balanced_piece(const balance *b, const firt_unit *unit, double own_ns) {
+static int balanced_piece(const balance *b, const firt_unit *unit, bool is_whole) {
   int64_t rest = unit->end_key - unit->first_key, rows = (int64_t)unit->heads * unit->rows;
-  double room = room_of_emptiest(b) - own_ns, slack = slack_ns(b, rows), needed = keys_ns(b, unit, rest);
-  if (needed <= room + slack) return (int)rest;
+  double room = room_of_emptiest(b), slack = slack_ns(b, rows), needed = keys_ns(b, unit, rest);
+  if (is_whole && needed < b->share) room -= ITEM_NS;
+  if (is_whole && needed <= room + slack) return (int)rest;
   double least_bytes = (double)firt_max(MIN_PIECE_BYTES, 2 * slot_bytes(b, rows));
   room = fmax(room, least_bytes / b->selection.strategy->key_bytes * b->key_ns);
-  double pieces = fmax(1, floor(needed / room));
+  double pieces = fmax(1, floor(needed / room + 1e-6));
   double ns = needed / pieces <= room + slack ? needed / pieces : room;
   return (int)firt_min(rest, round_to_tiles(b, (int64_t)ceil(ns / b->key_ns / unit->heads - 1e-6)));
 }
@@ -215,7 +216,7 @@ static void assign(const balance *b, firt_unit unit) {
     if (fixed) {
       keys = (int)firt_min(keys, round_to_tiles(b, firt_divide_up(keys, fixed - count)));
     } else {
-      int piece = balanced_piece(b, &unit, count == 0 && keys_ns(b, &unit, keys) < b->share ? ITEM_NS : 0);
+      int piece = balanced_piece(b, &unit, count == 0);
       if (piece < keys && count + 2 <= affordable_pieces(b)) keys = piece;
     }
     pieces[count++] = add_item(b, &unit, keys, own_ns + keys_ns(b, &unit, keys));

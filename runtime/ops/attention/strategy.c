@@ -7,13 +7,16 @@ static const double READ_EFFICIENCY = 0.93; // of the nominal bandwidth
 static const double SM_BYTES_PER_CLOCK = 24;
 static const double MMA_FLOPS_PER_CLOCK = 1300; // of an SM
 static const double WGMMA_FLOPS_PER_CLOCK = 3000;
+static const double BRIEF_NS = 4000;
 static const double SECOND_PASS_NS = 4000; // what it must save to be worth a compile and a launch
 
 
 static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds, const firt_device_info *device, int64_t rows,
                             firt_strategy *strategy) {
   firt_pass *pass = &strategy->passes[strategy->count++];
-  FIRT_TRY(firt_choose_tiling(problem, device, rows, &pass->tiling));
+  double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
+  bool is_brief = !problem->batch_invariant && keys * strategy->key_bytes / strategy->bandwidth < BRIEF_NS;
+  FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))

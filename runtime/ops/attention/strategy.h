@@ -11,6 +11,7 @@ typedef struct firt_tiling {
   firt_family family;
   int tile_q, tile_kv, stages, teams, depth;
   int blocks_per_sm;
+  int box_keys;        // in one TMA copy, which in a page starts at a multiple of it; 0 without TMA
   int threads, shared; // of a block
 } firt_tiling;
 
@@ -37,9 +38,14 @@ firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds 
                                  const firt_batch *batch, const firt_device_info *device,
                                  firt_strategy *strategy);
 
-// The shape of a kernel for tiles of up to `rows` rows, within the problem's config and the device's limits.
-firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, int64_t rows,
-                               firt_tiling *tiling);
+typedef struct firt_demand {
+  int64_t rows;  // of the largest request
+  bool is_brief; // a launch takes only microseconds
+} firt_demand;
+
+// The shape of a kernel, within the problem's config and the device's limits.
+firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, firt_demand demand,
+ firt_tiling *tiling);
 
 // The most rows for which attention is bound by memory, and takes a kernel that is built for that.
 int firt_short_rows(const firt_problem *problem);

@@ -22,6 +22,7 @@ firt_stub firt_attention_stub(const firt_problem *problem, const firt_tiling *ti
       {"STAGES", tiling->stages},
       {"TEAMS", tiling->teams},
       {"DEPTH", tiling->depth},
+      {"BOX_KEYS", tiling->box_keys},
       {"BLOCKS_PER_SM", tiling->blocks_per_sm},
       {"SHARED_BYTES", tiling->shared},
   };

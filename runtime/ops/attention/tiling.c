@@ -9,7 +9,7 @@ enum {
   RESERVED_SHARED = 1024,      // what the system takes from an SM for each block
   MLA_DEPTH = 4,               // warps that share MLA's channels
   MAX_WARPS = 8,               // more would leave a thread under 255 registers
-  STREAMING_BYTES = 96 * 1024, // in flight for each SM: ample, and two such blocks fit on Hopper
+  STREAMING_BYTES = 128 * 1024, // in flight for each SM; more gains nothing
 };
 
 static int row_bytes(const firt_problem *problem, int dim) {
@@ -25,12 +25,16 @@ static bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
 
 int firt_short_rows(const firt_problem *problem) { return problem->latent ? 2 * WARP_ROWS : 4 * WARP_ROWS; }
 
+// The mma family
+
+static int mma_threads(const firt_tiling *t) { return t->teams * t->tile_q / WARP_ROWS * t->depth * WARP; }
+
 // Mirrors the layout in kernels/attention/mma.cuh, which asserts that this is enough.
 static int64_t mma_shared(const firt_problem *problem, const firt_tiling *t) {
   int64_t rings = (int64_t)t->teams * t->stages * t->tile_kv * key_bytes(problem);
-  int64_t products = t->depth > 1 ? (int64_t)t->threads * t->tile_kv * 2 : 0;
+  int64_t products = t->depth > 1 ? (int64_t)mma_threads(t) * t->tile_kv * 2 : 0;
   int64_t sums = firt_divide_up(problem->v_dim, 32) * 32 / t->depth * 2;
-  int64_t handover = t->teams > 1 ? t->threads * (sums + 16) : 0;
+  int64_t handover = t->teams > 1 ? mma_threads(t) * (sums + 16) : 0;
   return firt_max(rings + products, handover);
 }
 
@@ -42,7 +46,7 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
 
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, int team_warps) {
-  int most = problem->dim + problem->v_dim > 320 ? 32 : 64, keys = 16;
+  int most = problem->dim + problem->v_dim > 320 ? 32 : problem->dim + problem->v_dim > 256 || team_warps < MAX_WARPS ? 64 : 128, keys = 16;
   while (keys < most && 2 * keys * key_bytes(problem) <= 8192 * team_warps) keys *= 2;
   return (int)firt_max(keys, problem->latent ? 32 : 4 * team_warps);
 }
@@ -66,22 +70,28 @@ static firt_status check_mma(const firt_problem *problem, const firt_tiling *t) 
   return FIRT_OK;
 }
 
-static firt_status choose_mma(const firt_problem *problem, const firt_device_info *device, int64_t rows,
+// A block of eight warps has an SM to itself. Two smaller ones of a launch may land on one SM and leave
+// another idle, which costs a long launch 5%. A brief launch gains more by taking half an SM, since its
+// successor then starts beside it.
+static firt_status choose_mma(const firt_problem *problem, const firt_device_info *device, firt_demand demand,
                               firt_tiling *t) {
   const firt_config *config = &problem->config;
   *t = (firt_tiling){.family = FIRT_MMA, .depth = problem->latent ? MLA_DEPTH : 1};
-  t->tile_q = given_or(config->tile_q, default_tile_q(problem, rows));
+  t->tile_q = given_or(config->tile_q, default_tile_q(problem, demand.rows));
   int team_warps = (int)firt_max(1, firt_min(t->tile_q / WARP_ROWS, MAX_WARPS) * t->depth);
-  t->teams = given_or(config->teams, firt_max(1, 4 / team_warps));
+  int parts = demand.is_brief || config->blocks > 1 ? 2 : 1; // of an SM
+  t->teams = given_or(config->teams, firt_max(1, MAX_WARPS / parts / team_warps));
   t->tile_kv = given_or(config->tile_kv, default_tile_kv(problem, team_warps));
   t->blocks_per_sm = given_or(config->blocks, 1);
   FIRT_TRY(check_mma(problem, t));
 
   int64_t room = firt_min(device->shared_per_block, device->shared_per_sm / t->blocks_per_sm - RESERVED_SHARED);
-  int64_t stage = (int64_t)t->tile_kv * key_bytes(problem);
-  while (!config->teams && t->teams > 1 && 2 * stage * t->teams > room) t->teams /= 2;
-  t->threads = t->teams * team_warps * WARP;
-  t->stages = given_or(config->stages, firt_min(6, firt_max(3, STREAMING_BYTES / (stage * t->teams))));
+  t->stages = 2;
+  while (!config->teams && t->teams > 1 && mma_shared(problem, t) > room) t->teams /= 2;
+  while (!config->tile_kv && t->tile_kv > 32 && mma_shared(problem, t) > room) t->tile_kv /= 2;
+  int64_t stage = (int64_t)t->teams * t->tile_kv * key_bytes(problem);
+  t->threads = mma_threads(t);
+  t->stages = given_or(config->stages, firt_min(4, firt_max(2, STREAMING_BYTES / parts / stage)));
   while (!config->stages && t->stages > 1 && mma_shared(problem, t) > room) t->stages--;
   if (mma_shared(problem, t) > room)
     return firt_refuse("config needs %lld bytes of shared memory for a block, but %s has %lld: lower "
@@ -91,9 +101,67 @@ static firt_status choose_mma(const firt_problem *problem, const firt_device_inf
   return FIRT_OK;
 }
 
-firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, int64_t rows,
+// The wgmma family
+
+enum { WARPGROUP = 128, WARPGROUP_ROWS = 64, BARRIER_BYTES = 256, SWIZZLE_ROWS = 8 };
+
+// Why this family cannot take the problem, or NULL.
+static const char *wgmma_obstacle(const firt_problem *problem, const firt_device_info *device) {
+  const firt_config *config = &problem->config;
+  if (device->arch != 90) return "it needs a Hopper GPU (sm_90)";
+  if (problem->k_dtype != problem->q_dtype) return "k and v are FP8";
+  if (problem->half_scores) return "qk_accum is f16";
+  if (config->teams > 1 || config->heads > 1 || config->blocks > 1) return "config has teams, heads or blocks above 1";
+  bool tile_fits = problem->latent ? config->tile_q == 64 : config->tile_q == 128 || config->tile_q == 192;
+  return !config->tile_q || tile_fits ? NULL : "config.tile_q must be 128 or 192, or 64 for MLA";
+}
+
+// Mirrors the layout in kernels/attention/wgmma_pipeline.cuh, which gives the room that is left to Q.
+static int64_t wgmma_shared(const firt_problem *problem, const firt_tiling *t, int q_tiles) {
+  return (int64_t)t->stages * t->tile_kv * key_bytes(problem) + (int64_t)q_tiles * t->tile_q * row_bytes(problem, problem->dim) +
+         (t->depth > 1 ? WARPGROUP * (t->tile_kv + 16) : 0) + BARRIER_BYTES;
+}
+
+// A consumer's output, scores and weights must leave some 40 of its registers for all else.
+static bool wgmma_fits(const firt_problem *problem, const firt_device_info *device, const firt_tiling *t) {
+  int registers = row_bytes(problem, problem->v_dim) / 4 / t->depth + t->tile_kv * 3 / 4;
+  return registers <= (t->tile_q == 192 ? 128 : 196) && wgmma_shared(problem, t, 1) <= device->shared_per_block;
+}
+
+static int box_keys(const firt_problem *problem, int tile_kv) {
+  int keys = tile_kv;
+  while (keys && (problem->page % keys || tile_kv % keys)) keys -= SWIZZLE_ROWS;
+  return keys;
+}
+
+// Narrow heads spend as long on the softmax as on the products, and a third consumer fills the gaps.
+static firt_status choose_wgmma(const firt_problem *problem, const firt_device_info *device, firt_tiling *t) {
+  static const int WIDTHS[] = {176, 160, 128, 96, 80, 64};
+  const firt_config *config = &problem->config;
+  *t = (firt_tiling){.family = FIRT_WGMMA, .teams = 1, .depth = problem->latent ? 2 : 1, .blocks_per_sm = 1};
+  t->tile_q = given_or(config->tile_q, problem->latent ? 64 : problem->dim <= 64 && problem->v_dim <= 64 ? 192 : 128);
+  t->threads = (t->tile_q / WARPGROUP_ROWS * t->depth + 1) * WARPGROUP;
+  t->stages = given_or(config->stages, 2);
+  if (t->stages < 2 || t->stages > 6)
+    return firt_refuse("config.stages is %d, but the wgmma family takes 2 to 6", t->stages);
+  for (size_t i = 0; i < sizeof WIDTHS / sizeof *WIDTHS; i++) {
+    t->tile_kv = WIDTHS[i];
+    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > 128) || !wgmma_fits(problem, device, t)) continue;
+    t->box_keys = box_keys(problem, t->tile_kv);
+    t->shared = (int)wgmma_shared(problem, t, wgmma_shared(problem, t, 2) <= device->shared_per_block ? 2 : 1);
+    return FIRT_OK;
+  }
+  return firt_refuse("config's tiles do not fit the wgmma family at this head size: tile_kv is 64, 80, 96, 128, "
+                     "160 or 176, and wide heads take only the smaller tile_q, tile_kv and stages");
+}
+
+firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, firt_demand demand,
                                firt_tiling *tiling) {
-  if (problem->config.family == FIRT_WGMMA)
-    return firt_fail(FIRT_UNSUPPORTED, "the wgmma family cannot take this problem: it is not built yet");
-  return choose_mma(problem, device, rows, tiling);
+  const char *obstacle = wgmma_obstacle(problem, device);
+  firt_family family = problem->config.family;
+  if (family == FIRT_WGMMA && obstacle)
+    return firt_fail(FIRT_UNSUPPORTED, "the wgmma family cannot take this problem: %s", obstacle);
+  if (family == FIRT_WGMMA) return choose_wgmma(problem, device, tiling);
+  bool suits = family == FIRT_ANY_FAMILY && !obstacle && (demand.rows > firt_short_rows(problem) || problem->config.tile_q);
+  return suits && choose_wgmma(problem, device, tiling) == FIRT_OK ? FIRT_OK : choose_mma(problem, device, demand, tiling);
 }

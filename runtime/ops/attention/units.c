@@ -30,6 +30,7 @@ static firt_unit tile_ending_at(const firt_selection *s, const firt_request *req
   int end_key = (int)firt_min(request->kv_len, (end_row - 1) / group + shift + problem->window_right + 1);
   int first_key = (int)firt_max(0, first_row / group + shift - problem->window_left);
   if (end_key <= first_key) first_key = end_key = 0;
+  if (problem->page && pass_of(s)->tiling.box_keys) first_key -= first_key % pass_of(s)->tiling.box_keys;
   return (firt_unit){
       .first_row = first_row, .rows = end_row - first_row, .first_key = first_key, .end_key = end_key};
 }

@@ -1,0 +1,144 @@
+// A consumer warpgroup's steps: its two products, and writing its rows.
+#pragma once
+#include "attention/merge.cuh"
+#include "attention/wgmma_pipeline.cuh"
+#include "ptx/mma.cuh"
+
+// The channels of V that one consumer takes, rounded up to a width that ptx/wgmma.cuh has.
+constexpr int OUT_PANELS = V_PANELS / DEPTH,
+              OUT_COLUMNS = V_DIM > 64 && V_DIM <= 96 ? divide_up(V_DIM, 16) * 16 : OUT_PANELS * 64;
+constexpr int Q_STEPS = divide_up(DIM, 16), KEY_STEPS = TILE_KV / 16;
+
+using Scores = Fragment<TILE_KV / 8>;
+using Weights = u32[KEY_STEPS][4];
+using Output = Fragment<OUT_COLUMNS / 8>;
+
+// Where a step of 16 channels starts, in a tile of ROWS rows.
+template <int ROWS>
+DEVICE int step_offset(int step) {
+  return step / 4 * ROWS * PANEL + step % 4 * 32;
+}
+
+// Tiles that came by cp.async were written outside the path by which wgmma reads.
+template <class Ring>
+DEVICE void wait_for_kv(const Ring &ring) {
+  ring.wait_until_full();
+  if (!BOX_KEYS) fence_async_proxy();
+}
+
+#ifndef Q_REGS
+#define Q_REGS 0
+#endif
+struct Queries {
+  QRing ring;
+  int first_row; // of the warpgroup
+  u32 pairs[Q_REGS ? Q_STEPS : 1][4];
+
+  DEVICE void acquire() {
+    ring.wait_until_full();
+    if constexpr (Q_REGS) {
+      int row = first_row + threadIdx.x % WARPGROUP / WARP * 16 + lane_index() % 16;
+#pragma unroll
+      for (int step = 0; step < Q_STEPS; step++) {
+        uint4 m = load_matrices<false>(ring.tile() + tile_offset<TILE_Q>(row, 2 * step + lane_index() / 16));
+        pairs[step][0] = m.x, pairs[step][1] = m.y, pairs[step][2] = m.z, pairs[step][3] = m.w;
+      }
+    } else {
+      fence_async_proxy();
+    }
+  }
+  DEVICE void after_first() {
+    if (Q_REGS) ring.release();
+  }
+  DEVICE void release() {
+    if (!Q_REGS) ring.release();
+  }
+
+  template <bool ACCUMULATE>
+  DEVICE void start_step(Scores &scores, SharedMatrix k, int step) const {
+    SharedMatrix q(ring.tile() + first_row * PANEL, TILE_Q * PANEL);
+    if constexpr (Q_REGS)
+      multiply_async<QFormat, ACCUMULATE, false>(scores, pairs[step], k + step_offset<TILE_KV>(step));
+    else
+      multiply_async<QFormat, ACCUMULATE, false>(scores, q + step_offset<TILE_Q>(step),
+                                                 k + step_offset<TILE_KV>(step));
+  }
+
+  // Starts scores = Q K^T.
+  DEVICE void start_product(Scores &scores, u32 k_tile) const {
+    SharedMatrix k(k_tile, TILE_KV * PANEL);
+    begin_products();
+    start_step<false>(scores, k, 0);
+#pragma unroll
+    for (int step = 1; step < Q_STEPS; step++) start_step<true>(scores, k, step);
+    commit_products();
+  }
+};
+
+// Starts out += weights V.
+DEVICE void start_output(Output &out, const Weights &weights, u32 v_tile) {
+  SharedMatrix v(v_tile, TILE_KV * PANEL);
+  hold(out);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < KEY_STEPS; step++)
+    multiply_async<QFormat, true, true>(out, weights[step], v + step * 16 * PANEL);
+  commit_products();
+}
+
+// TMA fills the rows past a request's end with whatever lies there, and a NaN would survive its zero
+// weight. Consumers that share the tile all write the same zeros, so none waits for another.
+DEVICE void clear_stale_values(u32 v_tile, int real_rows, int consumer) {
+  if (!BOX_KEYS || real_rows >= TILE_KV) return;
+  char *tile = shared_memory() + (v_tile - shared_address(shared_memory()));
+#pragma unroll 1
+  for (int chunk = real_rows * PANEL_CHUNKS + threadIdx.x % WARPGROUP; chunk < TILE_KV * PANEL_CHUNKS;
+       chunk += WARPGROUP)
+#pragma unroll
+    for (int panel = 0; panel < OUT_PANELS; panel++)
+      reinterpret_cast<uint4 *>(tile + panel * TILE_KV * PANEL)[chunk] = {};
+  fence_async_proxy();
+  sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
+}
+
+// Four lanes that each hold a pair from each of four blocks of 8 columns come to hold one block each.
+DEVICE uint4 transpose_in_row(uint4 m) {
+  auto swap = [](u32 &low, u32 &high, int distance) {
+    bool upper = lane_index() & distance;
+    u32 theirs = __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
+    low = upper ? theirs : low;
+    high = upper ? high : theirs;
+  };
+  swap(m.x, m.y, 1), swap(m.z, m.w, 1);
+  swap(m.x, m.z, 2), swap(m.y, m.w, 2);
+  return m;
+}
+
+// Writes a warp's rows from column `first_column` on. Pair by pair, as write_fragment does it, 16-bit
+// results would fill half of each sector that they touch, so they are gathered to 16 bytes a lane.
+DEVICE void write_output(const Params &p, const Item &item, int first_row, int first_column,
+                         const Output &out, const Total (&totals)[2]) {
+  constexpr int N = OUT_COLUMNS / 8;
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    int index = first_row + fragment_row(half);
+    bool real = index < item.rows;
+    Destination to(p, item, item.slot, 0, index, totals[half], real && first_column + fragment_column() == 0);
+    auto pair_of = [&](int n) { return float2{out[n][2 * half], out[n][2 * half + 1]}; };
+    auto packed = [&](int n) { return n < N ? to.packed(pair_of(n < N ? n : 0)) : 0; };
+    if (to.is_f32) {
+      if (real)
+        to.write_as<true, N, V_DIM % OUT_COLUMNS != 0>(
+            [&](int n) { return first_column + 8 * n + fragment_column(); }, pair_of);
+      continue;
+    }
+#pragma unroll
+    for (int n = 0; n < N; n += 4) {
+      uint4 block = transpose_in_row({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
+      int column = first_column + 8 * n + 4 * fragment_column();
+      if (real && (V_DIM % OUT_COLUMNS == 0 && N % 4 == 0 || column < V_DIM))
+        *reinterpret_cast<uint4 *>(to.data + 2 * column) = block;
+    }
+  }
+  merge_if_last<CONSUMER_THREADS>(p, item, threadIdx.x - WARPGROUP, MERGE_BARRIER);
+}

@@ -1,0 +1,96 @@
+// The consumers' loops for MLA, where 64 rows of 512 channels are too many for one warpgroup's registers.
+//
+// Both consumers take the same rows, and half of the channels each. The leader computes the weights and
+// mails them to the follower. A tile is K and V at once and only two fit, so nothing here starts on one
+// tile before it has released the last: that would leave no buffer to load into.
+#pragma once
+#include "attention/wgmma_consumer.cuh"
+
+constexpr int MAIL_SENT = FIRST_TURN_BARRIER, MAIL_READ = FIRST_TURN_BARRIER + 1;
+
+// A thread writes to, or reads from, the thread in the same place of the other warpgroup.
+struct Mail {
+  static DEVICE uint4 &cell(int index) {
+    return reinterpret_cast<uint4 *>(shared_memory() +
+                                     MAIL_OFFSET)[index * WARPGROUP + threadIdx.x % WARPGROUP];
+  }
+  static DEVICE float4 &note() { return reinterpret_cast<float4 &>(cell(KEY_STEPS)); }
+
+  static DEVICE void open() { sync_threads<CONSUMER_THREADS>(MAIL_READ); }
+  static DEVICE void send() { signal_threads<CONSUMER_THREADS>(MAIL_SENT); }
+  static DEVICE void receive() { sync_threads<CONSUMER_THREADS>(MAIL_SENT); }
+  static DEVICE void close() { signal_threads<CONSUMER_THREADS>(MAIL_READ); }
+};
+
+DEVICE void compute_weights(const Params &p, const Queries &queries, const Scorer &scorer, u32 tile, int key,
+                            Softmax &softmax, Weights &weights) {
+  Scores scores;
+  queries.start_product(scores, tile);
+  wait_for_products<0>(scores);
+  scorer.apply(p, scores, key);
+  softmax.weigh(p, scorer, scores);
+  pack_weights<QFormat>(scores, weights);
+  Mail::open();
+#pragma unroll
+  for (int i = 0; i < KEY_STEPS; i++)
+    Mail::cell(i) = {weights[i][0], weights[i][1], weights[i][2], weights[i][3]};
+  Mail::note() = {softmax.correction[0], softmax.correction[1]};
+  Mail::send();
+}
+
+DEVICE void receive_weights(Softmax &softmax, Weights &weights) {
+  Mail::receive();
+#pragma unroll
+  for (int i = 0; i < KEY_STEPS; i++) {
+    uint4 cell = Mail::cell(i);
+    weights[i][0] = cell.x, weights[i][1] = cell.y, weights[i][2] = cell.z, weights[i][3] = cell.w;
+  }
+  softmax.correction[0] = Mail::note().x, softmax.correction[1] = Mail::note().y;
+  Mail::close();
+}
+
+DEVICE void share_totals(bool leads, Softmax &softmax) {
+  Total(&totals)[2] = softmax.totals;
+  if (leads) {
+    softmax.finish();
+    Mail::open();
+    Mail::note() = {totals[0].top, totals[0].sum, totals[1].top, totals[1].sum};
+    Mail::send();
+  } else {
+    Mail::receive();
+    float4 note = Mail::note();
+    totals[0] = {note.x, note.y}, totals[1] = {note.z, note.w};
+    Mail::close();
+  }
+}
+
+DEVICE void consume(const Params &p, Item item, int warp) {
+  int consumer = warp / 4, first_row = warp % 4 * 16;
+  bool leads = consumer == 0;
+  Queries queries = {};
+  KRing tiles;
+  if (!leads) Mail::close();
+  for (item = skip_keyless(p, item); item.rows; item = skip_keyless(p, next_item(p, item))) {
+    Scorer scorer(p, item, item.first_head, first_row);
+    Softmax softmax;
+    Output out = {};
+    queries.acquire();
+    for (int key = item.first_key; key < item.end_key; key += TILE_KV) {
+      Weights weights;
+      wait_for_kv(tiles);
+      if (leads)
+        compute_weights(p, queries, scorer, tiles.tile(), key, softmax, weights);
+      else
+        receive_weights(softmax, weights);
+      u32 v_tile = tiles.tile() + consumer * OUT_PANELS * TILE_KV * PANEL;
+      clear_stale_values(v_tile, item.kv_len - key, consumer);
+      if (softmax.must_rescale()) softmax.rescale(out);
+      start_output(out, weights, v_tile);
+      wait_for_products<0>(out);
+      tiles.release();
+    }
+    queries.release();
+    share_totals(leads, softmax);
+    write_output(p, item, first_row, consumer * OUT_COLUMNS, out, softmax.totals);
+  }
+}
