@@ -63,6 +63,22 @@ const char *firt_device_name(firt_device device); // "cpu", "cuda:0"
 firt_status firt_device_describe(firt_device device, firt_device_info *info);
 firt_status firt_device_sync(firt_device device);
 
+// Makes the library work in `context`, a CUcontext of the host's, and not in the GPU's primary one. It must
+// come before other work on that GPU, and the context must outlive all handles.
+firt_status firt_device_adopt(firt_device device, void *context);
+
+// Where a GPU's tensors and workspaces get their memory. `stream` is a CUstream: `allocate` gives memory,
+// aligned to 256 bytes, that work queued on it may use, or NULL; `free` comes while such work may be running.
+typedef struct firt_allocator {
+  size_t size;
+  void *context;
+  void *(*allocate)(void *context, firt_device device, size_t bytes, void *stream);
+  void (*free)(void *context, firt_device device, void *data, size_t bytes, void *stream);
+} firt_allocator;
+
+// NULL restores the library's own pool. Memory goes back to the allocator that it came from.
+firt_status firt_set_allocator(const firt_allocator *allocator);
+
 // Bytes that live tensors and plans hold, on all devices.
 int64_t firt_bytes_in_use(void);
 
@@ -75,6 +91,10 @@ typedef struct firt_event firt_event;
 typedef struct firt_graph firt_graph;
 
 firt_status firt_stream_create(firt_device device, int priority, firt_stream **stream);
+// A stream of the host's, which keeps owning it: a CUstream or cudaStream_t, or NULL for the default one.
+// While the host captures it, ops go into the host's graph, and the host keeps their handles alive.
+firt_status firt_stream_adopt(firt_device device, void *cuda_stream, firt_stream **stream);
+void *firt_stream_native(const firt_stream *stream); // its CUstream
 firt_device firt_stream_device(const firt_stream *stream);
 firt_status firt_stream_record(firt_stream *stream, firt_event **event);
 firt_status firt_stream_wait(firt_stream *stream, firt_event *event);
@@ -125,6 +145,22 @@ typedef struct firt_layout {
 // A dense tensor of unspecified contents, allocated in the order of `stream`.
 firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
                                firt_stream *stream, firt_tensor **tensor);
+// A tensor over the host's own memory. If given, `release` is called once nothing uses the memory.
+typedef void firt_release_fn(void *context);
+firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release_fn *release, void *context,
+                             firt_tensor **tensor);
+// Takes wrapped memory back: waits for the work queued on it, and makes each later use an error, by any
+// view, script, plan or graph. The handle is still to be released.
+firt_status firt_tensor_withdraw(firt_tensor *tensor);
+
+// DLPack 1.x. Taking a tensor takes over its deleter, on success alone; its producer has made it ready for
+// `stream`. Giving one makes it ready for `stream`, the consumer's.
+struct DLManagedTensorVersioned;
+firt_status firt_tensor_from_dlpack(struct DLManagedTensorVersioned *managed, firt_stream *stream,
+                                    firt_tensor **tensor);
+firt_status firt_tensor_to_dlpack(firt_tensor *tensor, firt_stream *stream,
+                                  struct DLManagedTensorVersioned **managed);
+
 void firt_tensor_release(firt_tensor *tensor);
 const firt_layout *firt_tensor_layout(const firt_tensor *tensor);
 int64_t firt_tensor_count(const firt_tensor *tensor);
@@ -219,6 +255,8 @@ typedef struct firt_attention_options {
   bool natural_log;
   bool half_scores; // q.k is accumulated in f16
   bool batch_invariant;
+  bool device_updates;    // the plan will take firt_plan_update_on_device()
+  firt_tensor *workspace; // dense memory that the host lends to a plan, aligned to 256 bytes
 } firt_attention_options;
 
 typedef struct firt_plan_info {
@@ -233,16 +271,35 @@ firt_status firt_attention(firt_tensor *q, firt_tensor *k, firt_tensor *v,
                            firt_tensor **lse);
 firt_status firt_plan_create(firt_tensor *q, firt_tensor *k, firt_tensor *v,
                              const firt_attention_options *options, firt_stream *stream, firt_plan **plan);
+// The bytes of workspace that firt_plan_create() needs for these arguments. It compiles nothing.
+firt_status firt_plan_workspace_size(firt_tensor *q, firt_tensor *k, firt_tensor *v,
+                                     const firt_attention_options *options, firt_stream *stream,
+                                     int64_t *bytes);
 firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_tensor *v,
-                          const firt_layer *layer, firt_stream *stream, firt_tensor **out,
-                          firt_tensor **lse);
+                          const firt_layer *layer, firt_stream *stream, firt_tensor **out, firt_tensor **lse);
 // A failed update leaves the plan as it was.
 firt_status firt_plan_update(firt_plan *plan, const firt_tables *tables, firt_stream *stream);
+// The same for tables on the plan's device, which are read, checked and balanced there when the stream
+// gets to it. It never waits, and it can be captured. After bad tables every row comes out empty.
+firt_status firt_plan_update_on_device(firt_plan *plan, const firt_tables *tables, firt_stream *stream);
+// Waits for the plan's queued updates, and fails with the cause if the last one had bad tables.
+firt_status firt_plan_check(firt_plan *plan, firt_stream *stream);
 firt_device firt_plan_device(const firt_plan *plan);
 firt_status firt_plan_describe(const firt_plan *plan, firt_plan_info *info);
 void firt_plan_release(firt_plan *plan);
 
 // The JIT
+
+// Each setting that is not NULL replaces its environment variable, for what is compiled from now on.
+typedef struct firt_jit_settings {
+  size_t size;
+  const char *cache_dir;   // FIRT_CACHE_DIR
+  const char *nvrtc;       // FIRT_NVRTC
+  const char *cccl;        // FIRT_CCCL
+  const char *kernel_path; // FIRT_KERNEL_PATH
+} firt_jit_settings;
+
+firt_status firt_jit_configure(const firt_jit_settings *settings);
 
 // Makes kernels and plans that are made from now on see edited sources.
 void firt_jit_refresh(void);

@@ -120,7 +120,8 @@ static int64_t stride_bytes(const firt_tensor *tensor, int dim) {
 bool firt_gpu_can_address(const firt_tensor *tensor) {
   const firt_layout *layout = &tensor->layout;
   int last = layout->dims - 1;
-  uint64_t bits = (uintptr_t)tensor->data % 16, vector = stride_bytes(tensor, last) * layout->shape[last] % 16 ? 8 : 16;
+  uint64_t bits = (uintptr_t)tensor->data % 16,
+           vector = stride_bytes(tensor, last) * layout->shape[last] % 16 ? 8 : 16;
   for (int dim = 0; dim < last; dim++) bits |= (uint64_t)stride_bytes(tensor, dim);
   return layout->strides[last] == 1 && bits % vector == 0 && bits <= UINT32_MAX;
 }
@@ -139,7 +140,8 @@ static firt_status locate(const char *name, const firt_tensor *tensor, int page,
   return FIRT_OK;
 }
 
-static firt_status complete_params(const firt_problem *problem, const firt_operands *o, firt_attention_params *p) {
+static firt_status complete_params(const firt_problem *problem, const firt_operands *o,
+                                   firt_attention_params *p) {
   int page = problem->page ? 0 : -1, token = firt_kv_token_dim(problem), head = firt_kv_head_dim(problem);
   FIRT_TRY(locate("q", o->q, -1, 0, 1, &p->q));
   FIRT_TRY(locate("k", o->k, page, token, head, &p->k));
@@ -156,26 +158,34 @@ static firt_status complete_params(const firt_problem *problem, const firt_opera
   return FIRT_OK;
 }
 
-static firt_status prepare_launch(const firt_gpu_plan *plan, int index, const firt_operands *o, firt_mapped_params *all) {
+static firt_status prepare_launch(const firt_gpu_plan *plan, int index, const firt_operands *o,
+                                  firt_mapped_params *all) {
   const firt_problem *problem = &plan->problem;
   int box_keys = plan->strategy.passes[index].tiling.box_keys;
   all->params = plan->params[index];
   FIRT_TRY(complete_params(problem, o, &all->params));
   if (box_keys) FIRT_TRY(firt_map_kv(problem, o->k, &all->params.k, box_keys, &all->k_map));
-  if (box_keys && !problem->latent) FIRT_TRY(firt_map_kv(problem, o->v, &all->params.v, box_keys, &all->v_map));
+  if (box_keys && !problem->latent)
+    FIRT_TRY(firt_map_kv(problem, o->v, &all->params.v, box_keys, &all->v_map));
   return FIRT_OK;
 }
 
 firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
   firt_mapped_params arguments[2] = {0};
   for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(prepare_launch(plan, i, o, &arguments[i]));
-  const firt_use uses[] = {{o->q, false},     {o->k, false},  {o->v, false},
-                           {o->sinks, false}, {o->alibi_slopes, false},
-                           {o->out, true},    {o->lse, true}, {plan->workspace.memory, true}};
+  const firt_use uses[] = {{o->q, false},
+                           {o->k, false},
+                           {o->v, false},
+                           {o->sinks, false},
+                           {o->alibi_slopes, false},
+                           {o->out, true},
+                           {o->lse, true},
+                           {plan->workspace.memory, true}};
   FIRT_TRY(firt_queue_uses(stream, uses, sizeof uses / sizeof *uses));
   for (int i = 0; i < plan->strategy.count; i++) {
     const firt_pass *pass = &plan->strategy.passes[i];
-    firt_launch launch = {.grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = o->pdl};
+    firt_launch launch = {
+        .grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = o->pdl};
     FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &arguments[i], stream));
   }
   return FIRT_OK;

@@ -60,9 +60,10 @@ firt_status firt_schedule_init(firt_schedule *s, const firt_problem *problem, co
     units = firt_max(units, own);
     blocks = firt_max(blocks, pass->blocks);
     if (s->limit.items > MAX_ITEMS || s->limit.slots[i] * pass->slot_rows > INT32_MAX)
-      return firt_fail(FIRT_UNSUPPORTED,
-                       "the plan may need %lld work items, which is too many: lower the capacity or config.splits",
-                       (long long)s->limit.items);
+      return firt_fail(
+          FIRT_UNSUPPORTED,
+          "the plan may need %lld work items, which is too many: lower the capacity or config.splits",
+          (long long)s->limit.items);
   }
   s->items = malloc((size_t)(s->limit.items + 1) * sizeof *s->items);
   s->merges = malloc((size_t)(s->limit.merges + 1) * sizeof *s->merges);
@@ -97,7 +98,9 @@ typedef struct balance {
   double share;           // of the time, for each block
 } balance;
 
-static double room_of_emptiest(const balance *b) { return b->share - (double)(b->schedule->heap[0] >> BLOCK_BITS); }
+static double room_of_emptiest(const balance *b) {
+  return b->share - (double)(b->schedule->heap[0] >> BLOCK_BITS);
+}
 
 static void load_emptiest(const balance *b, double ns) {
   uint64_t *heap = b->schedule->heap, entry = heap[0] + ((uint64_t)ns << BLOCK_BITS);
@@ -178,7 +181,8 @@ static int fixed_pieces(const balance *b, const firt_unit *unit) {
 }
 
 static int add_merge(firt_schedule *s, int first_slot, int count, int slot, int parent) {
-  s->merges[s->size.merges] = (firt_merge){.first_slot = first_slot, .count = count, .slot = slot, .merge = parent};
+  s->merges[s->size.merges] =
+      (firt_merge){.first_slot = first_slot, .count = count, .slot = slot, .merge = parent};
   return (int)s->size.merges++;
 }
 
@@ -188,7 +192,8 @@ static void join_pieces(const balance *b, const int *pieces, int count) {
   int64_t *slots = &s->size.slots[b->selection.pass];
   int64_t bytes = count * slot_bytes(b, (int64_t)s->items[pieces[0]].heads * s->items[pieces[0]].rows);
   int groups = count > FLAT_MERGE_SLOTS && bytes > FLAT_MERGE_BYTES ? (int)sqrt(count) : 0;
-  int first = (int)*slots, root = add_merge(s, groups ? first + count : first, groups ? groups : count, -1, 0);
+  int first = (int)*slots,
+      root = add_merge(s, groups ? first + count : first, groups ? groups : count, -1, 0);
   for (int i = 0, group = 0, merge = root; i < count; i++) {
     if (groups && i == group * count / groups) {
       merge = add_merge(s, first + i, (group + 1) * count / groups - i, first + count + group, root);
@@ -203,7 +208,8 @@ static void join_pieces(const balance *b, const int *pieces, int count) {
 // The most pieces that the free slots can hold, with the tree that they may need.
 static int affordable_pieces(const balance *b) {
   int64_t spare = b->schedule->limit.slots[b->selection.pass] - b->schedule->size.slots[b->selection.pass];
-  return (int)firt_min(FIRT_MAX_PIECES, spare > FLAT_MERGE_SLOTS ? spare - (int64_t)sqrt((double)spare) : spare);
+  return (int)firt_min(FIRT_MAX_PIECES,
+                       spare > FLAT_MERGE_SLOTS ? spare - (int64_t)sqrt((double)spare) : spare);
 }
 
 // What a cut itself costs is left out of the loads: the share could not have counted it, so the last unit
@@ -233,7 +239,8 @@ static void balance_pass(balance *b, int64_t keys) {
   double reading_ns = strategy->key_bytes / fmin(strategy->sm_bandwidth, strategy->bandwidth / sms);
   b->key_ns = fmax(b->pass->compute_ns, b->pass->streams ? reading_ns : 0) * b->pass->tiling.blocks_per_sm;
   b->share = (double)keys * b->key_ns / b->blocks;
-  int count = firt_list_units(&b->selection, (int64_t)((b->share + slack_ns(b, 0)) / b->key_ns), s->order, s->units);
+  int count =
+      firt_list_units(&b->selection, (int64_t)((b->share + slack_ns(b, 0)) / b->key_ns), s->order, s->units);
 
   double total = 0;
   for (const firt_unit *unit = s->units; unit < s->units + count; unit++)
@@ -251,7 +258,8 @@ static void balance_pass(balance *b, int64_t keys) {
 static int first_pass_sms(const firt_strategy *strategy, const int64_t keys[2]) {
   if (strategy->count < 2 || !strategy->overlap || strategy->sms < 2 || !keys[0] || !keys[1]) return 0;
   double first = (double)keys[0] * strategy->passes[0].compute_ns;
-  double second = (double)keys[1] * fmax(strategy->passes[1].compute_ns, strategy->key_bytes / strategy->sm_bandwidth);
+  double second =
+      (double)keys[1] * fmax(strategy->passes[1].compute_ns, strategy->key_bytes / strategy->sm_bandwidth);
   return (int)firt_max(1, firt_min(strategy->sms - 1, lround(strategy->sms * first / (first + second))));
 }
 

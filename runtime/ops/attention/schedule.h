@@ -15,13 +15,13 @@ typedef struct firt_schedule {
   firt_merge *merges;
   firt_schedule_size size;  // of the last batch
   firt_schedule_size limit; // of any batch within the bounds
-  firt_unit *units;  // the rest is scratch memory
+  firt_unit *units;         // the rest is scratch memory
   int *last_items;
   uint64_t *order, *heap;
 } firt_schedule;
 
-firt_status firt_schedule_init(firt_schedule *schedule, const firt_problem *problem, const firt_bounds *bounds,
-                               const firt_strategy *strategy);
+firt_status firt_schedule_init(firt_schedule *schedule, const firt_problem *problem,
+                               const firt_bounds *bounds, const firt_strategy *strategy);
 // Allocates nothing, and cannot fail for a batch within the bounds.
 void firt_schedule_batch(firt_schedule *schedule, const firt_problem *problem, const firt_strategy *strategy,
                          const firt_batch *batch);

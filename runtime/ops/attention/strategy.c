@@ -10,9 +10,8 @@ static const double WGMMA_FLOPS_PER_CLOCK = 3000;
 static const double BRIEF_NS = 4000;
 static const double SECOND_PASS_NS = 4000; // what it must save to be worth a compile and a launch
 
-
-static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds, const firt_device_info *device, int64_t rows,
-                            firt_strategy *strategy) {
+static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds,
+                            const firt_device_info *device, int64_t rows, firt_strategy *strategy) {
   firt_pass *pass = &strategy->passes[strategy->count++];
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
   bool is_brief = !problem->batch_invariant && keys * strategy->key_bytes / strategy->bandwidth < BRIEF_NS;
@@ -25,7 +24,8 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   double rate = (tiling->family == FIRT_WGMMA ? WGMMA_FLOPS_PER_CLOCK : MMA_FLOPS_PER_CLOCK) * device->clock;
   pass->blocks = strategy->sms * tiling->blocks_per_sm;
   pass->streams = rows <= tiling->tile_q;
-  pass->slot_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) * firt_min(tiling->teams, problem->kv_heads));
+  pass->slot_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) *
+                          firt_min(tiling->teams, problem->kv_heads));
   pass->compute_ns = 2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate;
   return FIRT_OK;
 }
@@ -67,7 +67,8 @@ firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds 
                                  const firt_batch *batch, const firt_device_info *device,
                                  firt_strategy *strategy) {
   if (problem->config.splits > FIRT_MAX_PIECES)
-    return firt_refuse("config.splits is %d, but at most %d are supported", problem->config.splits, FIRT_MAX_PIECES);
+    return firt_refuse("config.splits is %d, but at most %d are supported", problem->config.splits,
+                       FIRT_MAX_PIECES);
   if (bounds->capacity.q_tokens > INT32_MAX / problem->q_heads)
     return firt_fail(FIRT_UNSUPPORTED, "%lld tokens of %d heads are more than the 2^31 rows that a GPU takes",
                      (long long)bounds->capacity.q_tokens, problem->q_heads);
@@ -76,7 +77,8 @@ firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds 
       .sms = problem->sms ? (int)firt_min(problem->sms, device->sms) : device->sms,
       .bandwidth = READ_EFFICIENCY * device->bandwidth / 1e9,
       .sm_bandwidth = SM_BYTES_PER_CLOCK * device->clock / 1e9,
-      .key_bytes = (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype),
+      .key_bytes =
+          (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype),
   };
   return add_passes(problem, bounds, batch, device, strategy);
 }

@@ -44,8 +44,8 @@ typedef struct firt_demand {
 } firt_demand;
 
 // The shape of a kernel, within the problem's config and the device's limits.
-firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, firt_demand demand,
- firt_tiling *tiling);
+firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device,
+                               firt_demand demand, firt_tiling *tiling);
 
 // The most rows for which attention is bound by memory, and takes a kernel that is built for that.
 int firt_short_rows(const firt_problem *problem);

@@ -5,10 +5,10 @@
 enum {
   WARP = 32,
   WARP_ROWS = 16,
-  PANEL = 128,                 // bytes; rows in shared memory are padded to it
-  RESERVED_SHARED = 1024,      // what the system takes from an SM for each block
-  MLA_DEPTH = 4,               // warps that share MLA's channels
-  MAX_WARPS = 8,               // more would leave a thread under 255 registers
+  PANEL = 128,                  // bytes; rows in shared memory are padded to it
+  RESERVED_SHARED = 1024,       // what the system takes from an SM for each block
+  MLA_DEPTH = 4,                // warps that share MLA's channels
+  MAX_WARPS = 8,                // more would leave a thread under 255 registers
   STREAMING_BYTES = 128 * 1024, // in flight for each SM; more gains nothing
 };
 
@@ -46,7 +46,10 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
 
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, int team_warps) {
-  int most = problem->dim + problem->v_dim > 320 ? 32 : problem->dim + problem->v_dim > 256 || team_warps < MAX_WARPS ? 64 : 128, keys = 16;
+  int most = problem->dim + problem->v_dim > 320                             ? 32
+             : problem->dim + problem->v_dim > 256 || team_warps < MAX_WARPS ? 64
+                                                                             : 128,
+      keys = 16;
   while (keys < most && 2 * keys * key_bytes(problem) <= 8192 * team_warps) keys *= 2;
   return (int)firt_max(keys, problem->latent ? 32 : 4 * team_warps);
 }
@@ -85,7 +88,8 @@ static firt_status choose_mma(const firt_problem *problem, const firt_device_inf
   t->blocks_per_sm = given_or(config->blocks, 1);
   FIRT_TRY(check_mma(problem, t));
 
-  int64_t room = firt_min(device->shared_per_block, device->shared_per_sm / t->blocks_per_sm - RESERVED_SHARED);
+  int64_t room =
+      firt_min(device->shared_per_block, device->shared_per_sm / t->blocks_per_sm - RESERVED_SHARED);
   t->stages = 2;
   while (!config->teams && t->teams > 1 && mma_shared(problem, t) > room) t->teams /= 2;
   while (!config->tile_kv && t->tile_kv > 32 && mma_shared(problem, t) > room) t->tile_kv /= 2;
@@ -111,21 +115,24 @@ static const char *wgmma_obstacle(const firt_problem *problem, const firt_device
   if (device->arch != 90) return "it needs a Hopper GPU (sm_90)";
   if (problem->k_dtype != problem->q_dtype) return "k and v are FP8";
   if (problem->half_scores) return "qk_accum is f16";
-  if (config->teams > 1 || config->heads > 1 || config->blocks > 1) return "config has teams, heads or blocks above 1";
+  if (config->teams > 1 || config->heads > 1 || config->blocks > 1)
+    return "config has teams, heads or blocks above 1";
   bool tile_fits = problem->latent ? config->tile_q == 64 : config->tile_q == 128 || config->tile_q == 192;
   return !config->tile_q || tile_fits ? NULL : "config.tile_q must be 128 or 192, or 64 for MLA";
 }
 
 // Mirrors the layout in kernels/attention/wgmma_pipeline.cuh, which gives the room that is left to Q.
 static int64_t wgmma_shared(const firt_problem *problem, const firt_tiling *t, int q_tiles) {
-  return (int64_t)t->stages * t->tile_kv * key_bytes(problem) + (int64_t)q_tiles * t->tile_q * row_bytes(problem, problem->dim) +
+  return (int64_t)t->stages * t->tile_kv * key_bytes(problem) +
+         (int64_t)q_tiles * t->tile_q * row_bytes(problem, problem->dim) +
          (t->depth > 1 ? WARPGROUP * (t->tile_kv + 16) : 0) + BARRIER_BYTES;
 }
 
 // A consumer's output, scores and weights must leave some 40 of its registers for all else.
 static bool wgmma_fits(const firt_problem *problem, const firt_device_info *device, const firt_tiling *t) {
   int registers = row_bytes(problem, problem->v_dim) / 4 / t->depth + t->tile_kv * 3 / 4;
-  return registers <= (t->tile_q == 192 ? 128 : 196) && wgmma_shared(problem, t, 1) <= device->shared_per_block;
+  return registers <= (t->tile_q == 192 ? 128 : 196) &&
+         wgmma_shared(problem, t, 1) <= device->shared_per_block;
 }
 
 static int box_keys(const firt_problem *problem, int tile_kv) {
@@ -139,29 +146,38 @@ static firt_status choose_wgmma(const firt_problem *problem, const firt_device_i
   static const int WIDTHS[] = {176, 160, 128, 96, 80, 64};
   const firt_config *config = &problem->config;
   *t = (firt_tiling){.family = FIRT_WGMMA, .teams = 1, .depth = problem->latent ? 2 : 1, .blocks_per_sm = 1};
-  t->tile_q = given_or(config->tile_q, problem->latent ? 64 : problem->dim <= 64 && problem->v_dim <= 64 ? 192 : 128);
+  t->tile_q = given_or(config->tile_q, problem->latent                              ? 64
+                                       : problem->dim <= 64 && problem->v_dim <= 64 ? 192
+                                                                                    : 128);
   t->threads = (t->tile_q / WARPGROUP_ROWS * t->depth + 1) * WARPGROUP;
   t->stages = given_or(config->stages, 2);
   if (t->stages < 2 || t->stages > 6)
     return firt_refuse("config.stages is %d, but the wgmma family takes 2 to 6", t->stages);
   for (size_t i = 0; i < sizeof WIDTHS / sizeof *WIDTHS; i++) {
     t->tile_kv = WIDTHS[i];
-    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > 128) || !wgmma_fits(problem, device, t)) continue;
+    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > 128) ||
+        !wgmma_fits(problem, device, t))
+      continue;
     t->box_keys = box_keys(problem, t->tile_kv);
-    t->shared = (int)wgmma_shared(problem, t, wgmma_shared(problem, t, 2) <= device->shared_per_block ? 2 : 1);
+    t->shared =
+        (int)wgmma_shared(problem, t, wgmma_shared(problem, t, 2) <= device->shared_per_block ? 2 : 1);
     return FIRT_OK;
   }
-  return firt_refuse("config's tiles do not fit the wgmma family at this head size: tile_kv is 64, 80, 96, 128, "
-                     "160 or 176, and wide heads take only the smaller tile_q, tile_kv and stages");
+  return firt_refuse(
+      "config's tiles do not fit the wgmma family at this head size: tile_kv is 64, 80, 96, 128, "
+      "160 or 176, and wide heads take only the smaller tile_q, tile_kv and stages");
 }
 
-firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device, firt_demand demand,
-                               firt_tiling *tiling) {
+firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device,
+                               firt_demand demand, firt_tiling *tiling) {
   const char *obstacle = wgmma_obstacle(problem, device);
   firt_family family = problem->config.family;
   if (family == FIRT_WGMMA && obstacle)
     return firt_fail(FIRT_UNSUPPORTED, "the wgmma family cannot take this problem: %s", obstacle);
   if (family == FIRT_WGMMA) return choose_wgmma(problem, device, tiling);
-  bool suits = family == FIRT_ANY_FAMILY && !obstacle && (demand.rows > firt_short_rows(problem) || problem->config.tile_q);
-  return suits && choose_wgmma(problem, device, tiling) == FIRT_OK ? FIRT_OK : choose_mma(problem, device, demand, tiling);
+  bool suits = family == FIRT_ANY_FAMILY && !obstacle &&
+               (demand.rows > firt_short_rows(problem) || problem->config.tile_q);
+  return suits && choose_wgmma(problem, device, tiling) == FIRT_OK
+             ? FIRT_OK
+             : choose_mma(problem, device, demand, tiling);
 }

@@ -53,7 +53,8 @@ static firt_status load_mask(const firt_workspace *workspace, firt_tensor *mask,
   if (!mask || firt_tensor_count(mask) == 0) return FIRT_OK;
   firt_layout dense;
   firt_tensor *copy = NULL;
-  FIRT_TRY(firt_dense_layout(workspace->memory->layout.device, FIRT_BOOL, mask->layout.dims, mask->layout.shape, &dense));
+  FIRT_TRY(firt_dense_layout(workspace->memory->layout.device, FIRT_BOOL, mask->layout.dims,
+                             mask->layout.shape, &dense));
   FIRT_TRY(firt_tensor_alias(workspace->memory, workspace->mask, &dense, &copy));
   firt_status status = mask->layout.device == FIRT_CPU && firt_tensor_is_dense(mask)
                            ? send_bytes(copy, mask->data, (size_t)firt_tensor_count(mask), stream)
@@ -66,7 +67,8 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
                          const firt_schedule *schedule) {
   const firt_schedule_size *size = &schedule->size;
   firt_tables_header *header = (firt_tables_header *)to;
-  *header = (firt_tables_header){.q_begin = batch->q_begin, .q_end = batch->q_end, .merges = (int)merges_offset(size)};
+  *header = (firt_tables_header){
+      .q_begin = batch->q_begin, .q_end = batch->q_end, .merges = (int)merges_offset(size)};
   firt_item *items = (firt_item *)(header + 1);
   int64_t first_page = problem->page ? pages_offset(size) / (int64_t)sizeof(int32_t) : 0;
   for (int64_t i = 0; i < size->items; i++) {
@@ -74,11 +76,12 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
     items[i].kv_begin += first_page;
   }
   memcpy(to + merges_offset(size), schedule->merges, (size_t)size->merges * sizeof(firt_merge));
-  if (batch->page_count) memcpy(to + pages_offset(size), batch->pages, (size_t)batch->page_count * sizeof(int32_t));
+  if (batch->page_count)
+    memcpy(to + pages_offset(size), batch->pages, (size_t)batch->page_count * sizeof(int32_t));
 }
 
-firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem, const firt_batch *batch,
-                                const firt_schedule *schedule, firt_stream *stream) {
+firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
+                                const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream) {
   size_t bytes = (size_t)pages_offset(&schedule->size) + (size_t)batch->page_count * sizeof(int32_t);
   firt_staging *staging = NULL;
   FIRT_TRY(firt_staging_acquire(problem->device, bytes, &staging));

@@ -15,7 +15,7 @@ firt_status firt_workspace_create(firt_workspace *workspace, const firt_problem 
                                   const firt_schedule_size *size, firt_stream *stream);
 
 // Sends a batch and its schedule, in one copy but for the mask.
-firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem, const firt_batch *batch,
-                                const firt_schedule *schedule, firt_stream *stream);
+firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
+                                const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream);
 
 #endif
