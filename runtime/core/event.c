@@ -21,7 +21,7 @@ static void destroy_event(firt_object *object) {
   firt_device_leave(scope);
 }
 
-void firt_event_release(firt_event *event) { firt_release(event); }
+void firt_event_release(firt_event *event) { firt_release_handle(event, FIRT_EVENT); }
 
 static firt_status record(firt_event *event, const firt_stream *stream) {
   const firt_capture *capture = stream->capture;
@@ -38,7 +38,7 @@ static firt_status record(firt_event *event, const firt_stream *stream) {
 firt_status firt_stream_record(firt_stream *stream, firt_event **event) {
   FIRT_REQUIRE(stream);
   FIRT_REQUIRE(event);
-  firt_event *made = firt_object_new(sizeof *made, destroy_event);
+  firt_event *made = firt_object_new(FIRT_EVENT, sizeof *made, destroy_event);
   if (!made) return FIRT_OUT_OF_MEMORY;
   firt_status status;
   FIRT_ON_DEVICE(status, stream->device, record(made, stream));

@@ -38,12 +38,12 @@ static void destroy_graph(firt_object *object) {
 }
 
 firt_graph *firt_graph_new(firt_device device) {
-  firt_graph *graph = firt_object_new(sizeof *graph, destroy_graph);
+  firt_graph *graph = firt_object_new(FIRT_GRAPH, sizeof *graph, destroy_graph);
   if (graph) graph->device = device;
   return graph;
 }
 
-void firt_graph_release(firt_graph *graph) { firt_release(graph); }
+void firt_graph_release(firt_graph *graph) { firt_release_handle(graph, FIRT_GRAPH); }
 
 firt_status firt_graph_add_host_op(firt_graph *graph, firt_host_op *op, const void *arguments, size_t size,
                                    void *const *objects, int count) {

@@ -51,6 +51,8 @@ struct firt_storage {
   firt_user *users; // on a GPU; the first allocated it
   int user_count, latest;
   bool serialized;
+  bool read_only;
+  atomic_bool withdrawn;
   firt_storage *next_deferred;
 };
 

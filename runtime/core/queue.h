@@ -20,7 +20,10 @@ typedef firt_status firt_host_op(const void *arguments);
 firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void *arguments, size_t size,
                                void *const *objects, int count);
 
-bool firt_stream_is_capturing(const firt_stream *stream); // false for NULL
+// False for NULL. For a stream of the host's it asks the driver.
+bool firt_stream_is_capturing(const firt_stream *stream);
+// The same with no driver call, for an op that has just declared its uses on the stream.
+bool firt_stream_was_capturing(const firt_stream *stream);
 
 // Pinned memory on its way to a GPU. It is not handed out again until its copy is done.
 typedef struct firt_staging firt_staging;

@@ -25,7 +25,7 @@ static firt_status open_stream(firt_stream *stream, int priority) {
 
 firt_status firt_stream_create(firt_device device, int priority, firt_stream **stream) {
   FIRT_REQUIRE(stream);
-  firt_stream *made = firt_object_new(sizeof *made, destroy_stream);
+  firt_stream *made = firt_object_new(FIRT_STREAM, sizeof *made, destroy_stream);
   if (!made) return FIRT_OUT_OF_MEMORY;
   made->device = device;
   firt_status status = FIRT_OK;
@@ -38,7 +38,7 @@ firt_status firt_stream_create(firt_device device, int priority, firt_stream **s
 }
 
 void firt_stream_release(firt_stream *stream) {
-  if (!stream) return;
+  if (!firt_end_handle(stream, FIRT_STREAM)) return;
   pthread_mutex_lock(&firt_order_lock);
   const firt_capture *capture = stream->capture;
   bool began_capture = capture && capture->origin == stream;
@@ -53,6 +53,8 @@ firt_device firt_stream_device(const firt_stream *stream) { return stream ? stre
 CUstream firt_stream_handle(const firt_stream *stream) { return stream ? stream->handle : NULL; }
 
 bool firt_stream_is_capturing(const firt_stream *stream) { return stream && stream->capture; }
+
+bool firt_stream_was_capturing(const firt_stream *stream) { return stream && stream->capture; }
 
 firt_status firt_stream_check(const firt_stream *stream, firt_device device) {
   if (!stream) return firt_refuse("stream is NULL, but work on %s needs one", firt_device_name(device));

@@ -48,7 +48,7 @@ firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, c
   FIRT_REQUIRE(tensor);
   firt_layout layout;
   FIRT_TRY(firt_dense_layout(device, dtype, dims, shape, &layout));
-  firt_tensor *made = firt_object_new(sizeof *made, destroy_tensor);
+  firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
   if (!made) return FIRT_OUT_OF_MEMORY;
   made->layout = layout;
   size_t bytes = (size_t)firt_tensor_count(made) * (size_t)firt_dtype_size(dtype);
@@ -65,7 +65,7 @@ firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, c
 firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_layout *layout,
                               firt_tensor **view) {
   FIRT_REQUIRE(view);
-  firt_tensor *made = firt_object_new(sizeof *made, destroy_tensor);
+  firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
   if (!made) return FIRT_OUT_OF_MEMORY;
   made->storage = firt_storage_retain(tensor->storage);
   made->layout = *layout;
@@ -75,7 +75,7 @@ firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_la
   return FIRT_OK;
 }
 
-void firt_tensor_release(firt_tensor *tensor) { firt_release(tensor); }
+void firt_tensor_release(firt_tensor *tensor) { firt_release_handle(tensor, FIRT_TENSOR); }
 
 const firt_layout *firt_tensor_layout(const firt_tensor *tensor) { return tensor ? &tensor->layout : NULL; }
 
@@ -87,6 +87,12 @@ int64_t firt_tensor_count(const firt_tensor *tensor) {
   for (int i = 0; i < tensor->layout.dims; i++) count *= tensor->layout.shape[i];
   return count;
 }
+
+firt_status firt_check_writable(const char *name, const firt_tensor *tensor) {
+  return firt_check_handle(name, tensor, FIRT_TENSOR);
+}
+
+bool firt_tensor_is_withdrawn(const firt_tensor *tensor) { return tensor->storage->withdrawn; }
 
 bool firt_tensor_is_dense(const firt_tensor *tensor) {
   const firt_layout *layout = &tensor->layout;

@@ -27,6 +27,10 @@ firt_status firt_dense_layout(firt_device device, firt_dtype dtype, int dims, co
 firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_layout *layout,
                               firt_tensor **view);
 
+// Refuses a bad handle, read-only memory, and strides by which two indices lead to one element.
+firt_status firt_check_writable(const char *name, const firt_tensor *tensor);
+
+bool firt_tensor_is_withdrawn(const firt_tensor *tensor);
 bool firt_tensor_is_dense(const firt_tensor *tensor);
 // Whether an element of one is an element of the other. Disjoint slices of one tensor do not overlap.
 bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b);
@@ -35,7 +39,8 @@ bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b);
 firt_status firt_tensor_reinterpret(firt_tensor *tensor, int64_t offset, firt_dtype dtype, int64_t count,
                                     firt_tensor **view);
 
-// Checks an op's destination `*result` against the device, dtype and shape of `wanted`, or allocates it.
+// Checks that an op's destination `*result` is writable and has the device, dtype and shape of `wanted`,
+// or allocates it.
 firt_status firt_tensor_result(const char *name, const firt_layout *wanted, firt_stream *stream,
                                firt_tensor **result);
 

@@ -53,8 +53,8 @@ static firt_status compare_on_cpu(const comparison *compared, firt_stream *strea
   firt_status status = fetch(compared->a, stream, &fetched.a);
   if (status == FIRT_OK) status = fetch(compared->b, stream, &fetched.b);
   if (status == FIRT_OK) *close = allclose_reference(&fetched);
-  firt_tensor_release(fetched.a);
-  firt_tensor_release(fetched.b);
+  firt_release(fetched.a);
+  firt_release(fetched.b);
   return status;
 }
 

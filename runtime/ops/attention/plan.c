@@ -29,8 +29,8 @@ struct firt_plan {
 static void destroy(firt_object *object) {
   firt_plan *plan = (firt_plan *)object;
   if (plan->gpu) firt_gpu_plan_destroy(plan->gpu);
-  firt_tensor_release(plan->layer.sinks);
-  firt_tensor_release(plan->layer.alibi_slopes);
+  firt_release(plan->layer.sinks);
+  firt_release(plan->layer.alibi_slopes);
   firt_tensor_release(plan->mask);
   firt_batch_free(&plan->current);
   firt_batch_free(&plan->spare);
@@ -94,7 +94,7 @@ static firt_status load_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
 }
 
 static firt_plan *new_plan(const firt_problem *problem, const firt_layer *layer) {
-  firt_plan *plan = firt_object_new(sizeof *plan, destroy);
+  firt_plan *plan = firt_object_new(FIRT_PLAN, sizeof *plan, destroy);
   if (!plan) return NULL;
   plan->problem = *problem;
   plan->layer = *layer;
