@@ -1,95 +1,102 @@
-# make          builds ./fi, after getting what is missing
-# make run      runs examples/attention.lua
-# make test     runs the specs; SPECS='spec/cli_spec.lua --filter exit' chooses some
-# make lint     runs the formatters' checks, the linters and the type checkers
-# make dist     fills dist/, which runs scripts and specs on a machine with no Lua and no network
-# make setup    only gets what is missing
-# make clean    removes what was built, and keeps .deps/
+# make            builds ./fi and the libraries, after getting what is missing
+# make run        runs examples/attention.lua
+# make test       runs the specs; SPECS='spec/cli_spec.lua --filter exit' chooses some
+# make lint       runs the formatters' checks, the linters and the type checkers
+# make install    installs under PREFIX (/usr/local) and DESTDIR; make uninstall undoes it
+# make archive    packs the sources; make rockspec URL=... writes a rockspec for a git URL
+# make dist       fills dist/, which runs scripts and specs on a machine with no Lua and no network
+# make setup      only gets what is missing
+# make clean      removes what was built, and keeps .deps/
 #
-# SANITIZE=1 builds with ASan and UBSan, in a folder of its own. B=folder chooses the build folder.
+# SANITIZE=1 builds with ASan and UBSan, and SANITIZE=thread with TSan, each in a folder of its own.
+# B=folder chooses the build folder. V=1 shows the commands.
 
 ifeq ($(SANITIZE),1)
 B ?= build/sanitize
-CFLAGS ?= -O1 -g
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+else ifeq ($(SANITIZE),thread)
+B ?= build/thread
+SANITIZERS := -fsanitize=thread
 endif
 B ?= build
-CFLAGS ?= -O2 -g
+CFLAGS ?= $(if $(SANITIZERS),-O1,-O2) -g
 JOBS ?= $(shell nproc)
+
+VERSION := $(shell sed -n 's/^.define FIRT_VERSION "\(.*\)"/\1/p' runtime/include/firt.h)
+# The number in the sonames. Raise it when a program built against the last release would break.
+ABI := 0
 
 quote = '$(subst ','\'',$1)'
 files = $(sort $(shell find $1 -type f -name '$2' 2>/dev/null))
 objects = $(patsubst %.c,$(B)/obj/%.o,$(call files,$1,*.c))
+show = $(if $(V),,@echo '  $1 $@';) mkdir -p $(@D);
 
-# clang-tidy and clangd read compile_flags.txt too.
-SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-DFIRT_DEPS_DIR="$(CURDIR)/.deps")
+# clang-tidy and clangd read compile_flags.txt too. The prefix map keeps this folder's name out of the results.
+SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-ffile-prefix-map=$(CURDIR)=.)
 COMPILE := $(CC) $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition -pthread $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 LINK := $(CC) -pthread $(SANITIZERS) $(CFLAGS) $(LDFLAGS)
+# A library exports what its .map lists. It is never unloaded, since the driver and threads hold its callbacks.
+LINK_SHARED = $(LINK) -shared -Wl,-Bsymbolic-functions,-z,nodelete,--version-script=$(filter %.map,$^)
 
 # All but libc is linked statically, so that fi runs where these are not installed. All of Lua's API is
 # exported for C modules; nothing else is, so that nothing of ours can replace a symbol of the driver's.
-FIRT_LIBS := -l:libxxhash.a -ldl -lm
+SYSTEM_LIBS := -ldl -lm
 LUA_LIBS := -Wl,--whole-archive -l:liblua5.4.a -Wl,--no-whole-archive '-Wl,--export-dynamic-symbol=lua*'
 EDIT_LIBS := -l:libedit.a -l:libtinfo.a -l:libbsd.a
 
 KERNEL_FILES := $(call files,kernels,[!.]*)
 LUA_FILES := $(call files,lua,*.lua) .deps/lua/argparse.lua .deps/lua/dkjson.lua
 FIRT_OBJECTS := $(call objects,runtime/core runtime/jit runtime/ops) $(B)/embedded/kernels.o
-FI_OBJECTS := $(call objects,runtime/bind runtime/cli) $(B)/embedded/lua.o
-DOUBLE_OBJECTS := $(call objects,spec/double)
-C_TESTS := $(patsubst spec/c/%.c,$(B)/spec/%,$(wildcard spec/c/*_test.c))
-CHECK_OBJECTS := $(filter-out %_test.o,$(call objects,spec/c))
+BIND_OBJECTS := $(call objects,runtime/bind) $(B)/embedded/lua.o
+CLI_OBJECTS := $(call objects,runtime/cli)
+LIBRARIES := $(addprefix $(B)/,libfirt.a libfirt.so libfirt-lua.a libfirt-lua.so fi.so)
 
-.PHONY: all setup run programs test lint dist clean FORCE
+.PHONY: all setup run lint clean FORCE
 .DELETE_ON_ERROR:
-.SECONDARY: $(call objects,spec/c)
 MAKEFLAGS += --no-builtin-rules
-# V=1 shows the commands.
-show = $(if $(V),,@echo '  $1 $@';) mkdir -p $(@D);
 
-all: $(if $(SANITIZERS),$(B)/fi,fi)
+all: $(if $(SANITIZERS),$(B)/fi,fi) $(LIBRARIES)
 
 fi: $(B)/fi FORCE
 	@cmp -s $< $@ || cp --remove-destination $< $@
 
+# The link lets what is built find CCCL and NVRTC, wherever the build folder is.
 setup:
 	@scripts/setup.sh
+	@mkdir -p $(B); [ $(B)/.deps -ef .deps ] || ln -sfnr .deps $(B)/.deps
 
 run: all
 	$(B)/fi examples/attention.lua
 
-programs: $(B)/fi $(B)/double/libcuda.so.1 $(C_TESTS) $(B)/bare_launch
-	@scripts/setup.sh specs
-
-test: all programs
-	$(B)/fi spec/run.lua --jobs $(JOBS) $(SPECS)
-
 lint:
 	@scripts/lint.sh
-
-dist: programs
-	@scripts/dist.sh $(B) dist
 
 clean:
 	rm -rf $(B) fi dist
 
-$(B)/fi: $(FI_OBJECTS) $(B)/libfirt.a $(B)/files.txt
-	$(call show,link) $(LINK) -o $@ $(FI_OBJECTS) $(B)/libfirt.a $(LUA_LIBS) $(EDIT_LIBS) $(FIRT_LIBS)
+$(B)/fi: $(CLI_OBJECTS) $(B)/libfirt-lua.a $(B)/libfirt.a
+	$(call show,link) $(LINK) -o $@ $^ $(LUA_LIBS) $(EDIT_LIBS) $(SYSTEM_LIBS)
 
-$(B)/libfirt.a: $(FIRT_OBJECTS) $(B)/files.txt
-	$(call show,pack) rm -f $@; $(AR) qcs $@ $(FIRT_OBJECTS)
+$(B)/libfirt.a: $(FIRT_OBJECTS)
+$(B)/libfirt-lua.a: $(BIND_OBJECTS)
+$(B)/libfirt.a $(B)/libfirt-lua.a: $(B)/files.txt
+	$(call show,pack) rm -f $@; $(AR) qcs $@ $(filter %.o,$^)
 
-$(B)/double/libcuda.so.1: $(DOUBLE_OBJECTS)
-	$(call show,link) $(LINK) -shared -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $^ -ldl -lm
+$(B)/libfirt.so.$(ABI): $(FIRT_OBJECTS) $(B)/firt.map $(B)/files.txt
+	$(call show,link) $(LINK_SHARED) -Wl,-soname,$(@F) -o $@ $(FIRT_OBJECTS) $(SYSTEM_LIBS)
 
-$(B)/spec/libcheck.a: $(CHECK_OBJECTS)
-	$(call show,pack) rm -f $@; $(AR) qcs $@ $^
+$(B)/libfirt-lua.so.$(ABI): $(BIND_OBJECTS) $(B)/firt_lua.map $(B)/libfirt.so
+	$(call show,link) $(LINK_SHARED) -Wl,-soname,$(@F) '-Wl,-rpath,$$ORIGIN' -o $@ $(filter-out %.map,$^) -lm
 
-$(B)/spec/%_test: $(B)/obj/spec/c/%_test.o $(B)/spec/libcheck.a $(B)/libfirt.a
-	$(call show,link) $(LINK) -o $@ $^ $(FIRT_LIBS)
+$(B)/libfirt.so $(B)/libfirt-lua.so: %: %.$(ABI)
+	@ln -sf $(<F) $@
 
-$(B)/bare_launch: $(B)/obj/scripts/limits/bare_launch.o
-	$(call show,link) $(LINK) -o $@ $^ -ldl
+# The module needs no other file of ours, so a package manager may put it anywhere.
+$(B)/fi.so: $(BIND_OBJECTS) $(B)/libfirt.a $(B)/firt_lua.map
+	$(call show,link) $(LINK_SHARED) -o $@ $(filter-out %.map,$^) $(SYSTEM_LIBS)
+
+$(B)/%.map: scripts/exports.sh runtime/include/%.h
+	$(call show,list) $^ >$@
 
 $(B)/obj/%.o: %.c $(B)/flags.txt
 	$(call show,compile) $(COMPILE) -MMD -MP -c -o $@ $<
@@ -112,6 +119,7 @@ $(B)/flags.txt: FORCE | setup
 	$(call record,$(COMPILE) $(LINK))
 
 $(B)/files.txt: FORCE
-	$(call record,$(FIRT_OBJECTS) $(FI_OBJECTS) $(KERNEL_FILES) $(LUA_FILES))
+	$(call record,$(FIRT_OBJECTS) $(BIND_OBJECTS) $(CLI_OBJECTS) $(KERNEL_FILES) $(LUA_FILES))
 
+include spec/specs.mk packaging/packaging.mk
 -include $(call files,$(B)/obj,*.d)

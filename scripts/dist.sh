@@ -18,9 +18,16 @@ for path in LICENSE README.md docs examples kernels lua scripts spec; do
   [[ ! -e $path ]] || cp -r "$path" "$dist"
 done
 
-programs=("fi" bare_launch double/libcuda.so.1)
+programs=("fi" fi.so bare_launch double/libcuda.so.1)
 for source in spec/c/*_test.c; do
   programs+=("spec/$(basename "$source" .c)")
+done
+for source in examples/*.c; do
+  [[ ! -f $source ]] || programs+=("${source%.c}")
+done
+for library in libfirt.so libfirt-lua.so; do
+  programs+=("$(readlink "$build/$library")")
+  cp -P "$build/$library" "$dist"
 done
 mkdir "$dist/double"
 for program in "${programs[@]}"; do

@@ -40,7 +40,7 @@ run_clang_format() {
 
 run_clang_tidy() {
   printf '%s\0' "$@" |
-    xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet '--extra-arg=-DFIRT_DEPS_DIR=".deps"' 2>&1 |
+    xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet 2>&1 |
     sed '/^[0-9]* warnings\? generated\.$/d'
 }
 

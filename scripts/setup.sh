@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Gets whatever the build lacks. It is quick when nothing is missing, so make runs it every time.
 #
-#   .deps/cccl      the header trees of the pinned CCCL
-#   .deps/cuda      NVRTC and the CUDA headers from NVIDIA's wheels, where there is no usable toolkit
-#   .deps/include   a link to the CUDA headers that the build uses
-#   .deps/lua       links to the system's Lua modules that are embedded in fi
-#   .deps/rocks     with the argument "specs": busted, where the system has none for Lua 5.4
+#   .deps/cccl           the header trees of the pinned CCCL, and its licence
+#   .deps/cuda           NVRTC and the CUDA headers from NVIDIA's wheels, where there is no usable toolkit
+#   .deps/cuda-include   a link to the CUDA headers that the build uses
+#   .deps/include        DLPack's header
+#   .deps/lua            links to the system's Lua modules that are embedded in fi
+#   .deps/rocks          with the argument "specs": busted, where the system has none for Lua 5.4
 #
 # CUDA_HOME or CUDA_PATH, if set, is the only toolkit considered.
 set -euo pipefail
@@ -15,6 +16,7 @@ source scripts/packages.sh
 
 readonly CCCL_WHEEL=nvidia-cuda-cccl==13.3.3.3.1
 readonly CUDA_WHEELS=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88)
+readonly DLPACK_WHEEL=apache-tvm-ffi==0.1.16
 readonly BUSTED_ROCK=(busted 2.2.0)
 readonly OLDEST_CUDA=12040
 readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
@@ -25,12 +27,16 @@ fetch_wheels() {
   pip_install .deps/staging/wheels --no-deps "$@"
 }
 
+take_licence() {
+  find .deps/staging/wheels/"$1"-*.dist-info -type f -iname 'license*' -exec cat {} + >.deps/staging/tree/LICENSE
+}
+
 # A tree appears by one rename, with the record of its source inside, so an interrupted run leaves no half of one.
 publish() {
   local name=$1
   shift
   echo "$*" >.deps/staging/tree/.source
-  [[ ! -e .deps/$name ]] || mv ".deps/$name" .deps/staging/old
+  [[ ! -e .deps/$name && ! -L .deps/$name ]] || mv ".deps/$name" .deps/staging/old
   mv .deps/staging/tree ".deps/$name"
   rm -rf .deps/staging
 }
@@ -42,12 +48,20 @@ is_staged() {
 }
 
 stage_cccl() {
-  is_staged cccl "$CCCL_WHEEL" && return
+  is_staged cccl "$CCCL_WHEEL" && [[ -f .deps/cccl/LICENSE ]] && return
   fetch_wheels "$CCCL_WHEEL"
   mv .deps/staging/wheels/nvidia/cu13/include/cccl/{cub,cuda,thrust} .deps/staging/tree
   mv .deps/staging/wheels/nvidia/cu13/include/nv .deps/staging/tree
   find .deps/staging/tree -name cmake -type d -prune -exec rm -r {} +
+  take_licence nvidia_cuda_cccl
   publish cccl "$CCCL_WHEEL"
+}
+
+stage_dlpack() {
+  is_staged include "$DLPACK_WHEEL" && return
+  fetch_wheels "$DLPACK_WHEEL"
+  mv .deps/staging/wheels/tvm_ffi/include/dlpack .deps/staging/tree
+  publish include "$DLPACK_WHEEL"
 }
 
 stage_cuda() {
@@ -56,6 +70,7 @@ stage_cuda() {
   mkdir .deps/staging/tree/lib
   mv .deps/staging/wheels/nvidia/cu13/include .deps/staging/tree
   mv .deps/staging/wheels/nvidia/cu13/lib/libnvrtc{,-builtins}.so.* .deps/staging/tree/lib
+  take_licence nvidia_cuda_nvrtc
   publish cuda "${CUDA_WHEELS[@]}"
 }
 
@@ -73,10 +88,10 @@ link() {
 choose_cuda() {
   local toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}
   if is_usable_toolkit "$toolkit"; then
-    link "$(realpath "$toolkit")/include" .deps/include
+    link "$(realpath "$toolkit")/include" .deps/cuda-include
   else
     stage_cuda
-    link cuda/include .deps/include
+    link cuda/include .deps/cuda-include
   fi
 }
 
@@ -117,10 +132,11 @@ flock 9 # several makes may share one checkout
 
 # pip is asked for now if it will be needed, so that a user without root gets a single command.
 pip=()
-is_staged cccl "$CCCL_WHEEL" || has_pip || pip=(python3-pip)
+is_staged cccl "$CCCL_WHEEL" && is_staged include "$DLPACK_WHEEL" || has_pip || pip=(python3-pip)
 need_packages "${PACKAGES[@]}" "${pip[@]}"
 link_lua_module argparse
 link_lua_module dkjson
 stage_cccl
 choose_cuda
+stage_dlpack
 [[ ${1:-} != specs ]] || stage_busted

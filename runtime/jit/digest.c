@@ -1,6 +1,7 @@
 #include "jit/digest.h"
 
 #include <string.h>
+#define XXH_INLINE_ALL // so that a host which links libfirt.a needs no other library
 #include <xxhash.h>
 
 void firt_digest_add(firt_digest *digest, const void *data, size_t size) {

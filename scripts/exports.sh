@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Prints a version script for the linker that exports the functions which HEADER declares, and nothing else.
+#
+# usage: exports.sh HEADER
+set -euo pipefail
+
+echo '{ global:'
+sed 's|//.*||; /^typedef/d' "$1" | grep -oE '\b(firt|luaopen)_\w+\(' | sort -u | tr '(' ';'
+echo 'local: *; };'

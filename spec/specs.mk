@@ -1,0 +1,41 @@
+# The specs, and the programs that they and the benchmarks run.
+
+C_TESTS := $(patsubst spec/c/%.c,$(B)/spec/%,$(wildcard spec/c/*_test.c))
+LUA_C_TESTS := $(filter $(B)/spec/lua_%,$(C_TESTS))
+CHECK_OBJECTS := $(filter-out %_test.o,$(call objects,spec/c))
+EXAMPLES := $(patsubst %.c,$(B)/%,$(wildcard examples/*.c))
+LUA_EXAMPLES := $(patsubst %.c,$(B)/%,$(shell grep -ls firt_lua.h examples/*.c))
+
+.PHONY: programs test dist
+.SECONDARY: $(call objects,spec/c examples)
+
+programs: $(B)/fi $(LIBRARIES) $(B)/double/libcuda.so.1 $(C_TESTS) $(EXAMPLES) $(B)/bare_launch
+	@scripts/setup.sh specs
+
+test: all programs
+	$(B)/fi spec/run.lua --jobs $(JOBS) $(SPECS)
+
+dist: programs
+	@scripts/dist.sh $(B) dist
+
+$(B)/double/libcuda.so.1: $(call objects,spec/double)
+	$(call show,link) $(LINK) -shared -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $^ $(SYSTEM_LIBS)
+
+$(B)/spec/libcheck.a: $(CHECK_OBJECTS)
+	$(call show,pack) rm -f $@; $(AR) qcs $@ $^
+
+$(LUA_C_TESTS): $(B)/spec/%: $(B)/obj/spec/c/%.o $(B)/spec/libcheck.a $(B)/libfirt-lua.a $(B)/libfirt.a
+	$(call show,link) $(LINK) -o $@ $^ $(LUA_LIBS) $(SYSTEM_LIBS)
+
+$(B)/spec/%_test: $(B)/obj/spec/c/%_test.o $(B)/spec/libcheck.a $(B)/libfirt.a
+	$(call show,link) $(LINK) -o $@ $^ $(SYSTEM_LIBS)
+
+# Examples are built as a user would: against the public headers and the shared libraries.
+$(B)/obj/examples/%.o: private COMPILE := $(filter-out -Iruntime -Ikernels,$(COMPILE))
+$(LUA_EXAMPLES): $(B)/libfirt-lua.so
+$(LUA_EXAMPLES): private HOST_LIBS := $(LUA_LIBS)
+$(EXAMPLES): $(B)/%: $(B)/obj/%.o $(B)/libfirt.so
+	$(call show,link) $(LINK) '-Wl,-rpath,$$ORIGIN/..' -o $@ $^ $(HOST_LIBS) $(SYSTEM_LIBS)
+
+$(B)/bare_launch: $(B)/obj/scripts/limits/bare_launch.o $(B)/libfirt.so
+	$(call show,link) $(LINK) '-Wl,-rpath,$$ORIGIN' -o $@ $^ $(SYSTEM_LIBS)
