@@ -88,6 +88,10 @@ end
 
 ---@param tensor fi.Tensor
 ---@return string
+function printing.withdrawn(tensor) return printing.heading(tensor) .. " (withdrawn)" end
+
+---@param tensor fi.Tensor
+---@return string
 function printing.tensor(tensor)
   local count = 1
   for _, size in ipairs(tensor.shape) do

@@ -15,6 +15,7 @@ void firt_call_begin(firt_call *call, lua_State *L, const char *name, int argume
   call->L = L;
   call->state = lua_touserdata(L, lua_upvalueindex(1));
   call->name = name;
+  call->failure = NULL;
   call->frees = call->state->frees;
   call->retried = false;
   call->options = 0;
@@ -24,7 +25,7 @@ void firt_call_begin(firt_call *call, lua_State *L, const char *name, int argume
 // Errors
 
 void firt_call_raise(firt_call *call) {
-  if (lua_type(call->L, -1) == LUA_TSTRING)
+  if (call->name && lua_type(call->L, -1) == LUA_TSTRING)
     luaL_error(call->L, "%s: %s", call->name, lua_tostring(call->L, -1));
   lua_error(call->L);
   __builtin_unreachable();
@@ -95,6 +96,7 @@ bool firt_call_should_retry(firt_call *call, firt_status status) {
   if (call->retried) {
     collect(call);
   } else if (status != FIRT_OK) {
+    if (call->failure) *call->failure = status;
     lua_pushstring(call->L, firt_last_error());
     firt_call_raise(call);
   }

@@ -13,8 +13,9 @@
 typedef struct firt_call {
   lua_State *L;
   firt_state *state;
-  const char *name;
-  uint64_t frees; // the state's count when this call's handles were last seen alive
+  const char *name;     // NULL for a call from the host, whose messages name no call
+  firt_status *failure; // if not NULL, where the status of a failed FIRT_CALL goes
+  uint64_t frees;       // the state's count when this call's handles were last seen alive
   bool retried;
   uint64_t options;                 // a bit for each option that was given
   int option_at[FIRT_OPTION_COUNT]; // where on the stack its value is

@@ -137,8 +137,7 @@ static void set_option_names(lua_State *L) {
   lua_setfield(L, -2, "options");
 }
 
-void firt_open_files(lua_State *L) {
-  static const luaL_Reg functions[] = {{"load", fi_load}, {"save", fi_save}, {0}};
+static int load_native(lua_State *L) {
   static const luaL_Reg native[] = {
       {"get_bytes", native_get_bytes},
       {"set_bytes", native_set_bytes},
@@ -146,11 +145,18 @@ void firt_open_files(lua_State *L) {
       {"replacement", native_replacement},
       {0},
   };
-  firt_state_register(L, FIRT_MODULE_INDEX, functions);
-  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
   lua_newtable(L);
-  firt_state_register(L, -1, native);
+  lua_pushvalue(L, lua_upvalueindex(1));
+  luaL_setfuncs(L, native, 1);
   set_option_names(L);
-  lua_setfield(L, -2, "fi.native");
+  return 1;
+}
+
+void firt_open_files(lua_State *L) {
+  static const luaL_Reg functions[] = {{"load", fi_load}, {"save", fi_save}, {0}};
+  static const luaL_Reg loaders[] = {{"fi.native", load_native}, {0}};
+  firt_state_register(L, FIRT_MODULE_INDEX, functions);
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+  firt_state_register(L, -1, loaders);
   lua_pop(L, 1);
 }

@@ -35,11 +35,23 @@ firt_handle *firt_arg_handle(firt_call *call, int index, const char *name, firt_
 }
 
 firt_tensor *firt_arg_tensor(firt_call *call, int index, const char *name) {
-  return firt_arg_handle(call, index, name, FIRT_TENSOR)->tensor;
+  firt_tensor *tensor = firt_arg_handle(call, index, name, FIRT_TENSOR)->tensor;
+  if (firt_tensor_validate(tensor, name) != FIRT_OK)
+    firt_call_fail(call, "%s has been withdrawn by the host", name);
+  return tensor;
 }
 
 firt_layout firt_arg_layout(firt_call *call, int index, const char *name) {
-  return *firt_tensor_layout(firt_arg_tensor(call, index, name));
+  return *firt_tensor_layout(firt_arg_handle(call, index, name, FIRT_TENSOR)->tensor);
+}
+
+// Lua never finalizes what a finalizer makes while the state closes, so the state's own finalizer does.
+static void remember_late_handle(firt_call *call, const firt_handle *handle) {
+  if (call->state->closed) firt_call_fail(call, "the Lua state is closing");
+  firt_state_fetch(call->L, lua_upvalueindex(1), &call->state->closed);
+  lua_pushvalue(call->L, -2);
+  lua_rawsetp(call->L, -2, handle);
+  lua_pop(call->L, 1);
 }
 
 firt_handle *firt_handle_push(firt_call *call, firt_kind kind) {
@@ -50,6 +62,7 @@ firt_handle *firt_handle_push(firt_call *call, firt_kind kind) {
   *handle = (firt_handle){0};
   firt_state_fetch(L, lua_upvalueindex(1), call->state->metatables[kind]);
   lua_setmetatable(L, -2);
+  if (lua_gc(L, LUA_GCISRUNNING) < 0) remember_late_handle(call, handle); // inside a finalizer
   return handle;
 }
 
@@ -63,11 +76,18 @@ firt_handle *firt_handle_push_temporary(firt_call *call, firt_kind kind) {
 
 static firt_kind own_kind(lua_State *L) { return (firt_kind)lua_tointeger(L, lua_upvalueindex(KIND)); }
 
-static void release(firt_state *state, firt_handle *handle, firt_kind kind) {
+static void release_stream(const firt_state *state, const firt_handle *handle) {
+  if (!handle->borrowed)
+    firt_stream_release(handle->stream);
+  else if (handle == state->capturing) // the state is closing inside fi.capture
+    firt_capture_end(handle->stream, NULL);
+}
+
+void firt_handle_release(firt_state *state, firt_handle *handle, firt_kind kind) {
   if (handle->freed) return;
   switch (kind) {
   case FIRT_TENSOR: firt_tensor_release(handle->tensor); break;
-  case FIRT_STREAM: firt_stream_release(handle->stream); break;
+  case FIRT_STREAM: release_stream(state, handle); break;
   case FIRT_EVENT: firt_event_release(handle->event); break;
   case FIRT_GRAPH: firt_graph_release(handle->graph); break;
   default: firt_plan_release(handle->plan); break;
@@ -81,7 +101,7 @@ static int handle_free(lua_State *L) {
   firt_call_begin(&call, L, "free", 1);
   firt_handle *handle = handle_at(&call, 1, "self", own_kind(L));
   if (handle->holds) firt_call_fail(&call, "a stream cannot be freed while it is current");
-  release(call.state, handle, own_kind(L));
+  firt_handle_release(call.state, handle, own_kind(L));
   return 0;
 }
 
@@ -89,7 +109,20 @@ static int handle_free(lua_State *L) {
 static int handle_collect(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "free", 1);
-  release(call.state, handle_at(&call, 1, "self", own_kind(L)), own_kind(L));
+  firt_handle_release(call.state, handle_at(&call, 1, "self", own_kind(L)), own_kind(L));
+  return 0;
+}
+
+// It runs after those of all other handles, since the state is older.
+static int state_collect(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "close", 0);
+  call.state->closed = true;
+  firt_state_fetch(L, lua_upvalueindex(1), &call.state->closed);
+  for (lua_pushnil(L); lua_next(L, 1); lua_pop(L, 1)) {
+    firt_kind kind = firt_handle_kind(&call, -1);
+    if (kind != FIRT_KINDS) firt_handle_release(call.state, lua_touserdata(L, -1), kind);
+  }
   return 0;
 }
 
@@ -156,4 +189,12 @@ void firt_handle_define(lua_State *L, firt_kind kind, const luaL_Reg *methods, c
   firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
   state->metatables[kind] = lua_topointer(L, metatable);
   firt_state_anchor(L, FIRT_STATE_INDEX, state->metatables[kind]);
+}
+
+void firt_open_handles(lua_State *L) {
+  static const luaL_Reg metamethods[] = {{"__gc", state_collect}, {0}};
+  const firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
+  firt_state_anchor_weak_table(L, FIRT_STATE_INDEX, &state->closed);
+  push_members(L, metamethods);
+  lua_setmetatable(L, FIRT_STATE_INDEX);
 }

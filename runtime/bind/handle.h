@@ -13,14 +13,16 @@ void firt_handle_define(lua_State *L, firt_kind kind, const luaL_Reg *methods, c
 firt_handle *firt_handle_push(firt_call *call, firt_kind kind);
 // The same, but it is freed when the call ends, and must stay on the stack until then.
 firt_handle *firt_handle_push_temporary(firt_call *call, firt_kind kind);
+// Releases what the handle owns, unless that has been done.
+void firt_handle_release(firt_state *state, firt_handle *handle, firt_kind kind);
 
 firt_kind firt_handle_kind(firt_call *call, int index); // FIRT_KINDS if it is no handle
 const char *firt_kind_name(firt_kind kind);
 
 // The handle at `index`, which must be of this kind and not freed.
 firt_handle *firt_arg_handle(firt_call *call, int index, const char *name, firt_kind kind);
-firt_tensor *firt_arg_tensor(firt_call *call, int index, const char *name);
-// A copy, which stays valid if a finalizer frees the tensor.
+firt_tensor *firt_arg_tensor(firt_call *call, int index, const char *name); // nor withdrawn
+// A copy, which stays valid if a finalizer frees the tensor. A withdrawn tensor still has one.
 firt_layout firt_arg_layout(firt_call *call, int index, const char *name);
 
 #endif

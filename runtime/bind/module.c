@@ -5,17 +5,28 @@
 #include "core/embedded.h"
 #include "firt_lua.h"
 
+enum { ANCHORS_VALUE = 1, MODULE_VALUE = 2 }; // the state's user values
+
 void firt_state_anchor(lua_State *L, int index, const void *address) {
-  lua_getiuservalue(L, index, 1);
+  lua_getiuservalue(L, index, ANCHORS_VALUE);
   lua_insert(L, -2);
   lua_rawsetp(L, -2, address);
   lua_pop(L, 1);
 }
 
 void firt_state_fetch(lua_State *L, int index, const void *address) {
-  lua_getiuservalue(L, index, 1);
+  lua_getiuservalue(L, index, ANCHORS_VALUE);
   lua_rawgetp(L, -1, address);
   lua_remove(L, -2);
+}
+
+void firt_state_anchor_weak_table(lua_State *L, int index, const void *address) {
+  lua_newtable(L);
+  lua_newtable(L);
+  lua_pushliteral(L, "v");
+  lua_setfield(L, -2, "__mode");
+  lua_setmetatable(L, -2);
+  firt_state_anchor(L, index, address);
 }
 
 void firt_state_register(lua_State *L, int index, const luaL_Reg *functions) {
@@ -59,19 +70,25 @@ static void preload_embedded(lua_State *L) {
 }
 
 static void push_state(lua_State *L) {
-  firt_state *state = lua_newuserdatauv(L, sizeof *state, 1);
+  firt_state *state = lua_newuserdatauv(L, sizeof *state, MODULE_VALUE);
   *state = (firt_state){0};
   lua_newtable(L);
-  lua_setiuservalue(L, -2, 1);
+  lua_setiuservalue(L, -2, ANCHORS_VALUE);
 }
 
 int luaopen_fi(lua_State *L) {
   luaL_checkversion(L);
+  // A host that reloads scripts may clear package.loaded, and its tensors must stay tensors.
+  if (lua_getfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY) == LUA_TUSERDATA) {
+    lua_getiuservalue(L, -1, MODULE_VALUE);
+    return 1;
+  }
   lua_settop(L, 0);
   lua_newtable(L);
   push_state(L);
   preload_embedded(L);
 
+  firt_open_handles(L);
   firt_open_options(L);
   firt_open_devices(L);
   firt_open_streams(L);
@@ -84,6 +101,10 @@ int luaopen_fi(lua_State *L) {
 
   lua_pushliteral(L, FIRT_VERSION);
   lua_setfield(L, FIRT_MODULE_INDEX, "version");
+  lua_pushvalue(L, FIRT_MODULE_INDEX);
+  lua_setiuservalue(L, FIRT_STATE_INDEX, MODULE_VALUE);
+  lua_pushvalue(L, FIRT_STATE_INDEX);
+  lua_setfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY);
   lua_settop(L, FIRT_MODULE_INDEX);
   return 1;
 }

@@ -40,6 +40,8 @@ static const char *const names[FIRT_OPTION_COUNT] = {
     [FIRT_OPTION_SMS] = "sms",
     [FIRT_OPTION_CONFIG] = "config",
     [FIRT_OPTION_CAPACITY] = "capacity",
+    [FIRT_OPTION_DEVICE_UPDATES] = "device_updates",
+    [FIRT_OPTION_WORKSPACE] = "workspace",
     [FIRT_OPTION_FAMILY] = "family",
     [FIRT_OPTION_SPLITS] = "splits",
     [FIRT_OPTION_TILE_Q] = "tile_q",
@@ -52,6 +54,7 @@ static const char *const names[FIRT_OPTION_COUNT] = {
     [FIRT_OPTION_Q_TOKENS] = "q_tokens",
     [FIRT_OPTION_Q_LEN] = "q_len",
     [FIRT_OPTION_KV_LEN] = "kv_len",
+    [FIRT_OPTION_ON_DEVICE] = "on_device",
     [FIRT_OPTION_DEVICE] = "device",
     [FIRT_OPTION_SEED] = "seed",
     [FIRT_OPTION_PRIORITY] = "priority",
@@ -112,11 +115,13 @@ static const char *advice(firt_option option, uint64_t allowed) {
   bool plans = allowed & FIRT_ONLY(CAUSAL), runs = !plans && allowed & FIRT_ONLY(SCALE);
   bool updates = !plans && allowed & FIRT_ONLY(QO_INDPTR);
   if (plans && bit & FIRT_RANGE(OUT, LSE)) return "; it is an option of plan:run";
+  if (plans && bit & FIRT_RANGE(DEVICE_UPDATES, WORKSPACE)) return "; it is an option of fi.plan";
   if (plans && bit & FIRT_RANGE(FAMILY, BLOCKS)) return "; it goes inside config";
   if (plans && bit & FIRT_RANGE(REQUESTS, KV_LEN)) return "; it goes inside capacity";
   if (runs && bit & FIRT_RANGE(QO_INDPTR, MASK)) return "; tables go to fi.plan or plan:update";
-  if ((runs || updates) && bit & FIRT_RANGE(CAUSAL, CAPACITY)) return "; it is fixed by fi.plan";
-  if (updates && bit & FIRT_ONLY(STREAM)) return "; it goes in a table of options after the tables";
+  if ((runs || updates) && bit & FIRT_RANGE(CAUSAL, WORKSPACE)) return "; it is fixed by fi.plan";
+  if (updates && bit & (FIRT_ONLY(STREAM) | FIRT_ONLY(ON_DEVICE)))
+    return "; it goes in a table of options after the tables";
   return "";
 }
 

@@ -8,6 +8,7 @@
 #include "firt.h"
 
 #define FIRT_LUA_GPUS 32
+#define FIRT_STATE_KEY "fi.state" // in the registry
 
 typedef enum firt_kind { FIRT_TENSOR, FIRT_STREAM, FIRT_EVENT, FIRT_GRAPH, FIRT_PLAN, FIRT_KINDS } firt_kind;
 
@@ -45,6 +46,8 @@ typedef enum firt_option {
   FIRT_OPTION_SMS,
   FIRT_OPTION_CONFIG,
   FIRT_OPTION_CAPACITY,
+  FIRT_OPTION_DEVICE_UPDATES,
+  FIRT_OPTION_WORKSPACE,
 
   FIRT_OPTION_FAMILY,
   FIRT_OPTION_SPLITS,
@@ -60,6 +63,7 @@ typedef enum firt_option {
   FIRT_OPTION_Q_LEN,
   FIRT_OPTION_KV_LEN,
 
+  FIRT_OPTION_ON_DEVICE,
   FIRT_OPTION_DEVICE,
   FIRT_OPTION_SEED,
   FIRT_OPTION_PRIORITY,
@@ -80,6 +84,7 @@ typedef struct firt_handle {
   };
   firt_device device; // of all but tensors, whose layout has it
   int holds;          // reasons why a stream is current
+  bool borrowed;      // a stream that the host owns
   bool freed;
 } firt_handle;
 
@@ -95,18 +100,23 @@ typedef struct firt_state {
   bool knows_default_device;
   firt_device default_device;
   firt_handle *current[1 + FIRT_LUA_GPUS]; // the CPU's stream, then each GPU's; NULL until needed
+  firt_handle *own[1 + FIRT_LUA_GPUS];     // current unless fi.on or the host says otherwise
   firt_handle *innermost;                  // the stream of the innermost fi.on or fi.capture
   firt_handle *capturing;
   uint32_t used_gpus; // a bit for each that this state has made a stream on
+  bool closed;
 } firt_state;
 
-// The state's user value is a table that keeps alive what the state points to, each under its address.
+// The state's first user value is a table that keeps alive what the state points to, each under its address.
 // Anchoring pops the value; both need the state at `index`.
 void firt_state_anchor(lua_State *L, int index, const void *address);
 void firt_state_fetch(lua_State *L, int index, const void *address);
+// Anchors a new table with weak values.
+void firt_state_anchor_weak_table(lua_State *L, int index, const void *address);
 
 // These add their functions to the module. They run with it at index 1 and the state at index 2.
 enum { FIRT_MODULE_INDEX = 1, FIRT_STATE_INDEX = 2 };
+void firt_open_handles(lua_State *L);
 void firt_open_options(lua_State *L);
 void firt_open_devices(lua_State *L);
 void firt_open_streams(lua_State *L);

@@ -8,8 +8,11 @@ static firt_handle **current_of(firt_call *call, firt_device device) {
 }
 
 // The state can find any stream by its handle, for fi.current_stream, but does not keep it alive.
-static void remember_stream(lua_State *L, const firt_state *state, const firt_handle *stream) {
-  firt_state_fetch(L, lua_upvalueindex(1), state->current);
+static void remember_stream(firt_call *call, firt_handle *stream, firt_device device) {
+  lua_State *L = call->L;
+  stream->device = device;
+  if (device != FIRT_CPU) call->state->used_gpus |= UINT32_C(1) << device;
+  firt_state_fetch(L, lua_upvalueindex(1), call->state->current);
   lua_pushvalue(L, -2);
   lua_rawsetp(L, -2, stream);
   lua_pop(L, 1);
@@ -18,9 +21,7 @@ static void remember_stream(lua_State *L, const firt_state *state, const firt_ha
 static firt_handle *push_stream(firt_call *call, firt_device device, int priority) {
   firt_handle *handle = firt_handle_push(call, FIRT_STREAM);
   FIRT_CALL(call, firt_stream_create(device, priority, &handle->stream));
-  handle->device = device;
-  if (device != FIRT_CPU) call->state->used_gpus |= UINT32_C(1) << device;
-  remember_stream(call->L, call->state, handle);
+  remember_stream(call, handle, device);
   return handle;
 }
 
@@ -34,7 +35,49 @@ static firt_handle *current_stream(firt_call *call, firt_device device) {
   }
   own->holds = 1;
   firt_state_anchor(call->L, lua_upvalueindex(1), own);
-  return *current = own;
+  return *current = call->state->own[device - FIRT_CPU] = own;
+}
+
+// The host may release its stream from now on, so a script that kept it finds it freed.
+static void restore_own_stream(firt_call *call, firt_device device) {
+  firt_handle **current = current_of(call, device), *previous = *current;
+  *current = call->state->own[device - FIRT_CPU];
+  if (previous == *current) return;
+  previous->holds = 0;
+  firt_handle_release(call->state, previous, FIRT_STREAM);
+  lua_pushnil(call->L);
+  firt_state_anchor(call->L, lua_upvalueindex(1), previous);
+}
+
+static bool stands_for(const firt_handle *handle, const firt_stream *stream) {
+  return handle && handle->stream == stream;
+}
+
+static void replace_current_stream(firt_call *call, firt_device device, firt_stream *stream) {
+  if (stands_for(*current_of(call, device), stream)) return;
+  if (stands_for(call->state->own[device - FIRT_CPU], stream)) {
+    restore_own_stream(call, device);
+    return;
+  }
+  firt_handle *handle = firt_handle_push(call, FIRT_STREAM);
+  *handle = (firt_handle){.stream = stream, .holds = 1, .borrowed = true};
+  remember_stream(call, handle, device);
+  firt_state_anchor(call->L, lua_upvalueindex(1), handle);
+  restore_own_stream(call, device);
+  *current_of(call, device) = handle;
+}
+
+void firt_call_borrow_stream(firt_call *call, firt_stream *stream) {
+  firt_state *state = call->state;
+  if (state->innermost) firt_call_fail(call, "the stream cannot be set inside fi.on or fi.capture");
+  firt_device device = firt_stream_device(stream);
+  if (device >= FIRT_LUA_GPUS) firt_call_fail(call, "only the first %d GPUs can be used", FIRT_LUA_GPUS);
+  if (stream)
+    replace_current_stream(call, device, stream);
+  else
+    for (firt_device each = FIRT_CPU; each < FIRT_LUA_GPUS; each++) restore_own_stream(call, each);
+  state->default_device = device;
+  state->knows_default_device = stream != NULL;
 }
 
 static firt_handle *stream_option(firt_call *call) {
@@ -195,14 +238,6 @@ static int event_elapsed(lua_State *L) {
   return 1;
 }
 
-static void push_weak_table(lua_State *L) {
-  lua_newtable(L);
-  lua_newtable(L);
-  lua_pushliteral(L, "v");
-  lua_setfield(L, -2, "__mode");
-  lua_setmetatable(L, -2);
-}
-
 void firt_open_streams(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"stream", fi_stream}, {"current_stream", fi_current_stream}, {"on", fi_on}, {"sync", fi_sync}, {0},
@@ -213,8 +248,7 @@ void firt_open_streams(lua_State *L) {
   static const luaL_Reg stream_fields[] = {{"device", stream_device}, {0}};
   static const luaL_Reg event_methods[] = {{"elapsed", event_elapsed}, {0}};
   const firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
-  push_weak_table(L);
-  firt_state_anchor(L, FIRT_STATE_INDEX, state->current);
+  firt_state_anchor_weak_table(L, FIRT_STATE_INDEX, state->current);
   firt_state_register(L, FIRT_MODULE_INDEX, functions);
   firt_handle_define(L, FIRT_STREAM, stream_methods, stream_fields, NULL);
   firt_handle_define(L, FIRT_EVENT, event_methods, NULL, NULL);

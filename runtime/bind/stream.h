@@ -12,6 +12,9 @@ firt_handle *firt_call_any_stream(firt_call *call);
 // Calls the function below the top `arguments` values with `stream` current, as lua_pcall does.
 int firt_call_on_stream(firt_call *call, firt_handle *stream, int arguments);
 
+// Does the work of firt_lua_set_stream.
+void firt_call_borrow_stream(firt_call *call, firt_stream *stream);
+
 // Refuses `action` while a capture is open.
 void firt_call_outside_capture(firt_call *call, const char *action);
 

@@ -104,7 +104,12 @@ static int tensor_item(lua_State *L) {
 static int tensor_describe(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "tostring", 1);
-  firt_push_lua_function(L, "fi.print", call.state->capturing ? "heading" : "tensor");
+  bool withdrawn =
+      firt_tensor_validate(firt_arg_handle(&call, 1, SELF, FIRT_TENSOR)->tensor, SELF) != FIRT_OK;
+  firt_push_lua_function(L, "fi.print",
+                         withdrawn               ? "withdrawn"
+                         : call.state->capturing ? "heading"
+                                                 : "tensor");
   lua_pushvalue(L, 1);
   lua_call(L, 1, 1);
   return 1;

@@ -315,6 +315,13 @@ firt_status firt_jit_count(firt_jit_counts *counts);
 // Cut to fit `capacity`, as by snprintf.
 void firt_report(char *text, size_t capacity);
 
+// For bindings to other languages
+
+// These refuse a handle as every call does (NULL, released or withdrawn), and call it `name` in the message.
+firt_status firt_tensor_validate(const firt_tensor *tensor, const char *name);
+firt_status firt_stream_validate(const firt_stream *stream, const char *name);
+void firt_set_last_error(const char *message);
+
 #ifdef __cplusplus
 }
 #endif
