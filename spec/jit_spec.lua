@@ -72,6 +72,24 @@ local function describe_jit(driver, runs_kernels)
     end
   end)
 
+  it("gives a new plan the sources of that moment, and leaves an older plan its own", function()
+    copy_kernels()
+    local code = [[
+      local q = fi.zeros({ 1, 1, 64 }, "f16")
+      local function compiles(action)
+        local before = fi.jit_counts().compiled
+        action()
+        return fi.jit_counts().compiled - before
+      end
+      local function plan() return fi.plan(q, q, q) end
+      local old = plan()
+      local unedited = compiles(plan)
+      io.open("kernels/ptx/base.cuh", "a"):write("// edited\n"):close()
+      print(unedited, compiles(function() old:run(q, q, q) end), compiles(plan))
+    ]]
+    assert.equal("0\t0\t1\n", run({ "-e", code }).out)
+  end)
+
   it("works with no HOME, after one warning", function()
     env.FIRT_CACHE_DIR, env.XDG_CACHE_HOME, env.HOME = false, false, false
     local result = run { "-e", DEFINE_PROBE, "-e", "probe() probe() fi.randn { 4 }" }

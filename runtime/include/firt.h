@@ -290,7 +290,8 @@ void firt_plan_release(firt_plan *plan);
 
 // The JIT
 
-// Each setting that is not NULL replaces its environment variable, for what is compiled from now on.
+// Each setting that is not NULL replaces its environment variable, for what is compiled from now on. An empty
+// one gives the variable its say again. The strings are copied.
 typedef struct firt_jit_settings {
   size_t size;
   const char *cache_dir;   // FIRT_CACHE_DIR

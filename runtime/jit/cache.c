@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "jit/settings.h"
 
 #define LARGEST_ENTRY ((size_t)1 << 30)
 

@@ -10,6 +10,7 @@
 #include "jit/dump.h"
 #include "jit/nvrtc.h"
 #include "jit/progress.h"
+#include "jit/settings.h"
 
 enum { BUCKETS = 256, ATTEMPTS = 3 };
 

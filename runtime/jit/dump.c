@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "jit/files.h"
+#include "jit/settings.h"
 
 static bool write_part(const firt_path *stem, const char *extension, const void *data, size_t size) {
   firt_path path = firt_path_of("%s.%s", stem->text, extension);

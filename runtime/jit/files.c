@@ -26,11 +26,6 @@ firt_path firt_path_parent(const char *path) {
   return firt_path_of("%.*s", slash == path ? 1 : (int)(slash - path), path);
 }
 
-const char *firt_setting(const char *name) {
-  const char *value = getenv(name);
-  return value && *value ? value : NULL;
-}
-
 bool firt_is_file(const char *path) {
   struct stat about;
   return stat(path, &about) == 0 && S_ISREG(about.st_mode);

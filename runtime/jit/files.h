@@ -1,4 +1,4 @@
-// Paths, settings and whole files. A function that fails leaves the reason in errno.
+// Paths and whole files. A function that fails leaves the reason in errno.
 #ifndef FIRT_JIT_FILES_H
 #define FIRT_JIT_FILES_H
 
@@ -14,9 +14,6 @@ typedef struct firt_path {
 __attribute__((format(printf, 1, 2))) firt_path firt_path_of(const char *format, ...);
 // The folder that holds `path`: "." for a bare name, and "/" for the root.
 firt_path firt_path_parent(const char *path);
-
-// An environment variable; NULL if it is unset or empty.
-const char *firt_setting(const char *name);
 
 bool firt_is_file(const char *path);
 bool firt_is_folder(const char *path);

@@ -9,6 +9,7 @@
 #include "core/stream.h"
 #include "jit/compile.h"
 #include "jit/digest.h"
+#include "jit/settings.h"
 
 enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90 };
 
@@ -106,8 +107,8 @@ static request *find_request(firt_digest digest) {
   return found;
 }
 
-firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
-                            firt_kernel **kernel) {
+static firt_status get(firt_device device, const char *stub, const char *name, int shared, bool hash_again,
+                       firt_kernel **kernel) {
   firt_digest digest = {(uint64_t)device, (uint64_t)shared};
   firt_digest_add_string(&digest, stub);
   firt_digest_add_string(&digest, name);
@@ -116,13 +117,24 @@ firt_status firt_kernel_get(firt_device device, const char *stub, const char *na
 
   pthread_mutex_lock(&request->lock);
   int64_t now = generation;
-  firt_status status = request->generation == now ? FIRT_OK : renew(request, device, stub, name, shared);
+  bool known = request->generation == now && !hash_again;
+  firt_status status = known ? FIRT_OK : renew(request, device, stub, name, shared);
   if (status == FIRT_OK) {
     request->generation = now;
     *kernel = request->current;
   }
   pthread_mutex_unlock(&request->lock);
   return status;
+}
+
+firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
+                            firt_kernel **kernel) {
+  return get(device, stub, name, shared, false, kernel);
+}
+
+firt_status firt_kernel_get_fresh(firt_device device, const char *stub, const char *name, int shared,
+                                  firt_kernel **kernel) {
+  return get(device, stub, name, shared, firt_setting("FIRT_KERNEL_PATH") != NULL, kernel);
 }
 
 // Launching

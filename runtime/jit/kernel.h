@@ -11,6 +11,9 @@ typedef struct firt_kernel firt_kernel; // lives as long as the process
 // firt_jit_refresh(); in between this is a look-up in memory. `shared` is its dynamic shared memory.
 firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
                             firt_kernel **kernel);
+// The same for a plan, which must see every edit made before it: sources on disk are hashed by each call.
+firt_status firt_kernel_get_fresh(firt_device device, const char *stub, const char *name, int shared,
+                                  firt_kernel **kernel);
 
 typedef struct firt_launch {
   unsigned grid, block;

@@ -14,9 +14,10 @@
   X(nvrtcVersion)                                                                                            \
   X(nvrtcGetErrorString)                                                                                     \
   X(nvrtcGetNumSupportedArchs)                                                                               \
-  X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcAddNameExpression)           \
-      X(nvrtcCompileProgram) X(nvrtcGetLoweredName) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)          \
-          X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+  X(nvrtcGetSupportedArchs)                                                                                  \
+  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcAddNameExpression) X(nvrtcCompileProgram)              \
+      X(nvrtcGetLoweredName) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize)            \
+          X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 
 enum { OLDEST_VERSION = 12040, FIRST_WITH_OWN_CACHE = 12090 };
 

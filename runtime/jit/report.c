@@ -3,6 +3,7 @@
 #include "core/driver.h"
 #include "core/error.h"
 #include "jit/nvrtc.h"
+#include "jit/settings.h"
 #include "jit/text.h"
 
 static void add_label(firt_text *text, const char *label) { firt_text_add(text, "%-9s", label); }

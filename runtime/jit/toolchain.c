@@ -1,15 +1,13 @@
 #include "jit/toolchain.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <link.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "core/error.h"
+#include "jit/home.h"
+#include "jit/settings.h"
 #include "jit/text.h"
 
 enum { NEWEST_MAJOR = 13, OLDEST_MAJOR = 12, OLDEST_CCCL = 3003000, ELF_HEAD_BYTES = 4096 };
@@ -24,10 +22,14 @@ typedef struct search {
 
 // The places
 
+static void note_tried(search *search, const char *place) {
+  if (!search->tried.data) search->tried = firt_text_start(search->tried_data, sizeof search->tried_data);
+  firt_text_add(&search->tried, "%s%s", search->tried.length ? ", " : "", place);
+}
+
 static bool look_in(search *search, const char *folder) {
   if (search->look(search, folder)) return true;
-  if (!search->tried.data) search->tried = firt_text_start(search->tried_data, sizeof search->tried_data);
-  firt_text_add(&search->tried, "%s%s", search->tried.length ? ", " : "", folder);
+  note_tried(search, folder);
   return false;
 }
 
@@ -36,36 +38,12 @@ static bool look_under(search *search, const char *root, const char *inside) {
   return look_in(search, folder.text);
 }
 
-// The program or shared library that holds this code.
-static bool find_own_file(firt_path *path) {
-  static const char marker;
-  Dl_info info;
-  struct link_map *map = NULL;
-  bool in_library = dladdr1(&marker, &info, (void **)&map, RTLD_DL_LINKMAP) && map->l_name[0];
-  return realpath(in_library ? map->l_name : "/proc/self/exe", path->text) != NULL;
-}
-
-// The nearest .deps beside or above this code. One that a stranger left in a shared parent does not count.
-static bool find_own_deps(firt_path *deps) {
-  firt_path folder;
-  struct stat own, about;
-  if (!find_own_file(&folder) || stat(folder.text, &own) != 0) return false;
-  while (strcmp(folder.text, "/") != 0) {
-    folder = firt_path_parent(folder.text);
-    *deps = firt_path_of("%s/.deps", folder.text);
-    if (stat(deps->text, &about) == 0 && (about.st_uid == own.st_uid || about.st_uid == geteuid()))
-      return true;
-  }
-  return false;
-}
-
-static bool look_in_deps(search *search, const char *inside) {
-  firt_path deps;
-  bool has_own = find_own_deps(&deps);
-  if (has_own && look_under(search, deps.text, inside)) return true;
-#ifdef FIRT_DEPS_DIR
-  if (!has_own || strcmp(deps.text, FIRT_DEPS_DIR) != 0) return look_under(search, FIRT_DEPS_DIR, inside);
-#endif
+static bool look_at_home(search *search, const char *inside) {
+  firt_path home;
+  if (firt_find_home(&home)) return look_under(search, home.text, inside);
+  firt_path own = firt_own_folder();
+  firt_path places = firt_path_of(".deps/%s or lib/firt/%s at or above %s", inside, inside, own.text);
+  note_tried(search, places.text);
   return false;
 }
 
@@ -114,7 +92,7 @@ static bool has_nvrtc(search *search, const char *folder) {
 
 static bool look_for_nvrtc(search *search, const char *chosen) {
   if (!chosen)
-    return look_in_deps(search, "cuda/lib") ||
+    return look_at_home(search, "cuda/lib") ||
            look_in_toolkits(search, (const char *[]){"lib64", "lib", NULL}) || look_in_library_path(search) ||
            look_in_loader_index(search);
   search->toolchain->nvrtc = firt_path_of("%s", chosen);
@@ -175,7 +153,7 @@ firt_status firt_find_cccl(firt_toolchain *toolchain) {
   const char *chosen = firt_setting("FIRT_CCCL");
   search search = {.look = has_cccl, .toolchain = toolchain, .oldest_cccl = chosen ? 1 : OLDEST_CCCL};
   if (chosen ? look_in(&search, chosen)
-             : look_in_deps(&search, "cccl") ||
+             : look_at_home(&search, "cccl") ||
                    look_in_toolkits(&search, (const char *[]){"include/cccl", NULL}))
     return FIRT_OK;
   return firt_fail(FIRT_NOT_FOUND, "cannot find CCCL%s in %s; `make setup` fetches it, and FIRT_CCCL %s",
@@ -193,7 +171,7 @@ firt_status firt_find_headers(firt_toolchain *toolchain) {
   search search = {.look = has_headers, .toolchain = toolchain};
   firt_path libraries = firt_path_parent(toolchain->nvrtc.text);
   if ((toolchain->nvrtc.text[0] && look_under(&search, libraries.text, "../include")) ||
-      look_in_deps(&search, "cuda/include") || look_in_toolkits(&search, (const char *[]){"include", NULL}) ||
+      look_at_home(&search, "cuda/include") || look_in_toolkits(&search, (const char *[]){"include", NULL}) ||
       look_in(&search, "/usr/include"))
     return FIRT_OK;
   toolchain->headers.text[0] = '\0';
@@ -210,15 +188,47 @@ static firt_status find_toolchain(int driver, firt_toolchain *toolchain) {
   return FIRT_OK;
 }
 
+typedef struct kept_toolchain {
+  firt_toolchain toolchain;
+  struct kept_toolchain *next;
+} kept_toolchain;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static const firt_toolchain *current[2]; // for a new driver, and for an old one
+
+static bool same_toolchain(const firt_toolchain *a, const firt_toolchain *b) {
+  return strcmp(a->nvrtc.text, b->nvrtc.text) == 0 && firt_digest_equal(a->nvrtc_build, b->nvrtc_build) &&
+         strcmp(a->cccl.text, b->cccl.text) == 0 && a->cccl_version == b->cccl_version &&
+         strcmp(a->headers.text, b->headers.text) == 0;
+}
+
+// One that is found again keeps its address, and so the kernels that it has compiled.
+static firt_status find_and_keep(int driver, const firt_toolchain **toolchain) {
+  static kept_toolchain *toolchains;
+  firt_toolchain found;
+  FIRT_TRY(find_toolchain(driver, &found));
+  kept_toolchain **link = &toolchains;
+  while (*link && !same_toolchain(&(*link)->toolchain, &found)) link = &(*link)->next;
+  if (!*link) {
+    *link = calloc(1, sizeof **link);
+    if (!*link) return firt_out_of_host_memory();
+    (*link)->toolchain = found;
+  }
+  *toolchain = &(*link)->toolchain;
+  return FIRT_OK;
+}
+
 firt_status firt_toolchain_get(int driver, const firt_toolchain **toolchain) {
-  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  static firt_toolchain toolchains[2];
-  static bool found[2];
-  int which = is_old_driver(driver);
+  const firt_toolchain **found = &current[is_old_driver(driver)];
   pthread_mutex_lock(&lock);
-  firt_status status = found[which] ? FIRT_OK : find_toolchain(driver, &toolchains[which]);
-  found[which] = status == FIRT_OK;
+  firt_status status = *found ? FIRT_OK : find_and_keep(driver, found);
+  *toolchain = *found;
   pthread_mutex_unlock(&lock);
-  *toolchain = &toolchains[which];
   return status;
+}
+
+void firt_toolchain_forget(void) {
+  pthread_mutex_lock(&lock);
+  current[0] = current[1] = NULL;
+  pthread_mutex_unlock(&lock);
 }

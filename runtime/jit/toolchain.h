@@ -16,6 +16,8 @@ typedef struct firt_toolchain {
 // `driver` is the CUDA version of the driver that is to run the code, such as 12040, or 0 for none. The
 // result lives as long as the process. A search that fails is tried again by the next call.
 firt_status firt_toolchain_get(int driver, const firt_toolchain **toolchain);
+// Makes the next call search again.
+void firt_toolchain_forget(void);
 
 // The three searches. Each fills its own fields, or fails with the places that it tried and the cure.
 firt_status firt_find_nvrtc(int driver, firt_toolchain *toolchain);

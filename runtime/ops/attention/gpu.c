@@ -67,8 +67,8 @@ static firt_status prepare(firt_gpu_plan *plan, const firt_bounds *bounds, const
   FIRT_TRY(firt_workspace_create(&plan->workspace, problem, bounds, &plan->strategy, size, stream));
   for (int i = 0; i < plan->strategy.count; i++) {
     const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
-    FIRT_TRY(firt_kernel_get(problem->device, firt_attention_stub(problem, tiling).text, "attention",
-                             tiling->shared, &plan->kernels[i]));
+    FIRT_TRY(firt_kernel_get_fresh(problem->device, firt_attention_stub(problem, tiling).text, "attention",
+                                   tiling->shared, &plan->kernels[i]));
     plan->params[i] = fixed_params(plan, i);
   }
   return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
