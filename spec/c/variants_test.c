@@ -1,0 +1,217 @@
+// Attention's kernels as the planner chooses them, compiled by NVRTC for each target. It needs no GPU.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "jit_support.h"
+#include "ops/attention/stub.h"
+
+enum { KIB = 1024, RESERVED_SHARED = KIB, FIRST_NVRTC_FOR_BLACKWELL = 12080 };
+
+static firt_device_info card(int arch, int sms, int shared_kib) {
+  return (firt_device_info){.arch = arch,
+                            .sms = sms,
+                            .shared_per_block = shared_kib * KIB - RESERVED_SHARED,
+                            .shared_per_sm = shared_kib * KIB,
+                            .bandwidth = 2e12,
+                            .clock = 1.8e9};
+}
+
+// A batch of 64 equal requests of 4,096 keys. Fields that the problem leaves out give ragged bf16 KV, with
+// 32 query heads on 8 of size 128.
+typedef struct variant {
+  const char *name;
+  firt_family family; // that the planner must choose
+  int q_len;
+  firt_problem problem;
+} variant;
+
+#define MLA(heads) .latent = true, .q_heads = (heads), .kv_heads = 1, .dim = 576, .v_dim = 512, .page = 64
+
+static firt_problem completed(firt_problem problem) {
+  if (!problem.q_dtype) problem.q_dtype = FIRT_BF16;
+  if (!problem.k_dtype) problem.k_dtype = problem.q_dtype;
+  if (!problem.q_heads) problem.q_heads = 32, problem.kv_heads = 8;
+  if (!problem.dim) problem.dim = 128;
+  if (!problem.v_dim) problem.v_dim = problem.dim;
+  problem.v_dtype = problem.k_dtype;
+  problem.out_dtype = problem.q_dtype;
+  problem.window_left = FIRT_MAX_LENGTH;
+  return problem;
+}
+
+static firt_tiling choose(const firt_problem *problem, int q_len, const firt_device_info *device) {
+  enum { REQUESTS = 64, KV_LEN = 4096 };
+  firt_request requests[REQUESTS];
+  for (int i = 0; i < REQUESTS; i++)
+    requests[i] = (firt_request){.q_begin = i * q_len, .q_len = q_len, .kv_len = KV_LEN};
+  firt_batch batch = {.count = REQUESTS, .requests = requests, .q_end = REQUESTS * q_len};
+  firt_bounds bounds = {
+      .capacity = {.requests = REQUESTS, .q_tokens = batch.q_end, .q_len = q_len, .kv_len = KV_LEN}};
+  firt_strategy strategy;
+  jit_ok(firt_choose_strategy(problem, &bounds, &batch, device, &strategy));
+  CHECK_EQUAL(strategy.count, 1);
+  return strategy.passes[0].tiling;
+}
+
+static const firt_binary *compile(const char *text, const char *name, int arch) {
+  firt_source source = firt_stub_source(text, name, arch);
+  const firt_binary *binary = NULL;
+  jit_ok(firt_compile(&source, &binary));
+  return binary;
+}
+
+// The number before `unit` in ptxas's report, or 0 if it has none.
+static long reported(const char *log, const char *unit) {
+  const char *at = strstr(log, unit);
+  if (!at) return 0;
+  while (at > log && at[-1] != ' ') at--;
+  return strtol(at, NULL, 10);
+}
+
+// Compiles the variant, checks that a launch of it fits the card, and returns ptxas's report.
+static const char *build(const variant *v, const firt_device_info *device) {
+  firt_problem problem = completed(v->problem);
+  firt_tiling tiling = choose(&problem, v->q_len, device);
+  if (tiling.family != v->family) FAIL("%s went to the %s family", v->name, firt_family_name(tiling.family));
+  const char *log = compile(firt_attention_stub(&problem, &tiling).text, "attention", device->arch)->log;
+  CHECK_CONTAINS(log, firt_target_of(device->arch).name);
+  long shared = tiling.shared + reported(log, " bytes smem"), registers = reported(log, " registers");
+  if (shared > device->shared_per_block ||
+      (shared + RESERVED_SHARED) * tiling.blocks_per_sm > device->shared_per_sm)
+    FAIL("%s needs %ld bytes of shared memory for each of %d blocks", v->name, shared, tiling.blocks_per_sm);
+  if (registers == 0 || registers * tiling.threads * tiling.blocks_per_sm > 64L * KIB)
+    FAIL("%s needs %ld registers for each of %d threads", v->name, registers, tiling.threads);
+  return log;
+}
+
+// What in ptxas's report makes a kernel slow, or "".
+static const char *flaw_in(const char *log) {
+  CHECK_CONTAINS(log, " bytes spill stores");
+  if (strstr(log, "instructions are serialized")) return "serialises wgmma";
+  if (strstr(log, "'setmaxnreg' ignored")) return "ignores setmaxnreg";
+  if (reported(log, " bytes spill stores") || reported(log, " bytes spill loads")) return "spills registers";
+  return strstr(log, "Potential Performance Loss") ? "draws a warning about its speed" : "";
+}
+
+// Lists end with a variant that has no name.
+static void expect_flawless_on_hopper(const variant *variants) {
+  firt_device_info hopper = card(90, 132, 228);
+  int flawed = 0;
+  for (const variant *v = variants; v->name; v++) {
+    const char *log = build(v, &hopper), *flaw = flaw_in(log);
+    if (*flaw) fprintf(stderr, "%s %s:\n%s\n", v->name, flaw, log);
+    flawed += *flaw != 0;
+  }
+  CHECK_EQUAL(flawed, 0);
+}
+
+static void expect_to_fit(firt_device_info device, const variant *variants) {
+  if (device.arch >= 100 &&
+      compile("extern \"C\" __global__ void k() {}", "k", 80)->nvrtc_version < FIRST_NVRTC_FOR_BLACKWELL)
+    SKIP("this target needs NVRTC 12.8");
+  for (const variant *v = variants; v->name; v++) build(v, &device);
+}
+
+TEST(hopper_decode_is_flawless) {
+  expect_flawless_on_hopper((const variant[]){
+      {"decode at D 64", FIRT_MMA, 1, {.dim = 64, .page = 16}},
+      {"decode at D 128", FIRT_MMA, 1, {.page = 16}},
+      {"decode at D 256", FIRT_MMA, 1, {.dim = 256, .page = 16}},
+      {"decode of e4m3", FIRT_MMA, 1, {.k_dtype = FIRT_E4M3, .page = 16}},
+      {0},
+  });
+}
+
+TEST(hopper_mla_is_flawless) {
+  expect_flawless_on_hopper((const variant[]){
+      {"MLA of 16 heads", FIRT_MMA, 1, {MLA(16)}},
+      {"MLA of 128 heads", FIRT_WGMMA, 1, {MLA(128)}},
+      {0},
+  });
+}
+
+TEST(hopper_prefill_is_flawless) {
+  expect_flawless_on_hopper((const variant[]){
+      {"prefill at D 64", FIRT_WGMMA, 1024, {.dim = 64}},
+      {"prefill at D 128", FIRT_WGMMA, 1024, {.dim = 128}},
+      {"prefill at D 192 and Dv 128", FIRT_WGMMA, 1024, {.dim = 192, .v_dim = 128}},
+      {"prefill at D 256", FIRT_WGMMA, 1024, {.dim = 256}},
+      {"prefill in pages of 16", FIRT_WGMMA, 1024, {.page = 16}},
+      {"f16 prefill in pages of 1", FIRT_WGMMA, 1024, {.q_dtype = FIRT_F16, .page = 1}},
+      {"prefill by mma.sync", FIRT_MMA, 1024, {.config.family = FIRT_MMA}},
+      {0},
+  });
+}
+
+TEST(variants_fit_sm_80) {
+  expect_to_fit(card(80, 108, 164), (const variant[]){
+                                        {"decode of e4m3", FIRT_MMA, 1, {.k_dtype = FIRT_E4M3, .page = 16}},
+                                        {"prefill at D 128", FIRT_MMA, 1024, {.dim = 128}},
+                                        {"MLA of 16 heads", FIRT_MMA, 1, {MLA(16)}},
+                                        {0},
+                                    });
+}
+
+TEST(variants_fit_sm_89) {
+  firt_problem half_scores = {.q_dtype = FIRT_F16, .k_dtype = FIRT_E5M2, .half_scores = true, .page = 16};
+  expect_to_fit(card(89, 58, 100), (const variant[]){
+                                       {"f16 scores over e5m2 pages", FIRT_MMA, 64, half_scores},
+                                       {"decode at D 256", FIRT_MMA, 1, {.dim = 256, .page = 16}},
+                                       {"MLA of 128 heads", FIRT_MMA, 1, {MLA(128)}},
+                                       {0},
+                                   });
+}
+
+TEST(variants_fit_sm_100) {
+  firt_problem every_step = {.dim = 72, .soft_cap = 30, .has_alibi = true, .has_mask = true};
+  expect_to_fit(card(100, 148, 228), (const variant[]){
+                                         {"decode at D 128", FIRT_MMA, 1, {.page = 16}},
+                                         {"prefill with every score step", FIRT_MMA, 1024, every_step},
+                                         {0},
+                                     });
+}
+
+TEST(variants_fit_sm_120) {
+  expect_to_fit(card(120, 170, 100), (const variant[]){
+                                         {"decode of e4m3", FIRT_MMA, 1, {.k_dtype = FIRT_E4M3, .page = 1}},
+                                         {"prefill at D 256", FIRT_MMA, 1024, {.dim = 256}},
+                                         {0},
+                                     });
+}
+
+// Kernels with each flaw keep the check in step with ptxas's wording.
+
+static const char *flaw_of(const char *text) { return flaw_in(compile(text, "k", 90)->log); }
+
+TEST(a_spill_is_noticed) {
+  CHECK_TEXT(flaw_of("extern \"C\" __global__ void __launch_bounds__(1024, 2) k(volatile float *data) {\n"
+                     "  float kept[64];\n"
+                     "#pragma unroll\n"
+                     "  for (int i = 0; i < 64; i++) kept[i] = data[i];\n"
+                     "#pragma unroll\n"
+                     "  for (int i = 0; i < 64; i++) data[i] = kept[63 - i];\n"
+                     "}\n"),
+             "spills registers");
+}
+
+TEST(serialised_wgmma_is_noticed) {
+  CHECK_TEXT(flaw_of("#include \"ptx/wgmma.cuh\"\n"
+                     "extern \"C\" __global__ void k(float *data) {\n"
+                     "  float sums[8][4] = {};\n"
+                     "  begin_products();\n"
+                     "  multiply_async<format::f16, true, false>(sums, SharedMatrix(0, 0), {0, 0});\n"
+                     "  sums[0][0] *= data[0];\n"
+                     "  multiply_async<format::f16, true, false>(sums, SharedMatrix(0, 0), {0, 0});\n"
+                     "  commit_products();\n"
+                     "  wait_for_products<0>(sums);\n"
+                     "  data[0] = sums[0][0];\n"
+                     "}\n"),
+             "serialises wgmma");
+}
+
+TEST(an_ignored_setmaxnreg_is_noticed) {
+  CHECK_TEXT(flaw_of("#include \"ptx/wgmma.cuh\"\n"
+                     "extern \"C\" __global__ void k() { grow_registers<232>(); }\n"),
+             "ignores setmaxnreg");
+}
