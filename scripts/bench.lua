@@ -53,7 +53,7 @@ parser
   :convert(parse_config)
   :count("*")
 parser
-  :option("--option", "An option for every plan, such as batch_invariant=true or pdl=false.")
+  :option("--option", "An option for every plan, such as pdl=false. With device_updates=true the device plans.")
   :argname("KEY=VALUE")
   :convert(parse_settings)
   :count("*")
@@ -73,7 +73,15 @@ local extra_options = inputs.merge(table.unpack(arguments.option))
 ---@return fi.Plan
 local function make_plan(work, tables, set, config)
   local options = inputs.options(work, tables, arguments.capacity_factor)
-  return fi.plan(set.q, set.k, set.v, inputs.merge(options, extra_options, { config = config }))
+  local plan = fi.plan(set.q, set.k, set.v, inputs.merge(options, extra_options, { config = config }))
+  if extra_options.device_updates then
+    local on_device = {}
+    for name, entries in pairs(tables) do
+      on_device[name] = fi.tensor(entries, "i32")
+    end
+    plan:update(on_device, { on_device = true })
+  end
+  return plan
 end
 
 ---Plans every `jobs`th pair of row and config, which leaves its kernels in the cache.

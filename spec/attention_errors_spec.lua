@@ -237,7 +237,7 @@ describe("attention", function()
 
       it("refuses an update inside a capture", function()
         local plan = plan_for "block"
-        refuses("an update cannot be captured", fi.capture, function() plan:update(good.block) end)
+        refuses("this update cannot be captured", fi.capture, function() plan:update(good.block) end)
       end)
 
       it("refuses an update that reaches past the tensors of a captured run", function()

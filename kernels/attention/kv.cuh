@@ -34,7 +34,7 @@ DEVICE Place place_of(const Params &p, const Item &item, int key) {
   key = min(key, item.end_key - 1);
   if constexpr (!PAGED) return {0, int(item.kv_begin) + key};
   int entry = key / p.page;
-  return {__ldg(p.tables + (u32(item.kv_begin) + entry)), key - entry * p.page.value};
+  return {p.tables[u32(item.kv_begin) + entry], key - entry * p.page.value};
 }
 
 DEVICE int own_chunk() { return threadIdx.x % PANEL_CHUNKS; }

@@ -58,16 +58,13 @@ DEVICE void merge_slots(const Params &p, const Item &item, const firt_merge &mer
   }
 }
 
-// All THREADS threads that wrote an item's result call this, with a barrier that is theirs alone.
 template <int THREADS>
-DEVICE void merge_if_last(const Params &p, const Item &item, int thread, int barrier) {
-  if (item.slot < 0) return;
-  auto *merges =
-      reinterpret_cast<firt_merge *>(reinterpret_cast<char *>(p.tables) + __ldg(&header(p).merges));
+DEVICE void merge_while_last(const Params &p, const Item &item, int thread, int barrier) {
+  auto *merges = reinterpret_cast<firt_merge *>(reinterpret_cast<char *>(p.tables) + header(p).merges);
   firt_merge merge = {0, 0, item.slot, item.merge};
   while (merge.slot >= 0) {
     firt_merge *at = merges + merge.merge;
-    merge = {__ldg(&at->first_slot), __ldg(&at->count), __ldg(&at->slot), __ldg(&at->merge)};
+    merge = {at->first_slot, at->count, at->slot, at->merge};
     sync_threads<THREADS>(barrier);
     if (!sync_threads_or<THREADS>(barrier, thread == 0 && arrive_last(&at->arrived, merge.count))) return;
     if (item.heads * item.rows * (V_DIM / 4) > 2 * THREADS)
@@ -75,4 +72,11 @@ DEVICE void merge_if_last(const Params &p, const Item &item, int thread, int bar
     else
       merge_slots<THREADS, 1, 8>(p, item, merge, thread);
   }
+}
+
+// All THREADS threads that wrote an item's result call this, with a barrier that is theirs alone.
+template <int THREADS>
+DEVICE void merge_if_last(const Params &p, const Item &item, int thread, int barrier) {
+  if (item.slot >= 0) merge_while_last<THREADS>(p, item, thread, barrier);
+  __syncwarp(); // else the compiler takes all later items for divergent, and spills
 }

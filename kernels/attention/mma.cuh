@@ -14,7 +14,7 @@
 constexpr int TEAM_WARPS = TILE_Q / 16 * DEPTH, TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int THREADS = TEAMS * TEAM_THREADS;
 constexpr int STAGE_BYTES = K_TILE_BYTES + V_TILE_BYTES, RINGS_BYTES = TEAMS * STAGES * STAGE_BYTES;
-constexpr int PRODUCTS_BYTES = DEPTH > 1 ? THREADS * sizeof(Fragment<TILE_KV / 8>) : 0;
+constexpr int PRODUCTS_BYTES = DEPTH > 1 ? THREADS * sizeof(Scores) : 0;
 constexpr int HANDOVER_BYTES = TEAMS > 1 ? THREADS *(sizeof(Output) + 2 * sizeof(Total)) : 0;
 static_assert(RINGS_BYTES + PRODUCTS_BYTES <= SHARED_BYTES && HANDOVER_BYTES <= SHARED_BYTES,
               "the host launches with too little shared memory");
@@ -137,18 +137,18 @@ DEVICE void attend(const Params &p, const Item &item) {
       (DEPTH > 1 ? unit : scorer.scale)[half] *= queries.narrow_to_f16(half);
   }
 
-  Softmax softmax;
+  Softmax<ProductFormat> softmax;
   Output out;
   for (int key = item.first_key + role.turn * TILE_KV; key < item.end_key; key += role.turns * TILE_KV) {
     ring.wait(role);
     if (TILE_Q == 16 || (role.first_row < item.rows && scorer.sees_any(p, key))) {
-      Fragment<TILE_KV / 8> tile;
-      queries.dot(tile, ring.k_tile(), role.depth);
-      if constexpr (DEPTH > 1) add_across_depth(tile, role, unit);
-      scorer.apply(p, tile, key);
-      softmax.weigh(p, scorer, tile);
-      if (softmax.must_rescale()) softmax.rescale(out.sums);
-      out.add(tile, ring.v_tile(), role.depth);
+      Scores scores;
+      Weights weights;
+      queries.dot(scores, ring.k_tile(), role.depth);
+      if constexpr (DEPTH > 1) add_across_depth(scores, role, unit);
+      scorer.apply(p, scores, key);
+      if (softmax.weigh(p, scorer, scores, weights)) softmax.rescale(out.sums);
+      out.add(weights, ring.v_tile(), role.depth);
     }
     role.sync_team();
     ring.refill(p, item, role);
@@ -167,10 +167,11 @@ DEVICE void attend(const Params &p, const Item &item) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     attention(const __grid_constant__ Params p) {
-  Item item = first_item(p);
+  wait_for_tables(p);
+  Item item = *first_item(p);
   if (p.read_once) prefetch_kv<THREADS>(p, item, TEAMS * STAGES * TILE_KV);
   begin_pass(p);
-  for (; item.rows; item = next_item(p, item)) attend(p, item);
+  for (; item.rows; item = item.next ? *item_at(p, item.next) : Item{}) attend(p, item);
   write_padding(p, (blockIdx.x * THREADS + threadIdx.x) / WARP, gridDim.x * (THREADS / WARP));
   end_pass(p);
 }

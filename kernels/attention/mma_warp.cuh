@@ -118,20 +118,18 @@ struct Output {
   static_assert(V_BLOCKS % DEPTH == 0, "the warps must share v's channels evenly");
   Fragment<N> sums = {};
 
-  DEVICE void add(const Fragment<TILE_KV / 8> &weights, u32 v_tile, int depth) {
-    u32 packed[KEY_BLOCKS][4];
-    pack_weights<ProductFormat>(weights, packed);
+  DEVICE void add(const Weights &weights, u32 v_tile, int depth) {
 #pragma unroll
     for (int j = 0; j < KEY_BLOCKS; j++)
 #pragma unroll
       for (int b = 0; b < BLOCKS; b++) {
         uint4 v = load_block<true>(v_tile, j, b * DEPTH + depth);
         if constexpr (FP8) {
-          add_fp8(4 * b, packed[j], v.x, v.y);
-          add_fp8(4 * b + 2, packed[j], v.z, v.w);
+          add_fp8(4 * b, weights[j], v.x, v.y);
+          add_fp8(4 * b + 2, weights[j], v.z, v.w);
         } else {
-          multiply_add<ProductFormat>(sums[2 * b], packed[j], {v.x, v.y});
-          multiply_add<ProductFormat>(sums[2 * b + 1], packed[j], {v.z, v.w});
+          multiply_add<ProductFormat>(sums[2 * b], weights[j], {v.x, v.y});
+          multiply_add<ProductFormat>(sums[2 * b + 1], weights[j], {v.z, v.w});
         }
       }
   }

@@ -16,6 +16,8 @@ struct Destination {
   float weight;
   bool is_f32;
 
+  Destination() = default;
+
   // `head` and `index` count from the item's first. One thread of the row passes `leads`.
   DEVICE Destination(const Params &p, const Item &item, int slot, int head, int index, Total total,
                      bool leads) {
@@ -85,7 +87,7 @@ DEVICE void write_empty_row(const Params &p, Row row) {
 // The grid's `warps` warps, of which this is number `warp`, share the rows that no request owns.
 DEVICE void write_padding(const Params &p, int warp, int warps) {
   if (p.second_pass) return;
-  int begin = __ldg(&header(p).q_begin), used = __ldg(&header(p).q_end) - begin;
+  int begin = header(p).q_begin, used = header(p).q_end - begin;
 #pragma unroll 1
   for (u32 i = warp; i < u32(p.q_tokens - used) * p.q_heads; i += warps) {
     int token = i / p.q_heads;

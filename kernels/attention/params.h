@@ -5,7 +5,7 @@
 // A piece of work: one tile of a request's query rows against a range of its keys, for some KV heads.
 // A KV head's rows are its query heads of token 0, then those of token 1, and so on. An item repeats what
 // it needs of its request, so that a block is one load away from its work.
-typedef struct firt_item {
+typedef struct __attribute__((aligned(16))) firt_item {
   long long kv_begin;   // the request's first token or, if paged, its first page id's index in `tables`
   long long mask_begin; // the request's first byte of `mask`
   int q_begin, q_len, kv_len;
@@ -24,18 +24,25 @@ typedef struct firt_merge {
   unsigned arrived;
 } firt_merge;
 
+// Why an update on the device refused its tables; attention/update.h has the causes.
+typedef struct firt_fault {
+  long long value, bound, row, column;
+  int cause, table;
+} firt_fault;
+
 // The start of a plan's tables in device memory. Items follow it, then merges, then page ids.
-typedef struct firt_tables_header {
+typedef struct __attribute__((aligned(16))) firt_tables_header {
   int q_begin, q_end; // other rows of q are padding
   int merges;         // where they start, in bytes
-  int unused[13];     // aligns the items
+  unsigned arrived;   // blocks of an update on the device
+  firt_fault fault;
 } firt_tables_header;
 
 // n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.
-typedef struct firt_divisor {
+typedef struct firt_small_divisor {
   int value, shift;
   unsigned magic;
-} firt_divisor;
+} firt_small_divisor;
 
 // Strides are in bytes, and channels are dense. With 32-bit strides a 64-bit offset is one instruction.
 typedef struct firt_operand {
@@ -51,7 +58,7 @@ typedef struct firt_attention_params {
   float *partial_totals; // [slots, slot_rows, 2]: each row's maximum and sum
   int slot_rows;
   int first_item; // block b starts at this item plus b
-  firt_divisor group, page;
+  firt_small_divisor group, page;
   int q_tokens, q_heads;
   int window_left, window_right;
   float scale;    // gives scores in base 2
@@ -59,8 +66,9 @@ typedef struct firt_attention_params {
   float v_scale;
   float lse_unit; // 1, or ln 2 for natural logarithms
   int out_is_f32;
-  int read_once;   // no two items read the same keys
-  int second_pass; // this launch runs beside the plan's first one, and shares no rows with it
+  int read_once;      // no two items read the same keys
+  int device_updates; // a kernel may have written the tables
+  int second_pass;    // this launch runs beside the plan's first one, and shares no rows with it
 } firt_attention_params;
 
 // The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].

@@ -32,7 +32,7 @@ struct Scorer {
   int first_position, last_position; // of the warp's rows
 
   // `first` is the warp's first row in the item.
-  DEVICE Scorer(const Params &p, const Item &item, int kv_head, int first) : end_key(item.end_key) {
+  DEVICE Scorer(const Params &p, const Item &item, int kv_head, int first) : end_key(uniform(item.end_key)) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       Row row = row_of(p, item, kv_head, first + fragment_row(half));

@@ -33,45 +33,39 @@ DEVICE float row_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+using Scores = Fragment<TILE_KV / 8>;
+using Weights = u32[TILE_KV / 16][4]; // the left operands of the products with V, one for each 16 keys
+
+// `top` need not be a row's maximum, only near enough that no weight overflows, and after the first tile
+// it nearly always is. So a tile is weighed against the old top, and only if the weights come out too
+// large is that done again with the true maximum. Finding the maximum first, as is usual, puts a third
+// more on the softmax, and the tensor cores then wait for it.
+template <class Format>
 struct Softmax {
-  // `top` follows a row's maximum only when that has grown by this much, so that the output is rarely
-  // rescaled. Weights then reach 2^SLACK, which f16 holds.
-  static constexpr float SLACK = 6;
-  // Past this, the rounding of `top` would show in a fused x * scale - top.
-  static constexpr float FUSED_LIMIT = 256;
+  static constexpr float MOST_WEIGHT = 2048; // in one lane's part of a tile; f16 holds it
+  static constexpr float MOST_TOP = 256;     // beyond, its rounding would show in a fused x * scale - top
 
   Total totals[2] = {Total::empty(), Total::empty()}; // each lane sums its own columns until finish()
-  float correction[2];
+  float correction[2] = {};
+  bool settled = false; // every row of the warp has a top to try
 
-  // Replaces a tile's scores by their weights. rescale() must follow before they are added to the output.
-  template <int N>
-  DEVICE void weigh(const Params &p, const Scorer &scorer, Fragment<N> &tile) {
-    float scale[2], highest[2] = {-infinity(), -infinity()};
-    for_each(tile, [&](float x, int half, int) { highest[half] = fmaxf(highest[half], x); });
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      scale[half] = scorer.remaining_scale(p, half);
-      raise(half, __fmul_rn(row_max(highest[half]), scale[half]));
+  // Returns whether the output so far must be rescaled before these weights are added to it.
+  DEVICE bool weigh(const Params &p, const Scorer &scorer, Scores &scores, Weights &weights) {
+    float scale[2] = {scorer.remaining_scale(p, 0), scorer.remaining_scale(p, 1)}, sums[2];
+    if (settled) {
+      exponentiate(scores, weights, sums,
+                   [&](float x, int half) { return fmaf(x, scale[half], -totals[half].top); });
+      if (__all_sync(ALL_LANES, sums[0] + sums[1] <= MOST_WEIGHT)) return add(sums), false;
     }
-    float origin[2] = {totals[0].origin(), totals[1].origin()};
-    if (__any_sync(ALL_LANES, fmaxf(fabsf(origin[0]), fabsf(origin[1])) > FUSED_LIMIT)) {
-      for_each(tile, [&](float &x, int half, int) { x = __fmul_rn(x, scale[half]); });
-      scale[0] = scale[1] = 1;
-    }
-    for_each(tile, [&](float &x, int half, int) {
-      x = exp2_approx(fmaf(x, scale[half], -origin[half]));
-      totals[half].sum += x;
-    });
+    bool was_empty = __all_sync(ALL_LANES, totals[0].top == -infinity() && totals[1].top == -infinity());
+    raise_tops(scores, scale);
+    exponentiate(scores, weights, sums,
+                 [&](float x, int half) { return __fmul_rn(x, scale[half]) - totals[half].origin(); });
+    add(sums);
+    // Under ALiBi the scores climb from tile to tile, so the old top would rarely do.
+    settled = !ALIBI && __all_sync(ALL_LANES, fmaxf(fabsf(totals[0].top), fabsf(totals[1].top)) <= MOST_TOP);
+    return !was_empty;
   }
-
-  DEVICE void raise(int half, float highest) {
-    Total &total = totals[half];
-    bool grew = highest > total.top + SLACK;
-    correction[half] = grew ? exp2_approx(total.top - highest) : 1;
-    total = {grew ? highest : total.top, total.sum * correction[half]};
-  }
-
-  DEVICE bool must_rescale() const { return __any_sync(ALL_LANES, correction[0] != 1 || correction[1] != 1); }
 
   template <int N>
   DEVICE void rescale(Fragment<N> &out) const {
@@ -82,14 +76,38 @@ struct Softmax {
     totals[0].sum = row_sum(totals[0].sum);
     totals[1].sum = row_sum(totals[1].sum);
   }
-};
 
-// Weights as the left operands of products with V, one for each 16 keys.
-template <class Format, int N>
-DEVICE void pack_weights(const Fragment<N> &tile, u32 (&packed)[N / 2][4]) {
+private:
+  template <class Exponent>
+  static DEVICE void exponentiate(const Scores &scores, Weights &weights, float (&sums)[2],
+                                  Exponent exponent) {
 #pragma unroll
-  for (int n = 0; n < N; n++) {
-    packed[n / 2][n % 2 * 2] = pack_pair<Format>(tile[n][0], tile[n][1]);
-    packed[n / 2][n % 2 * 2 + 1] = pack_pair<Format>(tile[n][2], tile[n][3]);
+    for (int i = 0; i < TILE_KV / 4; i++) {
+      int n = i / 2, half = i % 2;
+      float low = exp2_approx(exponent(scores[n][2 * half], half));
+      float high = exp2_approx(exponent(scores[n][2 * half + 1], half));
+      sums[half] = n ? sums[half] + (low + high) : low + high;
+      weights[i / 4][i % 4] = pack_pair<Format>(low, high);
+    }
   }
-}
+
+  // Each row's maximum runs in four chains, since one would wait on every step.
+  DEVICE void raise_tops(Scores &scores, const float (&scale)[2]) {
+    float chains[2][4];
+    for_each(scores, [&](float x, int half, int column) {
+      float &chain = chains[half][column / 8 % 2 * 2 + column % 2];
+      chain = column < 16 ? x : fmaxf(chain, x);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float highest = fmaxf(fmaxf(chains[half][0], chains[half][1]), fmaxf(chains[half][2], chains[half][3]));
+      Total &total = totals[half];
+      float before = total.top;
+      total.top = fmaxf(before, __fmul_rn(row_max(highest), scale[half]));
+      correction[half] = exp2_approx(before - total.origin());
+      total.sum *= correction[half];
+    }
+  }
+
+  DEVICE void add(const float (&sums)[2]) { totals[0].sum += sums[0], totals[1].sum += sums[1]; }
+};

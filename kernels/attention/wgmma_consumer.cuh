@@ -9,8 +9,6 @@ constexpr int OUT_PANELS = V_PANELS / DEPTH,
               OUT_COLUMNS = V_DIM > 64 && V_DIM <= 96 ? divide_up(V_DIM, 16) * 16 : OUT_PANELS * 64;
 constexpr int Q_STEPS = divide_up(DIM, 16), KEY_STEPS = TILE_KV / 16;
 
-using Scores = Fragment<TILE_KV / 8>;
-using Weights = u32[KEY_STEPS][4];
 using Output = Fragment<OUT_COLUMNS / 8>;
 
 // Where a step of 16 channels starts, in a tile of ROWS rows.
@@ -114,31 +112,68 @@ DEVICE uint4 transpose_in_row(uint4 m) {
   return m;
 }
 
-// Writes a warp's rows from column `first_column` on. Pair by pair, as write_fragment does it, 16-bit
-// results would fill half of each sector that they touch, so they are gathered to 16 bytes a lane.
-DEVICE void write_output(const Params &p, const Item &item, int first_row, int first_column,
-                         const Output &out, const Total (&totals)[2]) {
-  constexpr int N = OUT_COLUMNS / 8;
+#ifndef WMODE
+#define WMODE 2
+#endif
+// Where a warp's rows go. It is worked out while the last product runs.
+struct RowWriter {
+  Destination to[2];
+  bool real[2];
+  int first_column;
+
+  DEVICE RowWriter(const Params &p, const Item &item, int first_row, int first_column,
+                   const Total (&totals)[2])
+      : first_column(first_column) {
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    int index = first_row + fragment_row(half);
-    bool real = index < item.rows;
-    Destination to(p, item, item.slot, 0, index, totals[half], real && first_column + fragment_column() == 0);
-    auto pair_of = [&](int n) { return float2{out[n][2 * half], out[n][2 * half + 1]}; };
-    auto packed = [&](int n) { return n < N ? to.packed(pair_of(n < N ? n : 0)) : 0; };
-    if (to.is_f32) {
-      if (real)
-        to.write_as<true, N, V_DIM % OUT_COLUMNS != 0>(
-            [&](int n) { return first_column + 8 * n + fragment_column(); }, pair_of);
-      continue;
-    }
-#pragma unroll
-    for (int n = 0; n < N; n += 4) {
-      uint4 block = transpose_in_row({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
-      int column = first_column + 8 * n + 4 * fragment_column();
-      if (real && (V_DIM % OUT_COLUMNS == 0 && N % 4 == 0 || column < V_DIM))
-        *reinterpret_cast<uint4 *>(to.data + 2 * column) = block;
+    for (int half = 0; half < 2; half++) {
+      int index = first_row + fragment_row(half);
+      real[half] = index < item.rows;
+      to[half] = {
+          p, item, item.slot, 0, index, totals[half], real[half] && first_column + fragment_column() == 0};
     }
   }
+
+  // Pair by pair, 16-bit results would fill half of each sector that they touch, so they are gathered to
+  // 16 bytes a lane.
+  DEVICE void write(const Output &out) const {
+    constexpr int N = OUT_COLUMNS / 8;
+    constexpr bool RAGGED = V_DIM % OUT_COLUMNS != 0;
+    auto pair_of = [&](int n, int half) { return float2{out[n][2 * half], out[n][2 * half + 1]}; };
+    if (to[0].is_f32 || WMODE == 0) {
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        if (real[half]) {
+          if (WMODE == 0)
+            to[half].write<N, RAGGED>([&](int n) { return first_column + 8 * n + fragment_column(); },
+                                      [&](int n) { return pair_of(n, half); });
+          else
+            to[half].write_as<true, N, RAGGED>(
+                [&](int n) { return first_column + 8 * n + fragment_column(); },
+                [&](int n) { return pair_of(n, half); });
+        }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * divide_up(N, 4); i++) {
+      int n = i / 2 * 4, half = i % 2, column = first_column + 8 * n + 4 * fragment_column();
+      auto packed = [&](int n) { return to[half].packed(pair_of(n < N ? n : 0, half)); };
+      if (WMODE == 1) {
+        uint4 m = {packed(n), packed(n + 1), packed(n + 2), packed(n + 3)};
+        bool upper = lane_index() & 1;
+        u32 a = __shfl_xor_sync(ALL_LANES, upper ? m.x : m.y, 1),
+            b = __shfl_xor_sync(ALL_LANES, upper ? m.z : m.w, 1);
+        char *at = to[half].data + 2 * (first_column + 8 * n + upper * 8 + (lane_index() & 2) * 2);
+        if (real[half]) *(uint2 *)at = upper ? uint2{a, m.y} : uint2{m.x, a};
+        if (real[half]) *(uint2 *)(at + 32) = upper ? uint2{b, m.w} : uint2{m.z, b};
+        continue;
+      }
+      uint4 block = transpose_in_row({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
+      if (real[half] && ((!RAGGED && N % 4 == 0) || column < V_DIM))
+        *reinterpret_cast<uint4 *>(to[half].data + 2 * column) = block;
+    }
+  }
+};
+
+DEVICE void merge_pieces(const Params &p, const Item &item) {
   merge_if_last<CONSUMER_THREADS>(p, item, threadIdx.x - WARPGROUP, MERGE_BARRIER);
 }

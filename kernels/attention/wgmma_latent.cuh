@@ -22,34 +22,37 @@ struct Mail {
   static DEVICE void close() { signal_threads<CONSUMER_THREADS>(MAIL_READ); }
 };
 
-DEVICE void compute_weights(const Params &p, const Queries &queries, const Scorer &scorer, u32 tile, int key,
-                            Softmax &softmax, Weights &weights) {
+// These two return whether the output must be rescaled.
+DEVICE bool compute_weights(const Params &p, const Queries &queries, const Scorer &scorer, u32 tile, int key,
+                            Softmax<QFormat> &softmax, Weights &weights) {
   Scores scores;
   queries.start_product(scores, tile);
   wait_for_products<0>(scores);
   scorer.apply(p, scores, key);
-  softmax.weigh(p, scorer, scores);
-  pack_weights<QFormat>(scores, weights);
+  bool must_rescale = softmax.weigh(p, scorer, scores, weights);
   Mail::open();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++)
     Mail::cell(i) = {weights[i][0], weights[i][1], weights[i][2], weights[i][3]};
-  Mail::note() = {softmax.correction[0], softmax.correction[1]};
+  Mail::note() = {softmax.correction[0], softmax.correction[1], float(must_rescale)};
   Mail::send();
+  return must_rescale;
 }
 
-DEVICE void receive_weights(Softmax &softmax, Weights &weights) {
+DEVICE bool receive_weights(Softmax<QFormat> &softmax, Weights &weights) {
   Mail::receive();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++) {
     uint4 cell = Mail::cell(i);
     weights[i][0] = cell.x, weights[i][1] = cell.y, weights[i][2] = cell.z, weights[i][3] = cell.w;
   }
-  softmax.correction[0] = Mail::note().x, softmax.correction[1] = Mail::note().y;
+  float4 note = Mail::note();
   Mail::close();
+  softmax.correction[0] = note.x, softmax.correction[1] = note.y;
+  return note.z != 0;
 }
 
-DEVICE void share_totals(bool leads, Softmax &softmax) {
+DEVICE void share_totals(bool leads, Softmax<QFormat> &softmax) {
   Total(&totals)[2] = softmax.totals;
   if (leads) {
     softmax.finish();
@@ -64,33 +67,32 @@ DEVICE void share_totals(bool leads, Softmax &softmax) {
   }
 }
 
-DEVICE void consume(const Params &p, Item item, int warp) {
+DEVICE void consume(const Params &p, const Item *item, int warp) {
   int consumer = warp / 4, first_row = warp % 4 * 16;
   bool leads = consumer == 0;
   Queries queries = {};
   KRing tiles;
   if (!leads) Mail::close();
-  for (item = skip_keyless(p, item); item.rows; item = skip_keyless(p, next_item(p, item))) {
-    Scorer scorer(p, item, item.first_head, first_row);
-    Softmax softmax;
+  for (item = skip_keyless(p, item); item; item = skip_keyless(p, next_item(p, *item))) {
+    Scorer scorer(p, *item, item->first_head, first_row);
+    Softmax<QFormat> softmax;
     Output out = {};
     queries.acquire();
-    for (int key = item.first_key; key < item.end_key; key += TILE_KV) {
+    for (int key = uniform(item->first_key); key < scorer.end_key; key += TILE_KV) {
       Weights weights;
       wait_for_kv(tiles);
-      if (leads)
-        compute_weights(p, queries, scorer, tiles.tile(), key, softmax, weights);
-      else
-        receive_weights(softmax, weights);
+      if (leads ? compute_weights(p, queries, scorer, tiles.tile(), key, softmax, weights)
+                : receive_weights(softmax, weights))
+        softmax.rescale(out);
       u32 v_tile = tiles.tile() + consumer * OUT_PANELS * TILE_KV * PANEL;
-      clear_stale_values(v_tile, item.kv_len - key, consumer);
-      if (softmax.must_rescale()) softmax.rescale(out);
+      clear_stale_values(v_tile, uniform(item->kv_len) - key, consumer);
       start_output(out, weights, v_tile);
       wait_for_products<0>(out);
       tiles.release();
     }
     queries.release();
     share_totals(leads, softmax);
-    write_output(p, item, first_row, consumer * OUT_COLUMNS, out, softmax.totals);
+    RowWriter(p, *item, first_row, consumer * OUT_COLUMNS, softmax.totals).write(out);
+    merge_pieces(p, *item);
   }
 }

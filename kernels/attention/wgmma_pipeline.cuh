@@ -71,7 +71,8 @@ DEVICE void init_rings() {
 constexpr int MERGE_BARRIER = 1, FIRST_TURN_BARRIER = 2, FIRST_OWN_BARRIER = FIRST_TURN_BARRIER + CONSUMERS;
 
 // Items with no keys never enter the rings: the producer writes their rows itself.
-DEVICE Item skip_keyless(const Params &p, Item item) {
-  while (item.rows && item.first_key == item.end_key) item = next_item(p, item);
+// Registers are short in this family, so items stay in memory and are passed as pointers.
+DEVICE const Item *skip_keyless(const Params &p, const Item *item) {
+  while (item && uniform(item->first_key == item->end_key)) item = next_item(p, *item);
   return item;
 }

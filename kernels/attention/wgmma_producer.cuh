@@ -46,43 +46,44 @@ DEVICE void load_rows(const Params &p, const firt_operand &kv, const Item &item,
 }
 
 template <int ROW_BYTES, class Ring>
-DEVICE void stream_tiles(const Params &p, const firt_operand &kv, const firt_tensor_map &map, Item item) {
+DEVICE void stream_tiles(const Params &p, const firt_operand &kv, const firt_tensor_map &map,
+                         const Item *item) {
   Ring ring;
-  for (; item.rows; item = next_item(p, item))
+  for (; item; item = next_item(p, *item))
 #pragma unroll 1
-    for (int key = item.first_key; key < item.end_key; key += TILE_KV) {
+    for (int key = item->first_key; key < item->end_key; key += TILE_KV) {
       if constexpr (BOX_KEYS > 0)
-        load_boxes<divide_up(ROW_BYTES, PANEL)>(p, map, item, key, ring);
+        load_boxes<divide_up(ROW_BYTES, PANEL)>(p, map, *item, key, ring);
       else
-        load_rows<ROW_BYTES>(p, kv, item, key, ring);
+        load_rows<ROW_BYTES>(p, kv, *item, key, ring);
       ring.advance();
     }
 }
 
 // Packed rows are no box of q unless the group divides the tile, so Q comes by cp.async.
-DEVICE void stream_queries(const Params &p, Item item) {
+DEVICE void stream_queries(const Params &p, const Item *item) {
   int thread = threadIdx.x % Q_THREADS;
   QRing ring;
-  for (; item.rows; item = next_item(p, item)) {
-    if (item.first_key == item.end_key) {
+  for (; item; item = next_item(p, *item)) {
+    if (item->first_key == item->end_key) {
 #pragma unroll 1
-      for (int i = thread / WARP; i < item.rows; i += Q_THREADS / WARP)
-        write_empty_row(p, row_of(p, item, item.first_head, i));
+      for (int i = thread / WARP; i < item->rows; i += Q_THREADS / WARP)
+        write_empty_row(p, row_of(p, *item, item->first_head, i));
       continue;
     }
     ring.wait_until_empty();
 #pragma unroll 1
     for (int i = thread / PANEL_CHUNKS; i < TILE_Q; i += Q_THREADS / PANEL_CHUNKS)
       copy_row<TILE_Q, K_ROW_BYTES>(ring.tile() + tile_offset<TILE_Q>(i, own_chunk()),
-                                    row_of(p, item, item.first_head, i).in<char>(p.q) + own_chunk() * CHUNK,
-                                    i < item.rows, cache_policy(true));
+                                    row_of(p, *item, item->first_head, i).in<char>(p.q) + own_chunk() * CHUNK,
+                                    i < item->rows, cache_policy(true));
     ring.full().arrive_after_copies();
     ring.advance();
   }
   write_padding(p, (blockIdx.x * Q_THREADS + thread) / WARP, gridDim.x * (Q_THREADS / WARP));
 }
 
-DEVICE void produce(const firt_mapped_params &all, const Item &item, int warp) {
+DEVICE void produce(const firt_mapped_params &all, const Item *item, int warp) {
   const Params &p = all.params;
   if (warp == 0)
     stream_tiles<K_ROW_BYTES, KRing>(p, p.k, all.k_map, item);

@@ -14,29 +14,31 @@ using KvFormat = format::KV_FORMAT;
 
 __host__ __device__ constexpr int divide_up(int n, int by) { return (n + by - 1) / by; }
 
-DEVICE int operator/(int n, const firt_divisor &by) { return __umulhi(2 * u32(n), by.magic) >> by.shift; }
+DEVICE int operator/(int n, const firt_small_divisor &by) {
+  return __umulhi(2 * u32(n), by.magic) >> by.shift;
+}
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
-// The shuffle tells the compiler that a warp agrees, which keeps what depends on it in uniform registers.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+// Tells the compiler that a warp agrees on a value, which keeps what depends on it in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 
-// Only copies write the tables, never a kernel, so they may be read before wait_for_predecessor().
 DEVICE const firt_tables_header &header(const Params &p) {
   return *reinterpret_cast<const firt_tables_header *>(p.tables);
 }
 
-DEVICE Item load_item(const Params &p, int index) {
-  const int4 *from = reinterpret_cast<const int4 *>(&header(p) + 1) + index * (sizeof(Item) / 16);
-  union {
-    int4 quarters[sizeof(Item) / 16];
-    Item item;
-  } loaded = {{__ldg(from), __ldg(from + 1), __ldg(from + 2), __ldg(from + 3)}};
-  return loaded.item;
+DEVICE const Item *item_at(const Params &p, int index) {
+  return reinterpret_cast<const Item *>(&header(p) + 1) + index;
+}
+DEVICE const Item *first_item(const Params &p) { return item_at(p, p.first_item + blockIdx.x); }
+DEVICE const Item *next_item(const Params &p, const Item &item) {
+  int next = uniform(item.next);
+  return next ? item_at(p, next) : nullptr;
 }
 
-DEVICE Item first_item(const Params &p) { return load_item(p, p.first_item + blockIdx.x); }
-DEVICE Item next_item(const Params &p, const Item &item) {
-  return item.next ? load_item(p, item.next) : Item{};
+// Tables that only copies write are complete before any kernel starts, and may be read early.
+DEVICE void wait_for_tables(const Params &p) {
+  if (p.device_updates && !p.second_pass) wait_for_predecessor();
 }
 
 // A second pass starts only once the first has waited, so it need not wait itself, and the two overlap.

@@ -103,9 +103,9 @@ static void plan(trial *t, const firt_device_info *card) {
     capacity->kv_len = firt_max(capacity->kv_len, t->requests[i].kv_len);
   }
   if (firt_choose_strategy(&t->problem, &t->bounds, &t->batch, card, &t->strategy) != FIRT_OK ||
-      firt_schedule_init(&t->schedule, &t->problem, &t->bounds, &t->strategy) != FIRT_OK)
+      firt_schedule_init(&t->schedule, &t->bounds, &t->strategy) != FIRT_OK)
     FAIL("%s", firt_last_error());
-  firt_schedule_batch(&t->schedule, &t->problem, &t->strategy, &t->batch);
+  firt_schedule_batch(&t->schedule, &t->strategy, &t->batch);
 }
 
 typedef void visitor(const trial *t, int pass, int block, const firt_item *item, void *context);
@@ -229,7 +229,7 @@ TEST(each_visible_pair_is_covered_exactly_once) {
       if (!covers_once(&t)) FAIL("round %d leaves a pair out, or counts one twice", round);
       check_merges(&t);
       for (int i = 0; i < t.batch.count; i++) t.requests[i].kv_len = draw(t.bounds.capacity.kv_len + 1);
-      firt_schedule_batch(&t.schedule, &t.problem, &t.strategy, &t.batch);
+      firt_schedule_batch(&t.schedule, &t.strategy, &t.batch);
     }
     for (int i = 0; i < t.strategy.count; i++)
       CHECK(t.strategy.passes[i].tiling.shared <= card->shared_per_block);

@@ -226,6 +226,16 @@ end
 
 function Problem:plan(extra) return call(self, fi.plan, extra) end
 
+-- The tables as tensors on the problem's device.
+function Problem:device_tables(dtype)
+  local tables, device = {}, self.q.device
+  for name, entries in pairs(self.tables) do
+    tables[name] = type(entries) == "table" and fi.tensor(entries, dtype or "i32", { device = device })
+      or entries:to(device)
+  end
+  return tables
+end
+
 -- Runs `plan` on this problem's tensors.
 function Problem:run_plan(plan, extra)
   local out, lse = self:poisoned()

@@ -123,7 +123,8 @@ function sweep.describe(seed, small)
   return d
 end
 
--- Runs and checks one seed, half of them through a plan. Returns nil, or a report of the failure.
+-- Runs and checks one seed, half of them through a plan that may be updated on the device.
+-- Returns nil, or a report of the failure.
 function sweep.try(target, seed, small)
   local description = sweep.describe(seed, small)
   local ok, why = pcall(function()
@@ -132,7 +133,10 @@ function sweep.try(target, seed, small)
     if seed % 2 == 0 then
       check(problem, problem:run())
     else
-      check(problem, problem:run_plan(problem:plan()))
+      local on_device = seed % 4 == 1 and description.form ~= "single"
+      local plan = problem:plan { device_updates = on_device }
+      if on_device then plan:update(problem:device_tables(), { on_device = true }) end
+      check(problem, problem:run_plan(plan))
     end
   end)
   return not ok and ("seed %d: %s\n  %s"):format(seed, tostring(why), common.show(description)) or nil

@@ -7,9 +7,6 @@
 // Unless kv_len is declared, one long request among thousands of short ones reserves no more than these.
 enum { DEFAULT_PAGES = 16 << 20, DEFAULT_MASK_BYTES = 256 << 20 };
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-
 // This bound also keeps the product of any two fields within 64 bits.
 static firt_status check_field(const char *field, int64_t value) {
   if (value >= 0 && value <= FIRT_MAX_LENGTH) return FIRT_OK;
@@ -20,11 +17,11 @@ static firt_status check_field(const char *field, int64_t value) {
 static firt_capacity complete(firt_capacity capacity, const firt_capacity *needs, int64_t q_rows) {
   bool batch_declared = capacity.requests || capacity.q_len;
   if (!capacity.requests) capacity.requests = needs->requests;
-  if (!capacity.q_len) capacity.q_len = most(needs->q_len, 1); // an empty first batch still allows decode
+  if (!capacity.q_len) capacity.q_len = firt_max(needs->q_len, 1); // an empty first batch still allows decode
   if (!capacity.kv_len) capacity.kv_len = needs->kv_len;
   if (!capacity.q_tokens) {
-    int64_t full_batch = batch_declared ? least(capacity.requests * capacity.q_len, FIRT_MAX_LENGTH) : 0;
-    capacity.q_tokens = most(most(needs->q_tokens, q_rows), full_batch);
+    int64_t full_batch = batch_declared ? firt_min(capacity.requests * capacity.q_len, FIRT_MAX_LENGTH) : 0;
+    capacity.q_tokens = firt_max(firt_max(needs->q_tokens, q_rows), full_batch);
   }
   return capacity;
 }
@@ -42,9 +39,9 @@ firt_status firt_choose_bounds(const firt_problem *problem, const firt_capacity 
           problem->page ? capacity.requests * ((capacity.kv_len + problem->page - 1) / problem->page) : 0,
       .mask_bytes = problem->has_mask ? capacity.q_tokens * capacity.kv_len : 0,
       .declared = declared->requests || declared->q_tokens || declared->q_len || declared->kv_len};
-  if (!declared->kv_len) {
-    bounds->pages = least(bounds->pages, most(needs->pages, DEFAULT_PAGES));
-    bounds->mask_bytes = least(bounds->mask_bytes, most(needs->mask_bytes, DEFAULT_MASK_BYTES));
+  if (!declared->kv_len && !problem->device_updates) { // which give each request the room of the longest
+    bounds->pages = firt_min(bounds->pages, firt_max(needs->pages, DEFAULT_PAGES));
+    bounds->mask_bytes = firt_min(bounds->mask_bytes, firt_max(needs->mask_bytes, DEFAULT_MASK_BYTES));
   }
   return firt_check_bounds(needs, bounds);
 }

@@ -47,7 +47,9 @@ static firt_status check_pair(const firt_tensor *k, const firt_tensor *v) {
 }
 
 static firt_status check_ranks(const firt_tensor *q, const firt_tensor *k, const firt_tensor *v) {
-  if (!q || !k || !v) return firt_refuse("%s is missing", !q ? "q" : !k ? "k" : "v");
+  FIRT_TRY(firt_check_handle("q", q, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("k", k, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("v", v, FIRT_TENSOR));
   if (q->layout.dims != 3) return firt_refuse("q is %s, but must be [tokens, heads, D]", shape_of(q).text);
   if (q->layout.shape[0] > FIRT_MAX_LENGTH)
     return firt_refuse("q has %" PRId64 " rows, but may have at most %d", q->layout.shape[0],
@@ -221,6 +223,7 @@ firt_status firt_check_problem(const firt_tensor *q, const firt_tensor *k, const
                             .half_scores = options->half_scores,
                             .batch_invariant = options->batch_invariant,
                             .no_pdl = options->layer->no_pdl,
+                            .device_updates = options->device_updates,
                             .sms = options->sms};
   FIRT_TRY(check_dtypes(problem));
   FIRT_TRY(read_page(k, problem));
@@ -283,6 +286,7 @@ static firt_status choose_per_head(const char *name, firt_tensor *given, firt_te
                                    const firt_problem *problem, firt_tensor **chosen) {
   *chosen = given ? given : planned;
   if (!given) return FIRT_OK;
+  FIRT_TRY(firt_check_handle(name, given, FIRT_TENSOR));
   if (!planned) return firt_refuse("%s is given, but the plan was made without it; give it there too", name);
   const firt_layout *layout = &given->layout;
   if (layout->dtype != FIRT_F32 || layout->dims != 1 || layout->shape[0] != problem->q_heads)

@@ -1,4 +1,4 @@
-#include "ops/attention/gpu.h"
+#include "ops/attention/gpu_plan.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -8,26 +8,13 @@
 #include "core/error.h"
 #include "core/queue.h"
 #include "core/tensor.h"
-#include "jit/kernel.h"
+#include "core/transfer.h"
 #include "ops/attention/stub.h"
-#include "ops/attention/tensor_map.h"
-#include "ops/attention/workspace.h"
 
-struct firt_gpu_plan {
-  firt_problem problem;
-  firt_strategy strategy;
-  firt_schedule schedule;
-  firt_workspace workspace;
-  firt_kernel *kernels[2];
-  firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
-};
-
-// Planning
-
-static firt_divisor divisor(int value) {
+static firt_small_divisor divisor(int value) {
   int shift = 0;
   while ((INT64_C(1) << shift) < value) shift++;
-  return (firt_divisor){value, shift, (unsigned)firt_divide_up(INT64_C(1) << (31 + shift), value)};
+  return (firt_small_divisor){value, shift, (unsigned)firt_divide_up(INT64_C(1) << (31 + shift), value)};
 }
 
 static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) {
@@ -50,36 +37,29 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
       .soft_cap = (float)(problem->soft_cap * M_LOG2E),
       .lse_unit = problem->natural_log ? (float)M_LN2 : 1,
       .out_is_f32 = problem->out_dtype == FIRT_F32,
-      .read_once = pass->streams,
+      .read_once = pass->rules.streams,
+      .device_updates = problem->device_updates,
       .second_pass = index == 1,
   };
 }
 
-static firt_status prepare(firt_gpu_plan *plan, const firt_bounds *bounds, const firt_batch *batch,
-                           firt_stream *stream) {
-  const firt_problem *problem = &plan->problem;
+static firt_status choose(firt_gpu_plan *plan, const firt_bounds *bounds, const firt_batch *batch) {
   const firt_device_info *device = NULL;
-  FIRT_TRY(firt_device_lookup(problem->device, &device));
-  FIRT_TRY(firt_choose_strategy(problem, bounds, batch, device, &plan->strategy));
-  FIRT_TRY(firt_schedule_init(&plan->schedule, problem, bounds, &plan->strategy));
-  firt_schedule_batch(&plan->schedule, problem, &plan->strategy, batch);
+  FIRT_TRY(firt_device_lookup(plan->problem.device, &device));
+  FIRT_TRY(firt_choose_strategy(&plan->problem, bounds, batch, device, &plan->strategy));
+  FIRT_TRY(firt_schedule_init(&plan->schedule, bounds, &plan->strategy));
+  firt_schedule_batch(&plan->schedule, &plan->strategy, batch);
   const firt_schedule_size *size = bounds->fixed ? &plan->schedule.size : &plan->schedule.limit;
-  FIRT_TRY(firt_workspace_create(&plan->workspace, problem, bounds, &plan->strategy, size, stream));
-  for (int i = 0; i < plan->strategy.count; i++) {
-    const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
-    FIRT_TRY(firt_kernel_get_fresh(problem->device, firt_attention_stub(problem, tiling).text, "attention",
-                                   tiling->shared, &plan->kernels[i]));
-    plan->params[i] = fixed_params(plan, i);
-  }
-  return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
+  return firt_workspace_lay_out(&plan->workspace, &plan->problem, bounds, &plan->strategy, size);
 }
 
 firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds *bounds,
-                                 const firt_batch *batch, firt_stream *stream, firt_gpu_plan **created) {
+                                 const firt_batch *batch, firt_gpu_plan **created) {
   firt_gpu_plan *plan = calloc(1, sizeof *plan);
   if (!plan) return firt_fail(FIRT_OUT_OF_MEMORY, "out of host memory for a plan");
   plan->problem = *problem;
-  firt_status status = prepare(plan, bounds, batch, stream);
+  plan->capacity = bounds->capacity;
+  firt_status status = choose(plan, bounds, batch);
   if (status == FIRT_OK)
     *created = plan;
   else
@@ -87,9 +67,57 @@ firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds 
   return status;
 }
 
+firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, firt_tensor *lent,
+                                firt_stream *stream) {
+  const firt_problem *problem = &plan->problem;
+  FIRT_TRY(firt_workspace_acquire(&plan->workspace, problem->device, lent, stream));
+  for (int i = 0; i < plan->strategy.count; i++) {
+    const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
+    FIRT_TRY(firt_kernel_get_fresh(problem->device, firt_attention_stub(problem, tiling).text, "attention",
+                                   tiling->shared, &plan->kernels[i]));
+    plan->params[i] = fixed_params(plan, i);
+  }
+  if (problem->device_updates)
+    FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/update.cuh\"\n", "update", 0,
+                                   &plan->updater));
+  return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
+}
+
 firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
-  firt_schedule_batch(&plan->schedule, &plan->problem, &plan->strategy, batch);
+  firt_schedule_batch(&plan->schedule, &plan->strategy, batch);
   return firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream);
+}
+
+firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_tables *tables,
+                                           firt_update_params update, firt_stream *stream) {
+  const firt_strategy *strategy = &plan->strategy;
+  char *memory = plan->workspace.memory->data;
+  update.page = plan->problem.page;
+  update.q_len = (int)plan->capacity.q_len;
+  update.kv_len = (int)plan->capacity.kv_len;
+  for (int i = 0; i < strategy->count; i++) update.rules[i] = strategy->passes[i].rules;
+  update.passes = strategy->count;
+  update.sms = strategy->sms;
+  update.overlap = strategy->overlap;
+  update.header = (firt_tables_header *)memory;
+  update.merges = (int)firt_merges_offset(&plan->schedule.limit);
+  update.pages = (int)(firt_pages_offset(&plan->schedule.limit) / (int64_t)sizeof(int32_t));
+  update.records = (firt_request_record *)(memory + plan->workspace.records);
+
+  FIRT_TRY(firt_workspace_load_mask(&plan->workspace, tables->mask, stream));
+  firt_use uses[FIRT_TABLES + 1] = {{plan->workspace.memory, true}};
+  for (int i = 0; i < FIRT_TABLES; i++) uses[i + 1].tensor = firt_list_tables(tables).tensors[i];
+  FIRT_TRY(firt_queue_uses(stream, uses, FIRT_TABLES + 1));
+  firt_launch launch = {.grid = (unsigned)firt_max(1, firt_min(update.requests, 2 * (int64_t)strategy->sms)),
+                        .block = FIRT_UPDATE_THREADS};
+  return firt_kernel_launch(plan->updater, &launch, &update, stream);
+}
+
+firt_status firt_gpu_plan_fault(firt_gpu_plan *plan, firt_stream *stream, firt_fault *fault) {
+  firt_tables_header header;
+  FIRT_TRY(firt_download(&header, plan->workspace.memory, sizeof header, stream));
+  *fault = header.fault;
+  return FIRT_OK;
 }
 
 void firt_gpu_plan_describe(const firt_gpu_plan *plan, firt_plan_info *info) {
@@ -107,86 +135,4 @@ void firt_gpu_plan_destroy(firt_gpu_plan *plan) {
   firt_schedule_free(&plan->schedule);
   firt_tensor_release(plan->workspace.memory);
   free(plan);
-}
-
-// Running
-
-// A dimension of one element never steps, so its stride does not count.
-static int64_t stride_bytes(const firt_tensor *tensor, int dim) {
-  const firt_layout *layout = &tensor->layout;
-  return layout->shape[dim] > 1 ? layout->strides[dim] * firt_dtype_size(layout->dtype) : 0;
-}
-
-bool firt_gpu_can_address(const firt_tensor *tensor) {
-  const firt_layout *layout = &tensor->layout;
-  int last = layout->dims - 1;
-  uint64_t bits = (uintptr_t)tensor->data % 16,
-           vector = stride_bytes(tensor, last) * layout->shape[last] % 16 ? 8 : 16;
-  for (int dim = 0; dim < last; dim++) bits |= (uint64_t)stride_bytes(tensor, dim);
-  return layout->strides[last] == 1 && bits % vector == 0 && bits <= UINT32_MAX;
-}
-
-// Each of `page`, `token` and `head` is a dimension of the tensor, or -1 for none.
-static firt_status locate(const char *name, const firt_tensor *tensor, int page, int token, int head,
-                          firt_operand *operand) {
-  *operand = (firt_operand){0};
-  if (!tensor) return FIRT_OK;
-  uint64_t page_bytes = page < 0 ? 0 : (uint64_t)stride_bytes(tensor, page);
-  uint64_t token_bytes = token < 0 ? 0 : (uint64_t)stride_bytes(tensor, token);
-  uint64_t head_bytes = (uint64_t)stride_bytes(tensor, head);
-  if ((page_bytes | token_bytes | head_bytes) > UINT32_MAX)
-    return firt_fail(FIRT_UNSUPPORTED, "%s has a stride of 4 GiB or more, which a GPU does not take", name);
-  *operand = (firt_operand){tensor->data, (unsigned)page_bytes, (unsigned)token_bytes, (unsigned)head_bytes};
-  return FIRT_OK;
-}
-
-static firt_status complete_params(const firt_problem *problem, const firt_operands *o,
-                                   firt_attention_params *p) {
-  int page = problem->page ? 0 : -1, token = firt_kv_token_dim(problem), head = firt_kv_head_dim(problem);
-  FIRT_TRY(locate("q", o->q, -1, 0, 1, &p->q));
-  FIRT_TRY(locate("k", o->k, page, token, head, &p->k));
-  FIRT_TRY(locate("v", o->v, page, token, head, &p->v));
-  FIRT_TRY(locate("out", o->out, -1, 0, 1, &p->out));
-  FIRT_TRY(locate("lse", o->lse, -1, 0, 1, &p->lse));
-  FIRT_TRY(locate("sinks", o->sinks, -1, -1, 0, &p->sinks));
-  FIRT_TRY(locate("alibi_slopes", o->alibi_slopes, -1, -1, 0, &p->slopes));
-  if (o->q->layout.shape[0] > INT32_MAX / problem->q_heads)
-    return firt_fail(FIRT_UNSUPPORTED, "q's tokens times its heads pass the 2^31 rows that a GPU takes");
-  p->q_tokens = (int)o->q->layout.shape[0];
-  p->scale = (float)(o->scale * M_LOG2E);
-  p->v_scale = (float)o->v_scale;
-  return FIRT_OK;
-}
-
-static firt_status prepare_launch(const firt_gpu_plan *plan, int index, const firt_operands *o,
-                                  firt_mapped_params *all) {
-  const firt_problem *problem = &plan->problem;
-  int box_keys = plan->strategy.passes[index].tiling.box_keys;
-  all->params = plan->params[index];
-  FIRT_TRY(complete_params(problem, o, &all->params));
-  if (box_keys) FIRT_TRY(firt_map_kv(problem, o->k, &all->params.k, box_keys, &all->k_map));
-  if (box_keys && !problem->latent)
-    FIRT_TRY(firt_map_kv(problem, o->v, &all->params.v, box_keys, &all->v_map));
-  return FIRT_OK;
-}
-
-firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
-  firt_mapped_params arguments[2] = {0};
-  for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(prepare_launch(plan, i, o, &arguments[i]));
-  const firt_use uses[] = {{o->q, false},
-                           {o->k, false},
-                           {o->v, false},
-                           {o->sinks, false},
-                           {o->alibi_slopes, false},
-                           {o->out, true},
-                           {o->lse, true},
-                           {plan->workspace.memory, true}};
-  FIRT_TRY(firt_queue_uses(stream, uses, sizeof uses / sizeof *uses));
-  for (int i = 0; i < plan->strategy.count; i++) {
-    const firt_pass *pass = &plan->strategy.passes[i];
-    firt_launch launch = {
-        .grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = o->pdl};
-    FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &arguments[i], stream));
-  }
-  return FIRT_OK;
 }

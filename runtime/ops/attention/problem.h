@@ -2,6 +2,7 @@
 #ifndef FIRT_ATTENTION_PROBLEM_H
 #define FIRT_ATTENTION_PROBLEM_H
 
+#include "attention/rules.h"
 #include "firt.h"
 
 // Positions and their differences must fit the kernels' 32-bit arithmetic.
@@ -17,7 +18,7 @@ typedef struct firt_problem {
   int window_left, window_right; // FIRT_MAX_LENGTH if off; causal is a right window of 0
   double soft_cap;
   bool has_mask, has_sinks, has_alibi;
-  bool heads_first, natural_log, half_scores, batch_invariant, no_pdl;
+  bool heads_first, natural_log, half_scores, batch_invariant, no_pdl, device_updates;
   int sms; // 0 for all
   firt_config config;
 } firt_problem;
@@ -30,12 +31,6 @@ typedef struct firt_bounds {
   bool declared; // the caller gave a capacity, so later batches may be unlike the first
   bool fixed;    // there will be no update
 } firt_bounds;
-
-typedef struct firt_request {
-  int32_t q_begin, q_len, kv_len;
-  int64_t kv_begin;   // its first token or, if paged, its first entry of firt_batch.pages
-  int64_t mask_begin; // its first byte of the mask
-} firt_request;
 
 // Tables of any of the four forms, checked and in one form.
 typedef struct firt_batch {

@@ -2,7 +2,7 @@
 #ifndef FIRT_ATTENTION_SCHEDULE_H
 #define FIRT_ATTENTION_SCHEDULE_H
 
-#include "attention/params.h"
+#include "ops/attention/strategy.h"
 #include "ops/attention/units.h"
 
 typedef struct firt_schedule_size {
@@ -15,16 +15,15 @@ typedef struct firt_schedule {
   firt_merge *merges;
   firt_schedule_size size;  // of the last batch
   firt_schedule_size limit; // of any batch within the bounds
-  firt_unit *units;         // the rest is scratch memory
+  firt_listed_unit *units;  // the rest is scratch memory
   int *last_items;
   uint64_t *order, *heap;
 } firt_schedule;
 
-firt_status firt_schedule_init(firt_schedule *schedule, const firt_problem *problem,
-                               const firt_bounds *bounds, const firt_strategy *strategy);
+firt_status firt_schedule_init(firt_schedule *schedule, const firt_bounds *bounds,
+                               const firt_strategy *strategy);
 // Allocates nothing, and cannot fail for a batch within the bounds.
-void firt_schedule_batch(firt_schedule *schedule, const firt_problem *problem, const firt_strategy *strategy,
-                         const firt_batch *batch);
+void firt_schedule_batch(firt_schedule *schedule, const firt_strategy *strategy, const firt_batch *batch);
 void firt_schedule_free(firt_schedule *schedule);
 
 #endif

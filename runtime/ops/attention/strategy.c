@@ -10,23 +10,58 @@ static const double WGMMA_FLOPS_PER_CLOCK = 3000;
 static const double BRIEF_NS = 4000;
 static const double SECOND_PASS_NS = 4000; // what it must save to be worth a compile and a launch
 
+static int key_bytes(const firt_problem *problem) {
+  return (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype);
+}
+
+static double bandwidth(const firt_device_info *device) { return READ_EFFICIENCY * device->bandwidth / 1e9; }
+
+static firt_rules rules_for(const firt_problem *problem, const firt_device_info *device,
+                            const firt_tiling *tiling, int64_t rows) {
+  double rate = (tiling->family == FIRT_WGMMA ? WGMMA_FLOPS_PER_CLOCK : MMA_FLOPS_PER_CLOCK) * device->clock;
+  return (firt_rules){
+      .group = firt_group(problem),
+      .kv_heads = problem->kv_heads,
+      .v_dim = problem->v_dim,
+      .window_left = problem->window_left,
+      .window_right = problem->window_right,
+      .key_bytes = key_bytes(problem),
+      .splits = problem->config.splits,
+      .heads = problem->config.heads,
+      .invariant = problem->batch_invariant,
+      .tile_q = tiling->tile_q,
+      .tile_kv = tiling->tile_kv,
+      .teams = tiling->teams,
+      .blocks_per_sm = tiling->blocks_per_sm,
+      .key_alignment = problem->page && tiling->box_keys ? tiling->box_keys : 1,
+      .least_rows = 1,
+      .most_rows = INT32_MAX,
+      .streams = rows <= tiling->tile_q,
+      .compute_ns = (float)(2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate),
+      .bandwidth = (float)bandwidth(device),
+      .sm_bandwidth = (float)(SM_BYTES_PER_CLOCK * device->clock / 1e9),
+  };
+}
+
 static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds,
                             const firt_device_info *device, int64_t rows, firt_strategy *strategy) {
   firt_pass *pass = &strategy->passes[strategy->count++];
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
-  bool is_brief = !problem->batch_invariant && keys * strategy->key_bytes / strategy->bandwidth < BRIEF_NS;
+  bool is_brief = !problem->batch_invariant && keys * key_bytes(problem) / bandwidth(device) < BRIEF_NS;
   FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))
     return firt_refuse("config.heads is %d, but must divide the %d KV heads and the %d teams", heads,
                        problem->kv_heads, tiling->teams);
-  double rate = (tiling->family == FIRT_WGMMA ? WGMMA_FLOPS_PER_CLOCK : MMA_FLOPS_PER_CLOCK) * device->clock;
+  pass->rules = rules_for(problem, device, tiling, rows);
   pass->blocks = strategy->sms * tiling->blocks_per_sm;
-  pass->streams = rows <= tiling->tile_q;
   pass->slot_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) *
                           firt_min(tiling->teams, problem->kv_heads));
-  pass->compute_ns = 2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate;
+  if (strategy->count == 2) {
+    pass->rules.most_rows = tiling->tile_q;
+    strategy->passes[0].rules.least_rows = tiling->tile_q + 1;
+  }
   return FIRT_OK;
 }
 
@@ -38,13 +73,14 @@ static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *
   if (problem->batch_invariant) return decode;
   int64_t rows = 0, keys = 0;
   for (int i = 0; i < batch->count; i++) {
-    int64_t own = firt_rows(problem, &batch->requests[i]);
+    int64_t own = (int64_t)batch->requests[i].q_len * firt_group(problem);
     if (own == 0 || own > limit) continue;
     rows = firt_max(rows, own);
     keys += batch->requests[i].kv_len;
   }
-  if (bounds->declared && bounds->capacity.requests > 1) return firt_max(rows, decode);
-  double saved = (double)keys * problem->kv_heads * strategy->passes[0].compute_ns / strategy->sms;
+  if ((bounds->declared || problem->device_updates) && bounds->capacity.requests > 1)
+    return firt_max(rows, decode);
+  double saved = (double)keys * problem->kv_heads * strategy->passes[0].rules.compute_ns / strategy->sms;
   return saved > SECOND_PASS_NS ? rows : 0;
 }
 
@@ -75,10 +111,6 @@ firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds 
   *strategy = (firt_strategy){
       .overlap = device->arch >= 90 && !problem->no_pdl,
       .sms = problem->sms ? (int)firt_min(problem->sms, device->sms) : device->sms,
-      .bandwidth = READ_EFFICIENCY * device->bandwidth / 1e9,
-      .sm_bandwidth = SM_BYTES_PER_CLOCK * device->clock / 1e9,
-      .key_bytes =
-          (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype),
   };
   return add_passes(problem, bounds, batch, device, strategy);
 }

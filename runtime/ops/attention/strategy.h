@@ -18,10 +18,9 @@ typedef struct firt_tiling {
 // One launch.
 typedef struct firt_pass {
   firt_tiling tiling;
+  firt_rules rules;
   int blocks;
-  bool streams;      // each of its requests is one tile of rows, so it reads every KV byte once
-  int slot_rows;     // the most rows that an item has, all its heads counted
-  double compute_ns; // for an SM to take one key of one head against a tile of rows
+  int slot_rows; // the most rows that an item has, all its heads counted
 } firt_pass;
 
 // Decode wants small tiles of rows and prefill large ones, so a mixed batch takes two passes.
@@ -30,8 +29,6 @@ typedef struct firt_strategy {
   firt_pass passes[2]; // the larger tiles first
   bool overlap;        // two passes can run at the same time
   int sms;
-  double bandwidth, sm_bandwidth; // bytes a nanosecond that the card, and one SM, can read
-  int key_bytes;                  // of K and V, for one key of one head
 } firt_strategy;
 
 firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds *bounds,
@@ -50,14 +47,6 @@ firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_in
 // The most rows for which attention is bound by memory, and takes a kernel that is built for that.
 int firt_short_rows(const firt_problem *problem);
 
-static inline int64_t firt_divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
-static inline int64_t firt_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t firt_max(int64_t a, int64_t b) { return a > b ? a : b; }
-
 static inline int firt_group(const firt_problem *problem) { return problem->q_heads / problem->kv_heads; }
-
-static inline int64_t firt_rows(const firt_problem *problem, const firt_request *request) {
-  return (int64_t)request->q_len * firt_group(problem);
-}
 
 #endif

@@ -24,7 +24,7 @@ typedef struct reader {
   table qo_indptr, kv_indptr, kv_indices, kv_last_page_len, block_table, kv_lens;
   int64_t origin;
   const firt_table_limits *limits;
-  firt_owned_batch *owned;
+  firt_owned_batch *owned; // NULL if the tables stay where they are, unread
 } reader;
 
 static int64_t entry(const table *from, int64_t i) {
@@ -37,6 +37,14 @@ static int64_t pages_for(const reader *r, int kv_len) {
 }
 
 // Forms
+
+const char *const firt_table_names[] = {"qo_indptr",   "kv_indptr", "kv_indices", "kv_last_page_len",
+                                        "block_table", "kv_lens",   "mask"};
+
+firt_table_list firt_list_tables(const firt_tables *t) {
+  return (firt_table_list){
+      {t->qo_indptr, t->kv_indptr, t->kv_indices, t->kv_last_page_len, t->block_table, t->kv_lens, t->mask}};
+}
 
 bool firt_tables_have_lengths(const firt_tables *tables) { return tables->kv_indptr || tables->kv_lens; }
 
@@ -76,9 +84,10 @@ static firt_status check_paged_form(const firt_tables *t) {
 
 // Opening
 
-static firt_status open_table(const char *name, firt_tensor *tensor, int dims, firt_stream *stream,
-                              table *opened) {
+static firt_status open_table(const reader *r, const char *name, firt_tensor *tensor, int dims,
+                              firt_stream *stream, table *opened) {
   if (!tensor) return FIRT_OK;
+  FIRT_TRY(firt_check_handle(name, tensor, FIRT_TENSOR));
   const firt_layout *layout = &tensor->layout;
   if (layout->dtype != FIRT_I32 && layout->dtype != FIRT_I64)
     return firt_refuse("%s is %s, but must be i32 or i64", name, firt_dtype_name(layout->dtype));
@@ -87,7 +96,7 @@ static firt_status open_table(const char *name, firt_tensor *tensor, int dims, f
     return firt_refuse("%s is %s, but must have %s", name,
                        firt_format_shape(layout->dims, layout->shape).text,
                        dims == 1 ? "1 dimension" : "2 dimensions, [requests, width]");
-  if (layout->device != FIRT_CPU) {
+  if (layout->device != FIRT_CPU && r->owned) {
     if (firt_stream_is_capturing(stream))
       return firt_refuse(
           "%s is on %s, and cannot be read during a capture; keep it on the CPU, or plan first", name,
@@ -110,12 +119,15 @@ static firt_status open_table(const char *name, firt_tensor *tensor, int dims, f
 
 static firt_status open_tables(reader *r, const firt_tables *t, firt_stream *stream) {
   FIRT_TRY(r->limits->page ? check_paged_form(t) : check_unpaged_form(t));
-  FIRT_TRY(open_table("qo_indptr", t->qo_indptr, 1, stream, &r->qo_indptr));
-  FIRT_TRY(open_table("kv_indptr", t->kv_indptr, 1, stream, &r->kv_indptr));
-  FIRT_TRY(open_table("kv_indices", t->kv_indices, 1, stream, &r->kv_indices));
-  FIRT_TRY(open_table("kv_last_page_len", t->kv_last_page_len, 1, stream, &r->kv_last_page_len));
-  FIRT_TRY(open_table("block_table", t->block_table, 2, stream, &r->block_table));
-  return open_table("kv_lens", t->kv_lens, 1, stream, &r->kv_lens);
+  FIRT_TRY(firt_check_optional("mask", t->mask, FIRT_TENSOR));
+  if (t->mask && t->mask->layout.dtype != FIRT_BOOL)
+    return firt_refuse("mask is %s, but must be bool", firt_dtype_name(t->mask->layout.dtype));
+  FIRT_TRY(open_table(r, "qo_indptr", t->qo_indptr, 1, stream, &r->qo_indptr));
+  FIRT_TRY(open_table(r, "kv_indptr", t->kv_indptr, 1, stream, &r->kv_indptr));
+  FIRT_TRY(open_table(r, "kv_indices", t->kv_indices, 1, stream, &r->kv_indices));
+  FIRT_TRY(open_table(r, "kv_last_page_len", t->kv_last_page_len, 1, stream, &r->kv_last_page_len));
+  FIRT_TRY(open_table(r, "block_table", t->block_table, 2, stream, &r->block_table));
+  return open_table(r, "kv_lens", t->kv_lens, 1, stream, &r->kv_lens);
 }
 
 static void close_tables(reader *r) {
@@ -261,12 +273,16 @@ static firt_status read_lengths(const reader *r) {
 
 // What the lengths reach
 
+static firt_status check_row_each(firt_extent q, int requests) {
+  if (requests <= q.size) return FIRT_OK;
+  return firt_refuse("%s has %" PRId64 " rows, but with no qo_indptr each of the %d requests needs one",
+                     q.name, q.size, requests);
+}
+
 static firt_status check_rows(const reader *r) {
   firt_extent q = r->limits->q;
   if (r->qo_indptr.given) return check_end(r, &r->qo_indptr, q.name, q.size, "rows");
-  if (r->owned->batch.q_end <= q.size) return FIRT_OK;
-  return firt_refuse("%s has %" PRId64 " rows, but with no qo_indptr each of the %d requests needs one",
-                     q.name, q.size, r->owned->batch.count);
+  return check_row_each(q, r->owned->batch.q_end);
 }
 
 static int64_t page_count_of(const firt_batch *batch, int i) {
@@ -286,12 +302,11 @@ static firt_status check_keys(const reader *r) {
   return FIRT_OK;
 }
 
-static firt_status check_mask(const firt_owned_batch *owned) {
+static firt_status check_mask(const firt_owned_batch *owned, bool loose) {
   const firt_tensor *mask = owned->batch.mask;
   if (!mask) return FIRT_OK;
-  if (mask->layout.dtype != FIRT_BOOL)
-    return firt_refuse("mask is %s, but must be bool", firt_dtype_name(mask->layout.dtype));
-  if (firt_tensor_count(mask) == owned->needs.mask_bytes) return FIRT_OK;
+  int64_t spare = firt_tensor_count(mask) - owned->needs.mask_bytes;
+  if (spare == 0 || (loose && spare > 0)) return FIRT_OK;
   return firt_refuse("mask has %" PRId64 " entries, but must have %" PRId64
                      ": each request's queries times its keys",
                      firt_tensor_count(mask), owned->needs.mask_bytes);
@@ -362,7 +377,7 @@ static firt_status read_batch(const reader *r) {
   if (r->limits->bounds) FIRT_TRY(firt_check_bounds(&r->owned->needs, r->limits->bounds));
   FIRT_TRY(check_rows(r));
   FIRT_TRY(check_keys(r));
-  FIRT_TRY(check_mask(r->owned));
+  FIRT_TRY(check_mask(r->owned, r->limits->loose_mask));
   return r->kv_indices.given || r->block_table.given ? read_pages(r) : FIRT_OK;
 }
 
@@ -375,6 +390,35 @@ firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits 
   if (status == FIRT_OK) status = read_batch(&r);
   close_tables(&r);
   return status;
+}
+
+static firt_table located(const table *t) {
+  static const char none = 0; // an empty tensor may have no address, and null means "not given"
+  return (firt_table){
+      !t->given ? NULL : t->data ? t->data : &none, t->step, t->along, t->count, t->width, t->wide};
+}
+
+firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limits *limits, firt_device device,
+                               firt_update_params *update) {
+  reader r = {.limits = limits};
+  FIRT_TRY(open_tables(&r, tables, NULL));
+  const table *opened[FIRT_TABLES] = {&r.qo_indptr,        &r.kv_indptr,   &r.kv_indices,
+                                      &r.kv_last_page_len, &r.block_table, &r.kv_lens};
+  const firt_table_list list = firt_list_tables(tables);
+  for (int i = 0; i <= FIRT_TABLES; i++)
+    if (list.tensors[i] && list.tensors[i]->layout.device != device)
+      return firt_refuse("%s is on %s, but an update on the device needs it on %s", firt_table_names[i],
+                         firt_device_name(list.tensors[i]->layout.device), firt_device_name(device));
+  for (int i = 0; i < FIRT_TABLES; i++) update->tables[i] = located(opened[i]);
+  FIRT_TRY(count_requests(&r, &update->requests));
+  update->mask_bytes = tables->mask ? firt_tensor_count(tables->mask) : -1;
+  firt_bounds needs = {
+      .capacity = {.requests = update->requests, .q_tokens = r.qo_indptr.given ? 0 : update->requests},
+      .mask_bytes = update->mask_bytes};
+  FIRT_TRY(firt_check_bounds(&needs, limits->bounds));
+  update->q_rows = firt_min(limits->q.size, limits->bounds->capacity.q_tokens);
+  update->kv_size = limits->kv.size;
+  return r.qo_indptr.given ? FIRT_OK : check_row_each(limits->q, update->requests);
 }
 
 // Found on demand: only a run on a smaller cache than was planned asks, and a maximum would slow the copy.

@@ -2,6 +2,7 @@
 #ifndef FIRT_ATTENTION_TABLES_H
 #define FIRT_ATTENTION_TABLES_H
 
+#include "attention/update.h"
 #include "ops/attention/problem.h"
 
 // How far tables may reach into a tensor, and what messages call that tensor.
@@ -14,6 +15,7 @@ typedef struct firt_table_limits {
   int page;                  // tokens in a page; 0 if KV is not paged
   firt_extent q, kv;         // in rows; in pages or tokens
   const firt_bounds *bounds; // NULL while planning
+  bool loose_mask;           // it may have more entries than the batch needs
 } firt_table_limits;
 
 // A batch with its memory, which one reading after another reuses. It starts zeroed.
@@ -24,12 +26,24 @@ typedef struct firt_owned_batch {
   size_t request_room, page_room;
 } firt_owned_batch;
 
+// The tables in the order of attention/update.h, and then the mask.
+typedef struct firt_table_list {
+  firt_tensor *tensors[FIRT_TABLES + 1];
+} firt_table_list;
+
+extern const char *const firt_table_names[FIRT_TABLES + 1];
+firt_table_list firt_list_tables(const firt_tables *tables);
+
 // Without lengths, q and k are one request, whole.
 bool firt_tables_have_lengths(const firt_tables *tables);
 
 // The batch borrows the mask of `tables`. After a failure it is fit only to be read into again, or freed.
 firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits *limits, firt_stream *stream,
                              firt_owned_batch *owned);
+// Checks all that needs no entry read, and fills in the tables and sizes of an update on `device`.
+firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limits *limits, firt_device device,
+                               firt_update_params *update);
+
 // The pages or tokens that k and v must have.
 int64_t firt_batch_reach(firt_owned_batch *owned);
 void firt_batch_free(firt_owned_batch *owned);

@@ -2,18 +2,19 @@
 
 #include <string.h>
 
+#include "attention/update.h"
 #include "core/error.h"
 #include "core/queue.h"
 #include "core/tensor.h"
 
 _Static_assert(sizeof(firt_item) == 64 && sizeof(firt_tables_header) == 64, "kernels load items as vectors");
 
-static int64_t merges_offset(const firt_schedule_size *size) {
+int64_t firt_merges_offset(const firt_schedule_size *size) {
   return (int64_t)sizeof(firt_tables_header) + size->items * (int64_t)sizeof(firt_item);
 }
 
-static int64_t pages_offset(const firt_schedule_size *size) {
-  return merges_offset(size) + size->merges * (int64_t)sizeof(firt_merge);
+int64_t firt_pages_offset(const firt_schedule_size *size) {
+  return firt_merges_offset(size) + size->merges * (int64_t)sizeof(firt_merge);
 }
 
 static int64_t reserve(firt_workspace *workspace, int64_t bytes) {
@@ -22,21 +23,46 @@ static int64_t reserve(firt_workspace *workspace, int64_t bytes) {
   return offset;
 }
 
-firt_status firt_workspace_create(firt_workspace *workspace, const firt_problem *problem,
-                                  const firt_bounds *bounds, const firt_strategy *strategy,
-                                  const firt_schedule_size *size, firt_stream *stream) {
+firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem *problem,
+                                   const firt_bounds *bounds, const firt_strategy *strategy,
+                                   const firt_schedule_size *size) {
   if (bounds->pages > INT32_MAX)
     return firt_fail(FIRT_UNSUPPORTED, "capacity allows %lld pages in a batch, but a GPU takes 2^31",
                      (long long)bounds->pages);
   *workspace = (firt_workspace){0};
-  reserve(workspace, pages_offset(size) + bounds->pages * (int64_t)sizeof(int32_t));
+  reserve(workspace, firt_pages_offset(size) + bounds->pages * (int64_t)sizeof(int32_t));
+  if (problem->device_updates)
+    workspace->records =
+        reserve(workspace, (bounds->capacity.requests + 1) * (int64_t)sizeof(firt_request_record));
   workspace->mask = reserve(workspace, bounds->mask_bytes);
   for (int i = 0; i < strategy->count; i++) {
     int64_t row_bytes = size->slots[i] * strategy->passes[i].slot_rows * (int64_t)sizeof(float);
     workspace->partial_out[i] = reserve(workspace, row_bytes * problem->v_dim);
     workspace->partial_totals[i] = reserve(workspace, row_bytes * 2);
   }
-  FIRT_TRY(firt_tensor_create(problem->device, FIRT_U8, 1, &workspace->bytes, stream, &workspace->memory));
+  return FIRT_OK;
+}
+
+static firt_status borrow(firt_workspace *workspace, firt_device device, firt_tensor *lent,
+                          firt_stream *stream) {
+  int64_t bytes = firt_tensor_count(lent) * firt_dtype_size(lent->layout.dtype);
+  if (lent->layout.device != device)
+    return firt_refuse("workspace is on %s, but q is on %s", firt_device_name(lent->layout.device),
+                       firt_device_name(device));
+  if (!firt_tensor_is_dense(lent) || (uintptr_t)lent->data % 256)
+    return firt_refuse("workspace must be dense, and aligned to 256 bytes");
+  if (bytes < workspace->bytes)
+    return firt_refuse("workspace has %lld bytes, but this plan needs %lld", (long long)bytes,
+                       (long long)workspace->bytes);
+  firt_layout wanted = lent->layout;
+  FIRT_TRY(firt_tensor_result("workspace", &wanted, stream, &lent));
+  return firt_tensor_reinterpret(lent, 0, FIRT_U8, workspace->bytes, &workspace->memory);
+}
+
+firt_status firt_workspace_acquire(firt_workspace *workspace, firt_device device, firt_tensor *lent,
+                                   firt_stream *stream) {
+  FIRT_TRY(lent ? borrow(workspace, device, lent, stream)
+                : firt_tensor_create(device, FIRT_U8, 1, &workspace->bytes, stream, &workspace->memory));
   firt_tensor_serialize(workspace->memory);
   return FIRT_OK;
 }
@@ -49,7 +75,8 @@ static firt_status send_bytes(firt_tensor *to, const void *from, size_t bytes, f
   return firt_staging_send(staging, bytes, to, stream);
 }
 
-static firt_status load_mask(const firt_workspace *workspace, firt_tensor *mask, firt_stream *stream) {
+firt_status firt_workspace_load_mask(const firt_workspace *workspace, firt_tensor *mask,
+                                     firt_stream *stream) {
   if (!mask || firt_tensor_count(mask) == 0) return FIRT_OK;
   firt_layout dense;
   firt_tensor *copy = NULL;
@@ -68,24 +95,24 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
   const firt_schedule_size *size = &schedule->size;
   firt_tables_header *header = (firt_tables_header *)to;
   *header = (firt_tables_header){
-      .q_begin = batch->q_begin, .q_end = batch->q_end, .merges = (int)merges_offset(size)};
+      .q_begin = batch->q_begin, .q_end = batch->q_end, .merges = (int)firt_merges_offset(size)};
   firt_item *items = (firt_item *)(header + 1);
-  int64_t first_page = problem->page ? pages_offset(size) / (int64_t)sizeof(int32_t) : 0;
+  int64_t first_page = problem->page ? firt_pages_offset(size) / (int64_t)sizeof(int32_t) : 0;
   for (int64_t i = 0; i < size->items; i++) {
     items[i] = schedule->items[i];
     items[i].kv_begin += first_page;
   }
-  memcpy(to + merges_offset(size), schedule->merges, (size_t)size->merges * sizeof(firt_merge));
+  memcpy(to + firt_merges_offset(size), schedule->merges, (size_t)size->merges * sizeof(firt_merge));
   if (batch->page_count)
-    memcpy(to + pages_offset(size), batch->pages, (size_t)batch->page_count * sizeof(int32_t));
+    memcpy(to + firt_pages_offset(size), batch->pages, (size_t)batch->page_count * sizeof(int32_t));
 }
 
 firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
                                 const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream) {
-  size_t bytes = (size_t)pages_offset(&schedule->size) + (size_t)batch->page_count * sizeof(int32_t);
+  size_t bytes = (size_t)firt_pages_offset(&schedule->size) + (size_t)batch->page_count * sizeof(int32_t);
   firt_staging *staging = NULL;
   FIRT_TRY(firt_staging_acquire(problem->device, bytes, &staging));
-  firt_status status = load_mask(workspace, batch->mask, stream);
+  firt_status status = firt_workspace_load_mask(workspace, batch->mask, stream);
   if (status != FIRT_OK) {
     firt_staging_discard(staging);
     return status;

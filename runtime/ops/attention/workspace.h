@@ -7,12 +7,22 @@
 typedef struct firt_workspace {
   firt_tensor *memory;
   int64_t bytes;
-  int64_t mask, partial_out[2], partial_totals[2]; // offsets; the tables come first
+  int64_t records, mask, partial_out[2], partial_totals[2]; // offsets; the tables come first
 } firt_workspace;
 
-firt_status firt_workspace_create(firt_workspace *workspace, const firt_problem *problem,
-                                  const firt_bounds *bounds, const firt_strategy *strategy,
-                                  const firt_schedule_size *size, firt_stream *stream);
+// Where merges and page ids start in the tables, in bytes.
+int64_t firt_merges_offset(const firt_schedule_size *size);
+int64_t firt_pages_offset(const firt_schedule_size *size);
+
+// Sets all but `memory`.
+firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem *problem,
+                                   const firt_bounds *bounds, const firt_strategy *strategy,
+                                   const firt_schedule_size *size);
+// Takes `lent` if it is given, and else allocates.
+firt_status firt_workspace_acquire(firt_workspace *workspace, firt_device device, firt_tensor *lent,
+                                   firt_stream *stream);
+
+firt_status firt_workspace_load_mask(const firt_workspace *workspace, firt_tensor *mask, firt_stream *stream);
 
 // Sends a batch and its schedule, in one copy but for the mask.
 firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,

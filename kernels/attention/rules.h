@@ -1,0 +1,186 @@
+// How requests become work items. The host's planner and the device's both follow these rules, so C and
+// CUDA include this file.
+#ifndef FIRT_ATTENTION_RULES_H
+#define FIRT_ATTENTION_RULES_H
+
+#include "attention/params.h"
+#include "shared/index.h"
+
+enum {
+  FIRT_ITEM_NS = 1000,                // to fill a pipeline and to write a result
+  FIRT_MERGE_NS = 1000,               // the round trips of a merge
+  FIRT_MERGE_BYTES_PER_NS = 20,       // a partial result is written, then read by one SM
+  FIRT_MIN_PIECE_BYTES = 64 * 1024,   // of KV
+  FIRT_FLAT_MERGE_BYTES = 128 * 1024, // above this, a tree of merges is quicker
+  FIRT_FLAT_MERGE_SLOTS = 8,
+  FIRT_MAX_INVARIANT_PIECES = 32,
+};
+
+// What planning needs to know of the problem, the device, and the kernel of one pass.
+typedef struct firt_rules {
+  int group, kv_heads, v_dim, window_left, window_right;
+  int key_bytes;                // of K and V, for one key of one head
+  int splits, heads, invariant; // as the options ask; 0 if they do not
+  int tile_q, tile_kv, teams, blocks_per_sm;
+  int key_alignment;             // of an item's first key
+  int least_rows;                // of a request that this pass takes
+  int most_rows;                 // likewise
+  int streams;                   // each request is one tile of rows, so every KV byte is read once
+  float compute_ns;              // for an SM to take one key of one head against a tile of rows
+  float bandwidth, sm_bandwidth; // bytes a nanosecond that the card, and one SM, can read
+} firt_rules;
+
+typedef struct firt_request {
+  int q_begin, q_len, kv_len;
+  long long kv_begin;   // its first token or, if paged, its first entry in the batch's list of pages
+  long long mask_begin; // its first byte of the mask
+} firt_request;
+
+// A tile of a request's rows, for some KV heads, with the keys that it sees.
+typedef struct firt_unit {
+  int first_row, rows, first_head, heads, first_key, end_key;
+} firt_unit;
+
+FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b; }
+FIRT_SHARED long long firt_max(long long a, long long b) { return a > b ? a : b; }
+FIRT_SHARED long long firt_divide_up(long long n, long long by) { return (n + by - 1) / by; }
+
+// The square root, rounded down, of a small number.
+FIRT_SHARED int firt_root(int n) {
+  int root = 0;
+  while ((root + 1) * (root + 1) <= n) root++;
+  return root;
+}
+
+// The rows of a request for each KV head, or 0 if it belongs to the other pass.
+FIRT_SHARED int firt_rows_in_pass(const firt_rules *r, const firt_request *request) {
+  int rows = request->q_len * r->group;
+  return rows >= r->least_rows && rows <= r->most_rows ? rows : 0;
+}
+
+// Tiles are counted from the last row, so that the partial one is the first, which under a causal mask has
+// the fewest keys to waste time on.
+FIRT_SHARED firt_unit firt_tile_ending_at(const firt_rules *r, const firt_request *request, int end_row) {
+  int first_row = (int)firt_max(0, end_row - r->tile_q), shift = request->kv_len - request->q_len;
+  int end_key = (int)firt_min(request->kv_len, (end_row - 1) / r->group + shift + r->window_right + 1);
+  int first_key = (int)firt_max(0, first_row / r->group + shift - r->window_left);
+  if (end_key <= first_key) first_key = end_key = 0;
+  firt_unit unit = {first_row, end_row - first_row, 0, 1, first_key - first_key % r->key_alignment, end_key};
+  return unit;
+}
+
+FIRT_SHARED int firt_keys(const firt_unit *unit) { return unit->end_key - unit->first_key; }
+
+FIRT_SHARED int firt_whole_tiles(const firt_rules *r, int keys) {
+  return (keys + r->tile_kv - 1) / r->tile_kv * r->tile_kv;
+}
+
+// More heads at once mean fewer items, longer runs of adjacent bytes, and less adding up between teams. But
+// a unit that has to be cut should take one, since its partial results grow with its heads.
+FIRT_SHARED int firt_heads_at_once(const firt_rules *r, long long keys, long long most_keys) {
+  if (r->heads) return r->heads;
+  int heads = r->invariant ? 1 : r->teams;
+  while (heads > 1 && ((r->kv_heads & (heads - 1)) || heads * keys > most_keys)) heads /= 2;
+  return heads;
+}
+
+// Costs
+
+// For one of `blocks` working blocks to take one key of one head.
+FIRT_SHARED double firt_key_ns(const firt_rules *r, int blocks) {
+  double bandwidth = (double)r->bandwidth * r->blocks_per_sm / blocks;
+  double reading = r->key_bytes / (bandwidth < r->sm_bandwidth ? bandwidth : r->sm_bandwidth);
+  return r->blocks_per_sm * (r->streams && reading > r->compute_ns ? reading : r->compute_ns);
+}
+
+FIRT_SHARED long long firt_slot_bytes(const firt_rules *r, long long rows) { return rows * r->v_dim * 4; }
+
+// The least keys, all heads counted, that are worth a piece of their own.
+FIRT_SHARED double firt_least_piece(const firt_rules *r, long long rows) {
+  return (double)firt_max(FIRT_MIN_PIECE_BYTES, 2 * firt_slot_bytes(r, rows)) / r->key_bytes;
+}
+
+// By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream
+// may differ more: those that end early leave their bandwidth to the others.
+FIRT_SHARED double firt_slack_ns(const firt_rules *r, long long rows, double share) {
+  double cut = FIRT_ITEM_NS + FIRT_MERGE_NS + (double)firt_slot_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
+  if (!r->streams) return cut;
+  return 2 * cut > 0.06 * share ? 2 * cut : 0.06 * share;
+}
+
+// Decode fills the memory bus with about half of the SMs, so two passes that run at once divide the SMs,
+// and prefill's arithmetic hides behind decode's reading. Returns the first's part, or 0 if each takes all.
+FIRT_SHARED int firt_first_pass_sms(const firt_rules rules[2], const long long keys[2], int sms) {
+  if (sms < 2 || !keys[0] || !keys[1]) return 0;
+  double first = (double)keys[0] * firt_key_ns(&rules[0], 1) / rules[0].blocks_per_sm;
+  double second = (double)keys[1] * firt_key_ns(&rules[1], 1) / rules[1].blocks_per_sm;
+  return (int)firt_max(1, firt_min(sms - 1, (long long)(sms * first / (first + second) + 0.5)));
+}
+
+// Pieces
+
+// How many pieces the options ask for, or 0 if that is for the balance to decide. With batch_invariant
+// only decode is cut, into as many as the root of its length: between too few for one long request and too
+// many for a full batch.
+FIRT_SHARED int firt_fixed_pieces(const firt_rules *r, int request_rows, int keys) {
+  if (r->splits || !r->invariant) return r->splits;
+  if (request_rows > firt_max(16, r->group)) return 1;
+  int most = FIRT_MAX_INVARIANT_PIECES;
+  return (int)firt_max(1, firt_root((int)firt_min(keys / 256, (long long)most * most)));
+}
+
+// The keys of the next of `pieces` equal pieces of what is left of a unit.
+FIRT_SHARED int firt_equal_piece(const firt_rules *r, const firt_unit *unit, int pieces) {
+  return (int)firt_min(firt_keys(unit), firt_whole_tiles(r, (firt_keys(unit) + pieces - 1) / pieces));
+}
+
+// Takes a unit's next `keys` keys.
+FIRT_SHARED firt_item firt_take_piece(const firt_request *request, firt_unit *unit, int keys) {
+  firt_item item = {request->kv_begin,
+                    request->mask_begin,
+                    request->q_begin,
+                    request->q_len,
+                    request->kv_len,
+                    unit->first_row,
+                    unit->rows,
+                    unit->first_head,
+                    unit->heads,
+                    unit->first_key,
+                    unit->first_key + keys,
+                    -1,
+                    0,
+                    0};
+  unit->first_key += keys;
+  return item;
+}
+
+// The merges of a unit's pieces: a root and, if the pieces are many, a level of groups under it. It takes
+// pieces + groups slots, and 1 + groups merges.
+typedef struct firt_tree {
+  int pieces, groups, first_slot, root;
+} firt_tree;
+
+FIRT_SHARED firt_tree firt_tree_for(const firt_rules *r, const firt_unit *unit, int pieces) {
+  long long bytes = pieces * firt_slot_bytes(r, (long long)unit->heads * unit->rows);
+  firt_tree tree = {
+      pieces, pieces > FIRT_FLAT_MERGE_SLOTS && bytes > FIRT_FLAT_MERGE_BYTES ? firt_root(pieces) : 0, 0, 0};
+  return tree;
+}
+
+FIRT_SHARED void firt_write_tree(const firt_tree *t, firt_merge *merges) {
+  int inner = t->first_slot + t->pieces;
+  firt_merge root = {t->groups ? inner : t->first_slot, t->groups ? t->groups : t->pieces, -1, 0, 0};
+  merges[t->root] = root;
+  for (int group = 0; group < t->groups; group++) {
+    int first = group * t->pieces / t->groups, end = (group + 1) * t->pieces / t->groups;
+    firt_merge merge = {t->first_slot + first, end - first, inner + group, t->root, 0};
+    merges[t->root + 1 + group] = merge;
+  }
+}
+
+FIRT_SHARED void firt_join_tree(const firt_tree *t, int piece, firt_item *item) {
+  item->slot = t->first_slot + piece;
+  item->merge = t->groups ? t->root + 1 + ((piece + 1) * t->groups - 1) / t->pieces : t->root;
+}
+
+#endif

@@ -1,0 +1,213 @@
+// Updates a plan from tables on the device, so that the host need not wait for them.
+//
+// Each block checks some requests and copies their page ids. The last block to finish balances the work.
+// The host's way, a unit at a time to the emptiest block, is serial. Here the units are laid end to end in
+// time by a prefix sum, and the line is cut into an equal stretch for each block.
+#include "attention/update_check.cuh"
+#include "ptx/sync.cuh"
+
+constexpr int THREADS = FIRT_UPDATE_THREADS;
+
+// Calls visit(i, sum of value_of before i) for each i below `count`, and returns the whole sum.
+template <class ValueOf, class Visit>
+DEVICE i64 scan(int count, ValueOf value_of, Visit visit) {
+  __shared__ i64 warp_sums[THREADS / WARP];
+  i64 total = 0;
+  for (int first = 0; first < count; first += THREADS) {
+    int i = first + threadIdx.x, lane = threadIdx.x % WARP;
+    i64 own = i < count ? value_of(i) : 0, through = own;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+      i64 earlier = __shfl_up_sync(ALL_LANES, through, distance);
+      if (lane >= distance) through += earlier;
+    }
+    if (lane == WARP - 1) warp_sums[threadIdx.x / WARP] = through;
+    __syncthreads();
+    i64 before = total + through - own;
+    for (int warp = 0; warp < THREADS / WARP; warp++) {
+      if (warp < threadIdx.x / WARP) before += warp_sums[warp];
+      total += warp_sums[warp];
+    }
+    if (i < count) visit(i, before);
+    __syncthreads();
+  }
+  return total;
+}
+
+template <class ValueOf>
+DEVICE i64 sum(int count, ValueOf value_of) {
+  return scan(count, value_of, [](int, i64) {});
+}
+
+// The units of one pass, numbered by request, then KV head, then tile.
+struct Units {
+  const Update &u;
+  const firt_rules &rules;
+  int count;
+  i64 most_keys = 0; // see firt_heads_at_once
+
+  DEVICE Units(const Update &u, int pass) : u(u), rules(u.rules[pass]) {
+    auto record = [&](int i, i64 before) { u.records[i].tiles_before = before; };
+    count = scan(
+                u.requests, [&](int i) { return tiles_of(u.records[i].request); }, record) *
+            rules.kv_heads;
+  }
+
+  DEVICE int tiles_of(const firt_request &request) const {
+    return (u32(firt_rows_in_pass(&rules, &request)) + rules.tile_q - 1) / rules.tile_q;
+  }
+
+  // A unit that another has taken along has no heads.
+  __device__ __noinline__ firt_unit at(int index, firt_request &request) const {
+    int low = 0;
+    for (int high = u.requests; high - low > 1;) {
+      int middle = (low + high) / 2;
+      (u.records[middle].tiles_before * rules.kv_heads <= index ? low : high) = middle;
+    }
+    request = u.records[low].request;
+    int tiles = tiles_of(request), within = index - u.records[low].tiles_before * rules.kv_heads;
+    firt_unit unit =
+        firt_tile_ending_at(&rules, &request, request.q_len * rules.group - within % tiles * rules.tile_q);
+    int heads = firt_heads_at_once(&rules, firt_keys(&unit), most_keys);
+    unit.first_head = within / tiles;
+    unit.heads = unit.first_head % heads ? 0 : heads;
+    return unit;
+  }
+
+  DEVICE firt_unit at(int index) const {
+    firt_request unused;
+    return at(index, unused);
+  }
+
+  DEVICE i64 keys() const {
+    return sum(count, [&](int i) {
+      firt_unit unit = at(i);
+      return firt_keys(&unit) * unit.heads;
+    });
+  }
+};
+
+struct Counts {
+  int items, merges, slots[2];
+};
+
+// Cuts the line of one pass's units. Time is counted in keys of one head.
+struct Line {
+  const Update &u;
+  const firt_rules &rules;
+  Counts &counts;
+  int pass, first_item, blocks;
+  int item_keys;     // an item's fixed cost
+  i64 stretch, snap; // a block's part of the line, and the shortest piece that a cut may leave
+
+  DEVICE firt_item *items() const { return reinterpret_cast<firt_item *>(u.header + 1); }
+  DEVICE int block_at(i64 time) const { return min(i64(blocks - 1), (time + snap) / stretch); }
+
+  DEVICE i64 length_of(const firt_unit &unit) const {
+    return unit.heads ? item_keys + i64(firt_whole_tiles(&rules, firt_keys(&unit))) * unit.heads : 0;
+  }
+
+  DEVICE int next_piece(const firt_unit &unit, i64 time, int fixed, int done) const {
+    if (fixed) return firt_equal_piece(&rules, &unit, fixed - done);
+    int block = block_at(time), rest = firt_keys(&unit);
+    i64 room = firt_divide_up((block + 1) * stretch - time, unit.heads);
+    if (block == blocks - 1 || room >= rest) return rest;
+    int keys = firt_whole_tiles(&rules, room);
+    return i64(rest - keys) * unit.heads < snap ? rest : keys;
+  }
+
+  // Calls visit(item, number, block) for each piece, and returns how many there are.
+  template <class Visit>
+  DEVICE int cut(const firt_request &request, firt_unit unit, i64 time, Visit visit) const {
+    int done = 0, fixed = firt_fixed_pieces(&rules, request.q_len * rules.group, firt_keys(&unit));
+    time += item_keys;
+    do {
+      int keys = next_piece(unit, time, fixed, done);
+      visit(firt_take_piece(&request, &unit, keys), done++, block_at(time));
+      time += i64(keys) * unit.heads;
+    } while (unit.first_key < unit.end_key);
+    return done;
+  }
+
+  // Until balance() ends, a block's first item holds only the head of its list.
+  DEVICE void place(const firt_request &request, const firt_unit &unit, i64 time) const {
+    firt_tree tree =
+        firt_tree_for(&rules, &unit, cut(request, unit, time, [](const firt_item &, int, int) {}));
+    if (tree.pieces > 1) {
+      tree.first_slot = atomicAdd(&counts.slots[pass], tree.pieces + tree.groups);
+      tree.root = atomicAdd(&counts.merges, 1 + tree.groups);
+      firt_write_tree(&tree, reinterpret_cast<firt_merge *>(reinterpret_cast<char *>(u.header) + u.merges));
+    }
+    int first = atomicAdd(&counts.items, tree.pieces);
+    cut(request, unit, time, [&](firt_item item, int piece, int block) {
+      if (tree.pieces > 1) firt_join_tree(&tree, piece, &item);
+      item.next = atomicExch(&items()[first_item + block].next, first + piece);
+      items()[first + piece] = item;
+    });
+  }
+};
+
+DEVICE void balance_pass(const Update &u, int pass, int sms, i64 keys, Counts &counts) {
+  Units units(u, pass);
+  const firt_rules &rules = u.rules[pass];
+  Line line = {
+      u, rules, counts, pass, pass ? u.sms * u.rules[0].blocks_per_sm : 0, sms * rules.blocks_per_sm};
+  double key_ns = firt_key_ns(&rules, line.blocks), share = keys * key_ns / line.blocks;
+  units.most_keys = (share + firt_slack_ns(&rules, 0, share)) / key_ns;
+  line.item_keys = FIRT_ITEM_NS / key_ns;
+  auto length_of = [&](int i) { return line.length_of(units.at(i)); };
+  double least = firt_least_piece(&rules, rules.streams ? rules.group : rules.tile_q);
+  line.stretch = max(firt_divide_up(sum(units.count, length_of), line.blocks), i64(least) + 1);
+  line.snap = min(line.stretch / 4, i64(least));
+  scan(units.count, length_of, [&](int i, i64 time) {
+    firt_request request;
+    firt_unit unit = units.at(i, request);
+    if (unit.heads) line.place(request, unit, time);
+  });
+}
+
+// Also gives each request its place in the mask.
+DEVICE firt_fault first_fault(const Update &u) {
+  __shared__ int first;
+  if (threadIdx.x == 0) first = u.requests;
+  __syncthreads();
+  for (int i = threadIdx.x; i < u.requests; i += THREADS)
+    if (u.records[i].fault.cause) atomicMin(&first, i);
+  __syncthreads();
+  if (first < u.requests) return u.records[first].fault;
+  if (u.mask_bytes < 0) return {};
+  i64 needed = scan(
+      u.requests, [&](int i) { return i64(u.records[i].request.q_len) * u.records[i].request.kv_len; },
+      [&](int i, i64 before) { u.records[i].request.mask_begin = before; });
+  return needed <= u.mask_bytes ? firt_fault{} : firt_fault{needed, u.mask_bytes, 0, 0, FIRT_MASK_TOO_SHORT};
+}
+
+DEVICE void balance(const Update &u) {
+  __shared__ Counts counts;
+  firt_item *items = reinterpret_cast<firt_item *>(u.header + 1);
+  int blocks = u.sms * (u.rules[0].blocks_per_sm + (u.passes > 1 ? u.rules[1].blocks_per_sm : 0));
+  for (int block = threadIdx.x; block < blocks; block += THREADS) items[block] = {};
+  firt_fault fault = first_fault(u);
+  bool has_work = !fault.cause && u.requests > 0;
+  if (threadIdx.x == 0) {
+    counts = {blocks};
+    const firt_request &last = u.records[max(u.requests - 1, 0)].request;
+    *u.header = {has_work ? u.records[0].request.q_begin : 0, has_work ? last.q_begin + last.q_len : 0,
+                 u.merges, 0, fault};
+  }
+  if (!has_work) return;
+
+  i64 keys[2] = {};
+#pragma unroll 1
+  for (int pass = 0; pass < u.passes; pass++) keys[pass] = Units(u, pass).keys();
+  int first_sms = u.overlap ? firt_first_pass_sms(u.rules, keys, u.sms) : 0;
+#pragma unroll 1
+  for (int pass = 0; pass < u.passes; pass++)
+    balance_pass(u, pass, pass == 0 && first_sms ? first_sms : u.sms - first_sms, keys[pass], counts);
+  for (int block = threadIdx.x; block < blocks; block += THREADS)
+    if (int head = __ldcg(&items[block].next)) items[block] = items[head];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ Update u) {
+  for (int index = blockIdx.x; index < u.requests; index += gridDim.x) record_request(u, index);
+  if (sync_threads_or<THREADS>(0, threadIdx.x == 0 && arrive_last(&u.header->arrived, gridDim.x))) balance(u);
+}

@@ -1,0 +1,55 @@
+// What the host tells the kernel that updates a plan from tables on the device. C and CUDA include this.
+#ifndef FIRT_ATTENTION_UPDATE_H
+#define FIRT_ATTENTION_UPDATE_H
+
+#include "attention/rules.h"
+
+enum { FIRT_UPDATE_THREADS = 512 };
+
+enum {
+  FIRT_QO_INDPTR,
+  FIRT_KV_INDPTR,
+  FIRT_KV_INDICES,
+  FIRT_KV_LAST_PAGE_LEN,
+  FIRT_BLOCK_TABLE,
+  FIRT_KV_LENS,
+  FIRT_TABLES
+};
+
+// Causes of a firt_fault, and what its bound is.
+enum {
+  FIRT_NO_FAULT,
+  FIRT_BELOW,         // the least that the entry may be
+  FIRT_ABOVE,         // the most
+  FIRT_OVER_Q_LEN,    // the capacity
+  FIRT_OVER_KV_LEN,   // likewise
+  FIRT_MASK_TOO_SHORT // its entries; the value is what the batch needs
+};
+
+typedef struct firt_table {
+  const char *data;      // null if it was not given
+  long long step, along; // bytes between rows, and between a block table's columns
+  long long count, width;
+  int wide; // i64
+} firt_table;
+
+// Scratch for each request.
+typedef struct firt_request_record {
+  firt_request request;
+  firt_fault fault;
+  int tiles_before; // in the pass that is being planned
+} firt_request_record;
+
+typedef struct firt_update_params {
+  firt_table tables[FIRT_TABLES];
+  int requests, page;
+  long long q_rows, kv_size, mask_bytes; // what the tables may reach; no mask is -1
+  int q_len, kv_len;                     // the capacity
+  firt_rules rules[2];
+  int passes, sms, overlap;
+  firt_tables_header *header;
+  int merges, pages; // where they start after the header's address, in bytes and in entries
+  firt_request_record *records;
+} firt_update_params;
+
+#endif

@@ -1,0 +1,19 @@
+// What gpu.c makes of a plan, and launch.c runs.
+#ifndef FIRT_ATTENTION_GPU_PLAN_H
+#define FIRT_ATTENTION_GPU_PLAN_H
+
+#include "jit/kernel.h"
+#include "ops/attention/gpu.h"
+#include "ops/attention/workspace.h"
+
+struct firt_gpu_plan {
+  firt_problem problem;
+  firt_capacity capacity;
+  firt_strategy strategy;
+  firt_schedule schedule;
+  firt_workspace workspace;
+  firt_kernel *kernels[2], *updater;
+  firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
+};
+
+#endif
