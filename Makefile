@@ -32,6 +32,7 @@ objects = $(patsubst %.c,$(B)/obj/%.o,$(call files,$1,*.c))
 show = $(if $(V),,@echo '  $1 $@';) mkdir -p $(@D);
 
 # clang-tidy and clangd read compile_flags.txt too. The prefix map keeps this folder's name out of the results.
+export PWD := $(CURDIR)
 SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-ffile-prefix-map=$(CURDIR)=.)
 COMPILE := $(CC) $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition -pthread $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 LINK := $(CC) -pthread $(SANITIZERS) $(CFLAGS) $(LDFLAGS)

@@ -103,7 +103,7 @@ runs_attention() {
     local q = fi.empty({ 1, 1, 64 }, "f16")
     fi.attention(q, q, q)
     print("compiled", fi.jit_counts().compiled > 0)'
-  export PATH=$1/bin:$PATH LUA_PATH_5_4=/no/modules/?.lua LUA_CPATH_5_4=$1/lib/lua/5.4/?.so
+  export PATH=$1/bin:$PATH LUA_PATH_5_4='/no/modules/?.lua' LUA_CPATH_5_4="$1/lib/lua/5.4/?.so"
   cd "$2/.."
   firt --info | grep ^CCCL | grep -F ", $1/lib/"
   for program in firt lua5.4; do

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Packs the sources as FOLDER/NAME.tar.gz: the files that git tracks, as they now are. Outside git, as in an
-# unpacked archive, it packs all but what a build leaves.
+# Packs the sources as FOLDER/NAME.tar.gz: the files that git does not ignore, as they now are. Outside git, as
+# in an unpacked archive, it packs all but what a build leaves.
 #
 # usage: archive.sh NAME FOLDER
 set -euo pipefail
@@ -9,7 +9,7 @@ name=$1 archive=$2/$1.tar.gz
 
 list_sources() {
   if [[ -e .git ]]; then
-    git ls-files -z
+    git ls-files -z --cached --others --exclude-standard
   else
     find . \( -path ./.deps -o -path ./build -o -path ./dist -o -path ./fi -o -samefile "${archive%/*}" \
       -o -name __pycache__ \) -prune -o ! -type d -printf '%P\0' | LC_ALL=C sort -z

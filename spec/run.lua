@@ -6,6 +6,7 @@ usage: build/fi spec/run.lua [OPTION...] [spec/NAME_spec.lua | spec/c/NAME_test.
   -j, --jobs N        run N files at once (default 1)
   --timeout SECONDS   fail a file that takes longer (default 600)
   --filter PATTERN    run only the tests whose names match this Lua pattern; --filter-out is its opposite
+  --except FILE       leave a file out
   --names             list each test with its outcome
 
 Other options go to busted. Specs find the build folder in FIRT_BUILD.
@@ -18,7 +19,7 @@ if arg[1] == "--worker" then return require("spec.runner.worker")(table.unpack(a
 local jobs = require "spec.runner.jobs"
 
 local function parse(arguments)
-  local options = { jobs = 1, timeout = 600, files = {}, busted = {}, filter = {}, ["filter-out"] = {} }
+  local options = { jobs = 1, timeout = 600, files = {}, except = {}, busted = {}, filter = {}, ["filter-out"] = {} }
   local function take(name) return table.remove(arguments, 1) or error(name .. " needs a value", 0) end
   local function take_count(name)
     local count = math.tointeger(tonumber(take(name)))
@@ -38,6 +39,8 @@ local function parse(arguments)
       options.jobs = take_count(argument)
     elseif argument == "--timeout" then
       options.timeout = take_count(argument)
+    elseif argument == "--except" then
+      options.except[take(argument)] = true
     elseif argument == "--names" then
       options.names = true
     elseif argument == "--filter" or argument == "--filter-out" then

@@ -44,6 +44,11 @@ describe("the spec runner", function()
     assert.matches("timed out", output)
   end)
 
+  it("leaves out the files that it is told to", function()
+    assert.is_false((run({ GOOD }, "spec/absent_spec.lua")))
+    assert.is_true((run({ GOOD }, "spec/absent_spec.lua", "--except", "spec/absent_spec.lua")))
+  end)
+
   it("filters tests by name, and fails if that leaves none", function()
     local source = GOOD .. 'it("bad", error)'
     assert.equal("1 passed, 0 failed, 0 skipped", select(2, run({ source }, "--filter", "good")))

@@ -5,8 +5,9 @@ LUA_C_TESTS := $(filter $(B)/spec/lua_%,$(C_TESTS))
 CHECK_OBJECTS := $(filter-out %_test.o,$(call objects,spec/c))
 EXAMPLES := $(patsubst %.c,$(B)/%,$(wildcard examples/*.c))
 LUA_EXAMPLES := $(patsubst %.c,$(B)/%,$(shell grep -ls firt_lua.h examples/*.c))
+THREADED_TESTS := $(shell grep -l pthread_create spec/c/*_test.c)
 
-.PHONY: programs test dist
+.PHONY: programs test test-threads dist
 .SECONDARY: $(call objects,spec/c examples)
 
 programs: $(B)/fi $(LIBRARIES) $(B)/double/libcuda.so.1 $(C_TESTS) $(EXAMPLES) $(B)/bare_launch
@@ -14,6 +15,10 @@ programs: $(B)/fi $(LIBRARIES) $(B)/double/libcuda.so.1 $(C_TESTS) $(EXAMPLES) $
 
 test: all programs
 	$(B)/fi spec/run.lua --jobs $(JOBS) $(SPECS)
+
+# The C tests with "thread" in their names, for SANITIZE=thread.
+test-threads: $(B)/fi $(B)/double/libcuda.so.1 $(THREADED_TESTS:spec/c/%.c=$(B)/spec/%)
+	$(B)/fi spec/run.lua --jobs $(JOBS) --filter thread $(THREADED_TESTS)
 
 dist: programs
 	@scripts/dist.sh $(B) dist

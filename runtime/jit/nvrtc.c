@@ -10,14 +10,13 @@
 #include "core/error.h"
 #include "core/library.h"
 
-#define FUNCTIONS(X)                                                                                         \
-  X(nvrtcVersion)                                                                                            \
-  X(nvrtcGetErrorString)                                                                                     \
-  X(nvrtcGetNumSupportedArchs)                                                                               \
-  X(nvrtcGetSupportedArchs)                                                                                  \
-  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcAddNameExpression) X(nvrtcCompileProgram)              \
-      X(nvrtcGetLoweredName) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize)            \
-          X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+// clang-format off
+#define FUNCTIONS(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) \
+  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcAddNameExpression) X(nvrtcCompileProgram) \
+  X(nvrtcGetLoweredName) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+// clang-format on
 
 enum { OLDEST_VERSION = 12040, FIRST_WITH_OWN_CACHE = 12090 };
 

@@ -112,7 +112,7 @@ function jobs.run(options, report)
 
   local queue, scripts = {}, {}
   for i, file in ipairs(files) do
-    local job = make_job(file, folder .. "/" .. i, build, options)
+    local job = not options.except[file] and make_job(file, folder .. "/" .. i, build, options)
     if job then
       table.insert(queue, job)
       table.insert(scripts, job.script)
