@@ -40,6 +40,9 @@ describe("an unknown option", function()
     refuses("it is an option of plan:run", fi.plan, q, kv, kv, { out = q })
     refuses("it goes inside config", attend, { splits = 2 })
     refuses("after the tables", plan.update, plan, { stream = fi.stream() })
+    refuses("after the tables", plan.update, plan, { on_device = true })
+    refuses("it is an option of fi.plan", attend, { device_updates = true })
+    refuses("it is fixed by fi.plan", run, { workspace = q })
   end)
 end)
 
@@ -49,6 +52,8 @@ describe("options", function()
       function(options) attend(options) end,
       function(options) attend { config = options } end,
       function(options) attend { capacity = options } end,
+      function(options) fi.plan(q, kv, kv, options) end,
+      function(options) fi.plan(q, kv, kv):update({}, options) end,
       function(options) fi.randn({}, options) end,
       function(options) fi.stream(options) end,
       function(options) fi.allclose(q, q, options) end,
@@ -122,6 +127,12 @@ describe("arrays given as options", function()
     local uneven = { block_table = { { 3 }, { 0, 2 } }, kv_lens = { 2, 3 } }
     assert_same_results(attend_pages, uneven, merge(uneven, { block_table = { { 3, 1 }, { 0, 2 } } }))
     refuses("block_table[1][2] is -1", attend_pages, merge(uneven, { kv_lens = { 3, 3 } }))
+  end)
+
+  it("are refused by an update on the device", function()
+    local plan = fi.plan(q, kv, kv, { kv_indptr = { 0, 1, 4 }, device_updates = true })
+    local tables = { kv_indptr = { 0, 2, 4 } }
+    refuses("kv_indptr must be a tensor on the plan's device", plan.update, plan, tables, { on_device = true })
   end)
 
   it("may be empty", function()

@@ -9,6 +9,7 @@
 #define LAYER FIRT_RANGE(STREAM, PDL)
 #define TABLES FIRT_RANGE(QO_INDPTR, MASK)
 #define PLANNING (LAYER | TABLES | FIRT_RANGE(CAUSAL, CAPACITY))
+#define KEEPING FIRT_RANGE(DEVICE_UPDATES, WORKSPACE) // for a plan that outlives the call
 
 #define SELF "the plan"
 
@@ -126,6 +127,7 @@ static void read_planning(firt_call *call, firt_device device, planning *p) {
   refuse_unsupported(call, FIRT_OPTION_SCORE_MOD);
   refuse_unsupported(call, FIRT_OPTION_MASK_MOD);
   int out_dtype = firt_option_index(call, FIRT_OPTION_OUT_DTYPE);
+  int workspace = firt_option_index(call, FIRT_OPTION_WORKSPACE);
   p->options = (firt_attention_options){
       .size = sizeof p->options,
       .tables = &p->tables,
@@ -141,6 +143,8 @@ static void read_planning(firt_call *call, firt_device device, planning *p) {
       .natural_log = firt_option_natural_log(call),
       .half_scores = firt_option_either(call, FIRT_OPTION_QK_ACCUM, "f32", "f16") == 2,
       .batch_invariant = firt_option_boolean(call, FIRT_OPTION_BATCH_INVARIANT, false),
+      .device_updates = firt_option_boolean(call, FIRT_OPTION_DEVICE_UPDATES, false),
+      .workspace = workspace ? firt_arg_tensor(call, workspace, "workspace") : NULL,
   };
   p->options.capacity = read_capacity(call);
   p->config = read_config(call);
@@ -165,7 +169,7 @@ static int fi_attention(lua_State *L) {
 static int fi_plan(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "plan", 4);
-  firt_options_read(&call, 4, NULL, PLANNING);
+  firt_options_read(&call, 4, NULL, PLANNING | KEEPING);
   inputs in = read_inputs(&call, 1);
   planning p;
   read_planning(&call, in.device, &p);
@@ -173,6 +177,20 @@ static int fi_plan(lua_State *L) {
   firt_handle *plan = firt_handle_push(&call, FIRT_PLAN);
   FIRT_CALL(&call, firt_plan_create(in.q, in.k, in.v, &p.options, stream, &plan->plan));
   plan->device = firt_plan_device(plan->plan);
+  return 1;
+}
+
+static int fi_workspace_size(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "workspace_size", 4);
+  firt_options_read(&call, 4, NULL, PLANNING | KEEPING);
+  inputs in = read_inputs(&call, 1);
+  planning p;
+  read_planning(&call, in.device, &p);
+  firt_stream *stream = firt_call_stream(&call, in.device);
+  int64_t bytes = 0;
+  FIRT_CALL(&call, firt_plan_workspace_size(in.q, in.k, in.v, &p.options, stream, &bytes));
+  lua_pushinteger(L, bytes);
   return 1;
 }
 
@@ -191,16 +209,39 @@ static int plan_run(lua_State *L) {
   return 2;
 }
 
+// An array would be read now, where the script asks for tables that are read when the stream gets to them.
+static void refuse_arrays(firt_call *call) {
+  for (firt_option table = FIRT_OPTION_QO_INDPTR; table <= FIRT_OPTION_MASK; table++) {
+    int index = firt_option_index(call, table);
+    if (index && firt_handle_kind(call, index) != FIRT_TENSOR)
+      firt_call_reject(call, index, firt_option_name(table),
+                       "a tensor on the plan's device (on_device is true)");
+  }
+}
+
 static int plan_update(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "plan:update", 3);
   const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
   firt_arg_expect(&call, 2, "tables", LUA_TTABLE);
   firt_options_read(&call, 2, "tables", TABLES);
-  firt_options_read(&call, 3, NULL, FIRT_ONLY(STREAM));
+  firt_options_read(&call, 3, NULL, FIRT_ONLY(STREAM) | FIRT_ONLY(ON_DEVICE));
+  bool on_device = firt_option_boolean(&call, FIRT_OPTION_ON_DEVICE, false);
+  if (on_device) refuse_arrays(&call);
   firt_tables tables = read_tables(&call);
   firt_stream *stream = firt_call_stream(&call, plan->device);
-  FIRT_CALL(&call, firt_plan_update(plan->plan, &tables, stream));
+  FIRT_CALL(&call, (on_device ? firt_plan_update_on_device : firt_plan_update)(plan->plan, &tables, stream));
+  return 0;
+}
+
+static int plan_check(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan:check", 2);
+  const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
+  firt_options_read(&call, 2, NULL, FIRT_ONLY(STREAM));
+  firt_call_outside_capture(&call, "check an update");
+  firt_stream *stream = firt_call_stream(&call, plan->device);
+  FIRT_CALL(&call, firt_plan_check(plan->plan, stream));
   return 0;
 }
 
@@ -244,8 +285,13 @@ static int plan_describe(lua_State *L) {
 }
 
 void firt_open_attention(lua_State *L) {
-  static const luaL_Reg functions[] = {{"attention", fi_attention}, {"plan", fi_plan}, {0}};
-  static const luaL_Reg methods[] = {{"run", plan_run}, {"update", plan_update}, {0}};
+  static const luaL_Reg functions[] = {
+      {"attention", fi_attention},
+      {"plan", fi_plan},
+      {"workspace_size", fi_workspace_size},
+      {0},
+  };
+  static const luaL_Reg methods[] = {{"run", plan_run}, {"update", plan_update}, {"check", plan_check}, {0}};
   static const luaL_Reg fields[] = {
       {"workspace", plan_workspace},
       {"kernels", plan_kernels},

@@ -78,7 +78,7 @@ local fi = {}
 ---@field q_len? integer of one request
 ---@field kv_len? integer of one request
 
----@class fi.PlanOptions: fi.Tables, fi.Layer
+---@class fi.Problem: fi.Tables, fi.Layer
 ---@field causal? boolean aligned bottom-right
 ---@field window_left? integer negative is off
 ---@field window_right? integer negative is off
@@ -94,7 +94,14 @@ local fi = {}
 ---@field config? fi.Config
 ---@field capacity? fi.Capacity
 
----@class fi.AttentionOptions: fi.PlanOptions, fi.Results
+---@class fi.AttentionOptions: fi.Problem, fi.Results
+
+---@class fi.PlanOptions: fi.Problem
+---@field device_updates? boolean the plan will take updates with on_device
+---@field workspace? fi.Tensor dense memory, of fi.workspace_size() bytes or more, that the plan borrows
+
+---@class fi.UpdateOptions: fi.StreamOptions
+---@field on_device? boolean the tables are tensors on the plan's device, read when the stream gets to them
 
 ---@class fi.RunOptions: fi.Layer, fi.Results
 
@@ -345,6 +352,14 @@ function fi.attention(q, k, v, options) end
 ---@return fi.Plan
 function fi.plan(q, k, v, options) end
 
+---The workspace that fi.plan needs for these arguments. It compiles nothing.
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options? fi.PlanOptions
+---@return integer bytes
+function fi.workspace_size(q, k, v, options) end
+
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
@@ -355,8 +370,12 @@ function Plan:run(q, k, v, options) end
 
 ---Takes new lengths and pages in place, so that graphs stay valid.
 ---@param tables fi.Tables
----@param options? fi.StreamOptions
+---@param options? fi.UpdateOptions
 function Plan:update(tables, options) end
+
+---Waits for the plan's updates on the device, and raises the cause if the last one had bad tables.
+---@param options? fi.StreamOptions
+function Plan:check(options) end
 
 function Plan:free() end
 
