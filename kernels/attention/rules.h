@@ -25,6 +25,7 @@ typedef struct firt_rules {
   int key_alignment;             // of an item's first key
   int least_rows;                // of a request that this pass takes
   int most_rows;                 // likewise
+  int item_keys;                 // that take one head as long as its part of an item's fixed cost
   int streams;                   // each request is one tile of rows, so every KV byte is read once
   float compute_ns;              // for an SM to take one key of one head against a tile of rows
   float bandwidth, sm_bandwidth; // bytes a nanosecond that the card, and one SM, can read
@@ -93,6 +94,11 @@ FIRT_SHARED double firt_key_ns(const firt_rules *r, int blocks) {
   return r->blocks_per_sm * (r->streams && reading > r->compute_ns ? reading : r->compute_ns);
 }
 
+// The time for one head of a unit, in keys, with its part of an item's fixed cost.
+FIRT_SHARED long long firt_weight(const firt_rules *r, const firt_unit *unit) {
+  return firt_whole_tiles(r, firt_keys(unit)) + r->item_keys;
+}
+
 FIRT_SHARED long long firt_slot_bytes(const firt_rules *r, long long rows) { return rows * r->v_dim * 4; }
 
 // The least keys, all heads counted, that are worth a piece of their own.
@@ -110,11 +116,13 @@ FIRT_SHARED double firt_slack_ns(const firt_rules *r, long long rows, double sha
 
 // Decode fills the memory bus with about half of the SMs, so two passes that run at once divide the SMs,
 // and prefill's arithmetic hides behind decode's reading. Returns the first's part, or 0 if each takes all.
-FIRT_SHARED int firt_first_pass_sms(const firt_rules rules[2], const long long keys[2], int sms) {
-  if (sms < 2 || !keys[0] || !keys[1]) return 0;
-  double first = (double)keys[0] * firt_key_ns(&rules[0], 1) / rules[0].blocks_per_sm;
-  double second = (double)keys[1] * firt_key_ns(&rules[1], 1) / rules[1].blocks_per_sm;
-  return (int)firt_max(1, firt_min(sms - 1, (long long)(sms * first / (first + second) + 0.5)));
+FIRT_SHARED int firt_first_pass_sms(const firt_rules rules[2], const long long weights[2], int sms) {
+  if (sms < 2 || !weights[0] || !weights[1]) return 0;
+  double first = (double)weights[0] * firt_key_ns(&rules[0], 1) / rules[0].blocks_per_sm;
+  double second = (double)weights[1] * firt_key_ns(&rules[1], 1) / rules[1].blocks_per_sm;
+  int fewer =
+      (int)firt_min(sms - 1, (long long)(sms * (first < second ? first : second) / (first + second)) + 1);
+  return first < second ? fewer : sms - fewer; // rounding down could double the smaller one's time
 }
 
 // Pieces

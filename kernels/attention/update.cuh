@@ -78,10 +78,10 @@ struct Units {
     return at(index, unused);
   }
 
-  DEVICE i64 keys() const {
+  DEVICE i64 weight() const {
     return sum(count, [&](int i) {
       firt_unit unit = at(i);
-      return firt_keys(&unit) * unit.heads;
+      return firt_weight(&rules, &unit) * unit.heads;
     });
   }
 };
@@ -146,12 +146,12 @@ struct Line {
   }
 };
 
-DEVICE void balance_pass(const Update &u, int pass, int sms, i64 keys, Counts &counts) {
+DEVICE void balance_pass(const Update &u, int pass, int sms, i64 weight, Counts &counts) {
   Units units(u, pass);
   const firt_rules &rules = u.rules[pass];
   Line line = {
       u, rules, counts, pass, pass ? u.sms * u.rules[0].blocks_per_sm : 0, sms * rules.blocks_per_sm};
-  double key_ns = firt_key_ns(&rules, line.blocks), share = keys * key_ns / line.blocks;
+  double key_ns = firt_key_ns(&rules, line.blocks), share = weight * key_ns / line.blocks;
   units.most_keys = (share + firt_slack_ns(&rules, 0, share)) / key_ns;
   line.item_keys = FIRT_ITEM_NS / key_ns;
   auto length_of = [&](int i) { return line.length_of(units.at(i)); };
@@ -196,13 +196,13 @@ DEVICE void balance(const Update &u) {
   }
   if (!has_work) return;
 
-  i64 keys[2] = {};
+  i64 weights[2] = {};
 #pragma unroll 1
-  for (int pass = 0; pass < u.passes; pass++) keys[pass] = Units(u, pass).keys();
-  int first_sms = u.overlap ? firt_first_pass_sms(u.rules, keys, u.sms) : 0;
+  for (int pass = 0; pass < u.passes; pass++) weights[pass] = Units(u, pass).weight();
+  int first_sms = u.overlap ? firt_first_pass_sms(u.rules, weights, u.sms) : 0;
 #pragma unroll 1
   for (int pass = 0; pass < u.passes; pass++)
-    balance_pass(u, pass, pass == 0 && first_sms ? first_sms : u.sms - first_sms, keys[pass], counts);
+    balance_pass(u, pass, pass == 0 && first_sms ? first_sms : u.sms - first_sms, weights[pass], counts);
   for (int block = threadIdx.x; block < blocks; block += THREADS)
     if (int head = __ldcg(&items[block].next)) items[block] = items[head];
 }

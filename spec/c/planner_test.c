@@ -273,6 +273,35 @@ TEST(large_batches_are_balanced_however_skewed) {
   }
 }
 
+static void add_tiles(const trial *t, int pass, int block, const firt_item *item, void *tiles) {
+  if (pass == 0)
+    ((int *)tiles)[block] +=
+        firt_whole_tiles(&t->strategy.passes[0].rules, item->end_key - item->first_key) / 128;
+}
+
+TEST(short_prompts_beside_decode_get_enough_sms) {
+  trial t = {.problem = plain_problem(32, 8)};
+  add_requests(&t, 64, 1, 4096);
+  add_requests(&t, 64, 20, 20);
+  add_requests(&t, 1, 12, 500);
+  plan(&t, &CARDS[0]);
+  CHECK_EQUAL(t.strategy.passes[1].tiling.tile_q, 16);
+  int tiles[132] = {0};
+  each_item(&t, add_tiles, tiles);
+  // The decode takes 340 us, and a tile that is a whole item about 2.5.
+  for (int block = 0; block < 132; block++) CHECK(tiles[block] * 2.5 < 340);
+  firt_schedule_free(&t.schedule);
+}
+
+TEST(batch_invariant_slots_hold_one_head) {
+  trial t = {.problem = plain_problem(32, 8)};
+  t.problem.batch_invariant = true;
+  add_requests(&t, 64, 1, 4096);
+  plan(&t, &CARDS[0]);
+  CHECK_EQUAL(t.strategy.passes[0].slot_rows, 4);
+  firt_schedule_free(&t.schedule);
+}
+
 static void add_print(const trial *t, int pass, int block, const firt_item *item, void *print) {
   (void)block;
   if (item->kv_begin != 0) return;

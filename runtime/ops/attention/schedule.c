@@ -15,6 +15,9 @@ enum {
 
 // Limits
 
+// With the tree that they may need.
+static int slots_for(int pieces) { return pieces + (pieces > FIRT_FLAT_MERGE_SLOTS ? firt_root(pieces) : 0); }
+
 static int64_t slot_limit(const firt_pass *pass, const firt_capacity *capacity) {
   const firt_rules *rules = &pass->rules;
   int64_t pieces =
@@ -25,7 +28,7 @@ static int64_t slot_limit(const firt_pass *pass, const firt_capacity *capacity) 
   int64_t units = rules->splits
                       ? firt_unit_limit(rules, capacity)
                       : capacity->requests * rules->kv_heads * firt_divide_up(rules->group, rules->tile_q);
-  return pieces > 1 ? units * (pieces > FIRT_FLAT_MERGE_SLOTS ? pieces + pieces / 2 : pieces) : 0;
+  return pieces > 1 ? units * slots_for((int)pieces) : 0;
 }
 
 firt_status firt_schedule_init(firt_schedule *s, const firt_bounds *bounds, const firt_strategy *strategy) {
@@ -136,11 +139,9 @@ static void join_pieces(const balance *b, const firt_unit *unit, const int *piec
   for (int i = 0; i < count; i++) firt_join_tree(&tree, i, &s->items[pieces[i]]);
 }
 
-// Whether the free slots hold so many pieces, with the tree that they may need.
 static bool can_afford(const balance *b, int pieces) {
   int64_t spare = b->schedule->limit.slots[b->pass] - b->schedule->size.slots[b->pass];
-  return pieces <= FIRT_MAX_PIECES &&
-         pieces + (pieces > FIRT_FLAT_MERGE_SLOTS ? firt_root(pieces) : 0) <= spare;
+  return pieces <= FIRT_MAX_PIECES && slots_for(pieces) <= spare;
 }
 
 // What a cut itself costs is left out of the loads: the share could not have counted it, so the last unit
@@ -160,10 +161,10 @@ static void assign(const balance *b, const firt_request *request, firt_unit unit
 
 // Passes
 
-static void balance_pass(balance *b, const firt_batch *batch, int64_t keys) {
+static void balance_pass(balance *b, const firt_batch *batch, int64_t weight) {
   firt_schedule *s = b->schedule;
   b->key_ns = firt_key_ns(b->rules, b->blocks);
-  double share = (double)keys * b->key_ns / b->blocks, total = 0;
+  double share = (double)weight * b->key_ns / b->blocks, total = 0;
   int64_t most_keys = (int64_t)((share + firt_slack_ns(b->rules, 0, share)) / b->key_ns);
   const firt_listed_unit *end = s->units + firt_list_units(b->rules, batch, most_keys, s->order, s->units);
   for (const firt_listed_unit *listed = s->units; listed < end; listed++)
@@ -179,14 +180,14 @@ static void balance_pass(balance *b, const firt_batch *batch, int64_t keys) {
 
 void firt_schedule_batch(firt_schedule *s, const firt_strategy *strategy, const firt_batch *batch) {
   const firt_rules rules[2] = {strategy->passes[0].rules, strategy->passes[1].rules};
-  long long keys[2] = {0};
+  long long weights[2] = {0};
   s->size = (firt_schedule_size){0};
   for (int i = 0; i < strategy->count; i++) {
-    keys[i] = firt_count_keys(&rules[i], batch);
+    weights[i] = firt_total_weight(&rules[i], batch);
     s->size.items += strategy->passes[i].blocks;
   }
   memset(s->items, 0, (size_t)s->size.items * sizeof *s->items);
-  int first_sms = strategy->overlap ? firt_first_pass_sms(rules, keys, strategy->sms) : 0;
+  int first_sms = strategy->overlap ? firt_first_pass_sms(rules, weights, strategy->sms) : 0;
   for (int i = 0; i < strategy->count; i++) {
     int sms = i == 0 && first_sms ? first_sms : strategy->sms - first_sms;
     balance pass = {.schedule = s,
@@ -194,6 +195,6 @@ void firt_schedule_batch(firt_schedule *s, const firt_strategy *strategy, const 
                     .pass = i,
                     .first_item = i ? strategy->passes[0].blocks : 0,
                     .blocks = sms * rules[i].blocks_per_sm};
-    balance_pass(&pass, batch, keys[i]);
+    balance_pass(&pass, batch, weights[i]);
   }
 }

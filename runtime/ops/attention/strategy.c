@@ -55,9 +55,10 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
     return firt_refuse("config.heads is %d, but must divide the %d KV heads and the %d teams", heads,
                        problem->kv_heads, tiling->teams);
   pass->rules = rules_for(problem, device, tiling, rows);
+  pass->rules.item_keys = (int)(FIRT_ITEM_NS / firt_key_ns(&pass->rules, 1) / tiling->teams);
   pass->blocks = strategy->sms * tiling->blocks_per_sm;
   pass->slot_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) *
-                          firt_min(tiling->teams, problem->kv_heads));
+                          firt_heads_at_once(&pass->rules, 0, 0));
   if (strategy->count == 2) {
     pass->rules.most_rows = tiling->tile_q;
     strategy->passes[0].rules.least_rows = tiling->tile_q + 1;
@@ -65,21 +66,28 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   return FIRT_OK;
 }
 
-// The rows of the longest request that a second pass should take from the first, or 0 for no such pass.
+// The keys of the requests that have at most `rows` rows.
+static int64_t keys_within(const firt_problem *problem, const firt_batch *batch, int64_t rows) {
+  int64_t keys = 0;
+  for (const firt_request *request = batch->requests; request < batch->requests + batch->count; request++)
+    if (request->q_len > 0 && (int64_t)request->q_len * firt_group(problem) <= rows) keys += request->kv_len;
+  return keys;
+}
+
+// The rows of a second pass's tiles, or 0 for no such pass. They are the fewest that take most of the keys
+// of the short requests: a larger tile for a few odd ones would slow all the others.
 static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *bounds,
                                 const firt_batch *batch, const firt_strategy *strategy) {
-  if (problem->config.tile_q || problem->config.family == FIRT_WGMMA) return 0;
-  int64_t limit = firt_short_rows(problem), decode = firt_group(problem) <= limit ? firt_group(problem) : 0;
-  if (problem->batch_invariant) return decode;
-  int64_t rows = 0, keys = 0;
-  for (int i = 0; i < batch->count; i++) {
-    int64_t own = (int64_t)batch->requests[i].q_len * firt_group(problem);
-    if (own == 0 || own > limit) continue;
-    rows = firt_max(rows, own);
-    keys += batch->requests[i].kv_len;
-  }
-  if ((bounds->declared || problem->device_updates) && bounds->capacity.requests > 1)
-    return firt_max(rows, decode);
+  const firt_config *config = &problem->config;
+  int64_t limit = firt_short_rows(problem), rows = 16;
+  if (config->tile_q || config->family == FIRT_WGMMA || firt_group(problem) > limit) return 0;
+  while (rows < firt_group(problem)) rows *= 2;
+  if (problem->batch_invariant) return rows;
+  if (config->tile_kv || config->stages || config->teams || config->heads || config->blocks)
+    return 0; // it is for one kernel
+  int64_t keys = keys_within(problem, batch, limit);
+  while (8 * keys_within(problem, batch, rows) < 7 * keys) rows *= 2;
+  if ((bounds->declared || problem->device_updates) && bounds->capacity.requests > 1) return rows;
   double saved = (double)keys * problem->kv_heads * strategy->passes[0].rules.compute_ns / strategy->sms;
   return saved > SECOND_PASS_NS ? rows : 0;
 }

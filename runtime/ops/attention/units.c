@@ -12,14 +12,14 @@ int64_t firt_unit_limit(const firt_rules *rules, const firt_capacity *capacity) 
   return firt_min(capacity->requests * firt_min(each, INT32_MAX), in_all) * rules->kv_heads;
 }
 
-int64_t firt_count_keys(const firt_rules *rules, const firt_batch *batch) {
-  int64_t keys = 0;
+int64_t firt_total_weight(const firt_rules *rules, const firt_batch *batch) {
+  int64_t weight = 0;
   for (const firt_request *request = batch->requests; request < batch->requests + batch->count; request++)
     for (int row = firt_rows_in_pass(rules, request); row > 0; row -= rules->tile_q) {
       firt_unit tile = firt_tile_ending_at(rules, request, row);
-      keys += firt_keys(&tile);
+      weight += firt_weight(rules, &tile);
     }
-  return keys * rules->kv_heads;
+  return weight * rules->kv_heads;
 }
 
 static int compare_numbers(const void *a, const void *b) {

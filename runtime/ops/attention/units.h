@@ -13,8 +13,8 @@ typedef struct firt_listed_unit {
 // The most units that a pass can have.
 int64_t firt_unit_limit(const firt_rules *rules, const firt_capacity *capacity);
 
-// The keys of all the units, each head counted.
-int64_t firt_count_keys(const firt_rules *rules, const firt_batch *batch);
+// The firt_weight of all the units, each head counted.
+int64_t firt_total_weight(const firt_rules *rules, const firt_batch *batch);
 
 // Returns the number of units. One takes several heads only while that keeps it within `most_keys`.
 // `order` is scratch for each request.
