@@ -63,7 +63,8 @@ local function compute_sample(work, tables, set, options, place)
   local q = set.q:narrow(1, request.first_q + row, 1):narrow(2, head, heads):to("cpu")
   local k = gather(set.k, tables.kv_indices, request, kv_head, first, last)
   local v = work.mla and k:narrow(3, 1, work.v_dim) or gather(set.v, tables.kv_indices, request, kv_head, first, last)
-  local out, lse = fi.attention(q, k, v, inputs.merge({ scale = work.head_dim ^ -0.5 }, options, { out_dtype = "f32" }))
+  local plan = fi.plan(q, k, v, inputs.merge({ scale = work.head_dim ^ -0.5 }, options, { out_dtype = "f32" }))
+  local out, lse = plan:run(q, k, v)
   return { request = place[1], row = row, head = head, out = out:totable()[1], lse = lse:totable()[1] }
 end
 
