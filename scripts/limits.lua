@@ -17,6 +17,7 @@ local FIGURES = {
   { "warm_start", processes.warm_start },
   { "peak_memory", processes.peak_memory },
   { "run", host.run },
+  { "run_from_c", processes.run_from_c },
   { "update", host.update },
 }
 

@@ -1,4 +1,4 @@
--- Figures that need a new process: first calls, start-up time, and peak memory.
+-- Figures that need a new process: first calls, start-up time, peak memory, and a run from C.
 local fi = require "fi"
 local shell = require "bench.shell"
 local timing = require "bench.timing"
@@ -25,15 +25,17 @@ local SMALL_SCRIPT = [[
   print(lse:totable()[1][1])
 ]]
 
+-- The baseline has a context but no tensor yet: even a tiny one makes the pool map a chunk, which later tensors
+-- reuse unseen. The library's own count is a cross-check, since other processes move the card's figure too.
 local DROPPED_TENSORS = [[
-  fi.zeros({ 1 }, "f32"):item()
-  local before = fi.device_info()
-  local least_free = before.free_memory
+  local before = fi.device_info().free_memory
+  local taken, held = 0, 0
   for _ = 1, 10000 do
     fi.empty({ 64 << 20 }, "f32")
-    least_free = math.min(least_free, fi.device_info().free_memory)
+    held = math.max(held, fi.bytes_in_use())
+    taken = math.max(taken, before - fi.device_info().free_memory)
   end
-  print(before.free_memory - least_free, before.memory - least_free)
+  print(taken, held)
 ]]
 
 ---The baseline program is in the build folder, and make leaves a copy of fi above that.
@@ -95,9 +97,15 @@ end
 
 ---@return string
 function processes.peak_memory()
-  local growth, total = shell.run(shell.words(FI, "-e", DROPPED_TENSORS)):match("(%S+)%s+(%S+)")
-  local text = "10,000 dropped tensors of 256 MiB: at most %.0f MiB (%.0f MiB on the card, with contexts)"
-  return text:format(growth / 2 ^ 20, total / 2 ^ 20)
+  local taken, held = shell.run(shell.words(FI, "-e", DROPPED_TENSORS)):match("(%S+)%s+(%S+)")
+  local text = "10,000 dropped tensors of 256 MiB: at most %.0f MiB taken from the card, and %.0f MiB in tensors"
+  return text:format(taken / 2 ^ 20, held / 2 ^ 20)
+end
+
+---@return string
+function processes.run_from_c()
+  local bare, run = shell.run(baseline_command("run")):match("(%S+)%s+(%S+)")
+  return ("firt_plan_run %.2f us, a bare cuLaunchKernel %.2f us: %.2f us more"):format(run, bare, run - bare)
 end
 
 ---@return number microseconds of the host's time for one cuLaunchKernel of an empty kernel
