@@ -9,8 +9,7 @@
 static firt_capture *open_captures;
 static uint64_t last_id;
 
-// Syncing a device invalidates its captures, so none may begin during a sync. Taken before the order lock.
-static pthread_rwlock_t sync_gate = PTHREAD_RWLOCK_INITIALIZER;
+pthread_rwlock_t firt_capture_gate = PTHREAD_RWLOCK_INITIALIZER;
 
 firt_capture *firt_capture_find(uint64_t id) {
   firt_capture *capture = open_captures;
@@ -89,7 +88,8 @@ static firt_status begin_on_gpu(firt_capture *capture, firt_stream *stream) {
 }
 
 static firt_status open_capture(firt_stream *stream, firt_graph *graph) {
-  if (stream->capture) return firt_refuse("the stream is already being captured, and captures do not nest");
+  if (firt_stream_is_capturing(stream)) return firt_refuse("the stream is already being captured, and captures do not nest");
+  if (stream->handle == CU_STREAM_LEGACY) return firt_refuse("the default stream cannot be captured; use another");
   firt_capture *capture = calloc(1, sizeof *capture);
   if (!capture) return firt_out_of_host_memory();
   firt_status status = FIRT_OK;
@@ -109,14 +109,14 @@ static firt_status open_capture(firt_stream *stream, firt_graph *graph) {
 }
 
 firt_status firt_capture_begin(firt_stream *stream) {
-  FIRT_REQUIRE(stream);
+  FIRT_TRY(firt_stream_check_handle(stream));
   firt_graph *graph = firt_graph_new(stream->device);
   if (!graph) return FIRT_OUT_OF_MEMORY;
-  pthread_rwlock_wrlock(&sync_gate);
+  pthread_rwlock_wrlock(&firt_capture_gate);
   pthread_mutex_lock(&firt_order_lock);
   firt_status status = open_capture(stream, graph);
   pthread_mutex_unlock(&firt_order_lock);
-  pthread_rwlock_unlock(&sync_gate);
+  pthread_rwlock_unlock(&firt_capture_gate);
   if (status != FIRT_OK) firt_release(graph);
   return status;
 }
@@ -144,7 +144,6 @@ static void close_capture(firt_capture *capture) {
     firt_release(member);
   }
   free(capture);
-  firt_storage_free_deferred();
 }
 
 // Abandoning cannot fail, so it keeps the message of whatever made the caller give up.
@@ -169,34 +168,52 @@ static firt_status end_capture(firt_stream *stream, firt_graph **graph) {
     *graph = made;
   else
     firt_release(made);
+  firt_reclaim_all();
   return status == FIRT_OUT_OF_MEMORY ? FIRT_DRIVER_FAILED : status; // the call cannot be repeated
 }
 
 firt_status firt_capture_end(firt_stream *stream, firt_graph **graph) {
-  FIRT_REQUIRE(stream);
+  FIRT_TRY(firt_stream_check_handle(stream));
   firt_status status;
   FIRT_ON_DEVICE(status, stream->device, end_capture(stream, graph));
   return status;
+}
+
+void firt_capture_abandon(firt_stream *stream) {
+  pthread_mutex_lock(&firt_order_lock);
+  const firt_capture *capture = stream->capture;
+  bool began = capture && capture->origin == stream;
+  pthread_mutex_unlock(&firt_order_lock);
+  firt_scope scope;
+  if (!began || firt_device_enter(stream->device, &scope) != FIRT_OK) return;
+  end_capture(stream, NULL);
+  firt_device_leave(scope);
 }
 
 // Syncing a whole device
 
 static firt_status sync_unless_capturing(firt_device device) {
   pthread_mutex_lock(&firt_order_lock);
-  bool capturing = firt_capture_is_open(device);
+  bool capturing = firt_capture_is_open(device) || firt_host_is_capturing(device);
+  firt_time time = firt_tick();
   pthread_mutex_unlock(&firt_order_lock);
   if (capturing) return firt_refuse("cannot wait for %s during a capture on it", firt_device_name(device));
   if (!firt_device_started(device)) return FIRT_OK;
   firt_status status;
   FIRT_ON_DEVICE(status, device, firt_driver_check(firt_cuda.cuCtxSynchronize(), "cuCtxSynchronize"));
-  return status;
+  FIRT_TRY(status);
+  pthread_mutex_lock(&firt_order_lock);
+  firt_note_sync(device, time);
+  pthread_mutex_unlock(&firt_order_lock);
+  return FIRT_OK;
 }
 
 firt_status firt_device_sync(firt_device device) {
   const firt_device_info *info;
   FIRT_TRY(firt_device_lookup(device, &info));
-  pthread_rwlock_rdlock(&sync_gate);
+  pthread_rwlock_rdlock(&firt_capture_gate);
   firt_status status = sync_unless_capturing(device);
-  pthread_rwlock_unlock(&sync_gate);
+  pthread_rwlock_unlock(&firt_capture_gate);
+  firt_reclaim_all();
   return status;
 }

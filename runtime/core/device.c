@@ -167,39 +167,138 @@ firt_status firt_default_device(firt_device *device) {
 
 // Contexts
 
+static firt_status push(CUcontext context, firt_scope *scope) {
+  CUcontext current;
+  FIRT_TRY(FIRT_CUDA(cuCtxGetCurrent, &current));
+  if (current == context) return FIRT_OK;
+  FIRT_TRY(FIRT_CUDA(cuCtxPushCurrent, context));
+  scope->pushed = true;
+  return FIRT_OK;
+}
+
+static void relax(firt_scope *scope) {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  scope->relaxed = firt_cuda.cuThreadExchangeStreamCaptureMode(&mode) == CUDA_SUCCESS &&
+                   mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  scope->mode = (int)mode;
+}
+
 // The context is kept until the process ends, since loaded kernels and pools live in it.
+static firt_status start_in(gpu_state *gpu, CUcontext context) {
+  firt_scope scope = {0};
+  FIRT_TRY(push(context, &scope));
+  relax(&scope);
+  firt_status status = FIRT_CUDA(cuStreamCreateWithPriority, &gpu->side, CU_STREAM_NON_BLOCKING, 0);
+  firt_device_leave(scope);
+  gpu->context = context;
+  gpu->started = status == FIRT_OK;
+  return status;
+}
+
 static firt_status start(firt_device device) {
   gpu_state *gpu = &states[device];
   if (gpu->started) return FIRT_OK;
-  if (!gpu->context) FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxRetain, &gpu->context, gpu->handle));
-  FIRT_TRY(FIRT_CUDA(cuCtxPushCurrent, gpu->context));
-  firt_status status = FIRT_CUDA(cuStreamCreateWithPriority, &gpu->side, CU_STREAM_NON_BLOCKING, 0);
-  firt_device_leave((firt_scope){.pushed = true});
-  gpu->started = status == FIRT_OK;
-  return status;
+  CUcontext primary;
+  FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxRetain, &primary, gpu->handle));
+  return start_in(gpu, primary);
 }
 
 bool firt_device_started(firt_device device) { return is_ordinal(device) && states[device].started; }
 
 CUstream firt_side_stream(firt_device device) { return states[device].side; }
 
-firt_status firt_device_enter(firt_device device, firt_scope *scope) {
-  scope->pushed = false;
+firt_status firt_context_enter(firt_device device, firt_scope *scope) {
+  *scope = (firt_scope){0};
   if (device == FIRT_CPU) return FIRT_OK;
   if (!firt_device_started(device)) {
     const firt_device_info *info;
     FIRT_TRY(firt_device_lookup(device, &info));
     FIRT_TRY(locked(start, device));
   }
-  CUcontext current;
-  FIRT_TRY(FIRT_CUDA(cuCtxGetCurrent, &current));
-  if (current == states[device].context) return FIRT_OK;
-  FIRT_TRY(FIRT_CUDA(cuCtxPushCurrent, states[device].context));
-  scope->pushed = true;
+  return push(states[device].context, scope);
+}
+
+firt_status firt_device_enter(firt_device device, firt_scope *scope) {
+  FIRT_TRY(firt_context_enter(device, scope));
+  if (device != FIRT_CPU) relax(scope);
   return FIRT_OK;
 }
 
 void firt_device_leave(firt_scope scope) {
+  CUstreamCaptureMode mode = (CUstreamCaptureMode)scope.mode;
   CUcontext popped;
+  if (scope.relaxed) firt_cuda.cuThreadExchangeStreamCaptureMode(&mode);
   if (scope.pushed) firt_cuda.cuCtxPopCurrent(&popped);
+}
+
+// The host's contexts
+
+static firt_status lookup_gpu(firt_device device) {
+  const firt_device_info *info;
+  if (device == FIRT_CPU) return firt_refuse("device is the CPU, but contexts and streams are adopted on a GPU");
+  return firt_device_lookup(device, &info);
+}
+
+static firt_status device_of(CUcontext context, CUdevice *handle) {
+  firt_scope scope = {0};
+  FIRT_TRY(push(context, &scope));
+  firt_status status = FIRT_CUDA(cuCtxGetDevice, handle);
+  firt_device_leave(scope);
+  return status;
+}
+
+// So that it outlives the host's own reference.
+static firt_status keep_if_primary(CUdevice handle, CUcontext context) {
+  unsigned flags;
+  int active;
+  CUcontext primary;
+  FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxGetState, handle, &flags, &active));
+  if (!active) return FIRT_OK;
+  FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxRetain, &primary, handle));
+  return primary == context ? FIRT_OK : FIRT_CUDA(cuDevicePrimaryCtxRelease, handle);
+}
+
+static firt_status start_adopted(const char *name, firt_device device, CUcontext context) {
+  gpu_state *gpu = &states[device];
+  CUdevice handle;
+  FIRT_TRY(device_of(context, &handle));
+  if (handle != gpu->handle)
+    return firt_refuse("%s is of %s, but device is %s", name, firt_device_name(handle), firt_device_name(device));
+  if (!gpu->started) {
+    FIRT_TRY(keep_if_primary(handle, context));
+    return start_in(gpu, context);
+  }
+  if (gpu->context == context) return FIRT_OK;
+  return firt_refuse("%s is not the one that the library already works in on %s; adopt it before all other work there",
+                     name, firt_device_name(device));
+}
+
+static firt_status adopt(const char *name, firt_device device, CUcontext context) {
+  if (states[device].started && states[device].context == context) return FIRT_OK;
+  pthread_mutex_lock(&states_lock);
+  firt_status status = start_adopted(name, device, context);
+  pthread_mutex_unlock(&states_lock);
+  return status;
+}
+
+firt_status firt_device_adopt(firt_device device, void *context) {
+  FIRT_REQUIRE(context);
+  FIRT_TRY(lookup_gpu(device));
+  return adopt("context", device, context);
+}
+
+// A default stream is that of the caller's context, if it has one on this GPU.
+firt_status firt_device_adopt_stream(firt_device device, void *stream) {
+  FIRT_TRY(lookup_gpu(device));
+  CUcontext context;
+  if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
+    FIRT_TRY(FIRT_CUDA(cuStreamGetCtx, stream, &context));
+  } else {
+    CUdevice handle;
+    FIRT_TRY(FIRT_CUDA(cuCtxGetCurrent, &context));
+    if (!context) return FIRT_OK;
+    FIRT_TRY(FIRT_CUDA(cuCtxGetDevice, &handle));
+    if (handle != states[device].handle) return FIRT_OK;
+  }
+  return adopt("the stream's context", device, context);
 }

@@ -11,13 +11,17 @@
 firt_status firt_device_lookup(firt_device device, const firt_device_info **info);
 
 typedef struct firt_scope {
-  bool pushed;
+  bool pushed, relaxed;
+  int mode; // the thread's capture mode before it was relaxed
 } firt_scope;
 
-// Makes a GPU's primary context current, creating it on first use. Each success is matched by a leave,
-// which restores the caller's context. Scopes nest, and an inner one costs a single thread-local read in
-// the driver. For the CPU both do nothing.
+// Makes a GPU's context current, starting it on first use, and relaxes the thread's capture mode, so that
+// allocating, loading and waiting break no capture of the host's. Each success is matched by a leave, which
+// restores both. Scopes nest. For the CPU all do nothing.
 firt_status firt_device_enter(firt_device device, firt_scope *scope);
+// The context alone, for hot paths whose calls are safe in any capture, as launches are. If it is current
+// already, this costs a single thread-local read in the driver.
+firt_status firt_context_enter(firt_device device, firt_scope *scope);
 void firt_device_leave(firt_scope scope);
 
 // Sets `status` to that of `call`, which is evaluated in the device's context.
@@ -28,6 +32,9 @@ void firt_device_leave(firt_scope scope);
     if ((status) == FIRT_OK) (status) = (call);                                                              \
     firt_device_leave(scope_);                                                                               \
   } while (0)
+
+// Starts the GPU in the context of a CUstream of the host's, or refuses one of another context than it is in.
+firt_status firt_device_adopt_stream(firt_device device, void *stream);
 
 // Whether this library has entered the GPU's context yet.
 bool firt_device_started(firt_device device);

@@ -1,8 +1,11 @@
 #include "core/driver.h"
 
+#include <link.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "core/library.h"
@@ -69,6 +72,17 @@ firt_status firt_driver_open(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, open_once);
   return open_status == FIRT_OK ? FIRT_OK : firt_fail(open_status, "%s", open_error);
+}
+
+static int is_driver(struct dl_phdr_info *library, size_t size, void *unused) {
+  (void)size, (void)unused;
+  return strstr(library->dlpi_name, "libcuda.so") != NULL;
+}
+
+bool firt_driver_is_loaded(void) {
+  static atomic_bool seen;
+  if (!seen && dl_iterate_phdr(is_driver, NULL)) seen = true;
+  return seen;
 }
 
 void firt_driver_explain(CUresult result, const char *function) {

@@ -6,6 +6,11 @@
 
 #include "firt.h"
 
+// A newer header declares only the next version, which an older driver lacks.
+// NOLINTNEXTLINE(readability-redundant-declaration)
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **dependencies, size_t *count);
+
 // Each function, and the suffix of the symbol that has its signature in every driver from 12.0 on. The
 // header's own macros will not do: a newer one picks symbols that an older driver lacks.
 #define FIRT_DRIVER_FUNCTIONS(X)                                                                             \
@@ -19,6 +24,9 @@
   X(cuDeviceGetAttribute, "")                                                                                \
   X(cuDeviceTotalMem, "_v2")                                                                                 \
   X(cuDevicePrimaryCtxRetain, "")                                                                            \
+  X(cuDevicePrimaryCtxRelease, "_v2") \
+  X(cuDevicePrimaryCtxGetState, "") \
+  X(cuCtxGetDevice, "") \
   X(cuCtxGetCurrent, "")                                                                                     \
   X(cuCtxPushCurrent, "_v2")                                                                                 \
   X(cuCtxPopCurrent, "_v2")                                                                                  \
@@ -31,6 +39,9 @@
   X(cuStreamWaitEvent, "")                                                                                   \
   X(cuStreamBeginCapture, "_v2")                                                                             \
   X(cuStreamEndCapture, "")                                                                                  \
+  X(cuStreamGetCtx, "") \
+  X(cuStreamGetCaptureInfo_v2, "") \
+  X(cuThreadExchangeStreamCaptureMode, "") \
   X(cuEventCreate, "")                                                                                       \
   X(cuEventDestroy, "_v2")                                                                                   \
   X(cuEventRecord, "")                                                                                       \
@@ -41,6 +52,10 @@
   X(cuGraphLaunch, "")                                                                                       \
   X(cuGraphDestroy, "")                                                                                      \
   X(cuGraphExecDestroy, "")                                                                                  \
+  X(cuGraphRetainUserObject, "") \
+  X(cuUserObjectCreate, "") \
+  X(cuUserObjectRelease, "") \
+  X(cuPointerGetAttributes, "") \
   X(cuMemGetInfo, "_v2")                                                                                     \
   X(cuMemPoolCreate, "")                                                                                     \
   X(cuMemPoolSetAttribute, "")                                                                               \
@@ -77,6 +92,9 @@ extern firt_driver firt_cuda;
 
 // Opens and starts the driver, once; a failure is repeated, with its message, on each call.
 firt_status firt_driver_open(void);
+
+// Whether the driver is in this process already, by anyone's doing.
+bool firt_driver_is_loaded(void);
 
 // Sets a message that names `function` and the driver's reason.
 void firt_driver_explain(CUresult result, const char *function);

@@ -46,20 +46,27 @@ void firt_log(firt_log_level level, const char *format, ...) {
   log(context, level, message);
 }
 
-// An older host's struct is shorter than ours, and never longer.
-static firt_status given_size(const char *name, const void *sized, size_t size, size_t *given) {
-  memcpy(given, sized, sizeof *given);
-  if (*given < sizeof *given || *given > size || *given % sizeof *given != 0)
-    return firt_refuse("%s has a size of %zu, but should have its sizeof, %zu", name, *given, size);
+// No struct has grown yet, so a shorter one is a mistake. A newer host's is longer, and will do as long as
+// it asks for nothing that is unknown here.
+static firt_status check_size(const char *name, const void *sized, size_t size) {
+  enum { LARGEST = 4096 };
+  size_t given;
+  memcpy(&given, sized, sizeof given);
+  if (given < size || given > LARGEST || given % sizeof given != 0)
+    return firt_refuse("%s has a size of %zu, but should have its sizeof, %zu", name, given, size);
+  for (size_t i = size; i < given; i++)
+    if (((const char *)sized)[i] != 0)
+      return firt_refuse("%s has a size of %zu, and sets more than the %zu bytes that version " FIRT_VERSION " knows",
+                         name, given, size);
   return FIRT_OK;
 }
 
 firt_status firt_read_options(const char *name, const void *from, void *to, size_t size) {
-  memset(to, 0, size);
   if (from) {
-    size_t given;
-    FIRT_TRY(given_size(name, from, size, &given));
-    memcpy(to, from, given);
+    FIRT_TRY(check_size(name, from, size));
+    memcpy(to, from, size);
+  } else {
+    memset(to, 0, size);
   }
   memcpy(to, &size, sizeof size);
   return FIRT_OK;
@@ -67,9 +74,7 @@ firt_status firt_read_options(const char *name, const void *from, void *to, size
 
 firt_status firt_write_info(const char *name, const void *from, void *to, size_t size) {
   if (!to) return firt_refuse("%s is NULL", name);
-  size_t given;
-  FIRT_TRY(given_size(name, to, size, &given));
-  memcpy(to, from, given);
-  memcpy(to, &given, sizeof given);
+  FIRT_TRY(check_size(name, to, size));
+  memcpy((char *)to + sizeof size, (const char *)from + sizeof size, size - sizeof size);
   return FIRT_OK;
 }

@@ -28,9 +28,9 @@ __attribute__((format(printf, 1, 2))) void firt_set_error(const char *format, ..
 
 __attribute__((format(printf, 2, 3))) void firt_log(firt_log_level level, const char *format, ...);
 
-// Copies a host's sized struct over a zeroed `to` of `size` bytes. NULL leaves the defaults.
+// Checks a host's sized struct, and copies it to `to`, of `size` bytes. NULL gives the defaults.
 firt_status firt_read_options(const char *name, const void *from, void *to, size_t size);
-// The reverse: copies as much of `from` as the host's sized struct has room for.
+// The reverse: fills the host's sized struct, and leaves its size alone.
 firt_status firt_write_info(const char *name, const void *from, void *to, size_t size);
 
 #endif

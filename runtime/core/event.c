@@ -11,10 +11,13 @@ struct firt_event {
   CUevent handle;       // on a GPU
   struct timespec time; // on the CPU
   uint64_t capture;     // the id of the one that it was recorded in, or 0
+  firt_stream *captured; // retained, if the host was capturing the stream that it was recorded on
+  cuuint64_t host_capture;
 };
 
 static void destroy_event(firt_object *object) {
   firt_event *event = (firt_event *)object;
+  firt_release(event->captured);
   firt_scope scope;
   if (!event->handle || firt_device_enter(event->device, &scope) != FIRT_OK) return;
   firt_cuda.cuEventDestroy(event->handle);
@@ -23,7 +26,7 @@ static void destroy_event(firt_object *object) {
 
 void firt_event_release(firt_event *event) { firt_release_handle(event, FIRT_EVENT); }
 
-static firt_status record(firt_event *event, const firt_stream *stream) {
+static firt_status record(firt_event *event, firt_stream *stream) {
   const firt_capture *capture = stream->capture;
   event->device = stream->device;
   event->capture = capture ? capture->id : 0;
@@ -31,12 +34,16 @@ static firt_status record(firt_event *event, const firt_stream *stream) {
     clock_gettime(CLOCK_MONOTONIC, &event->time);
     return FIRT_OK;
   }
+  firt_capture_state host = firt_stream_host_capture(stream);
+  if (host.open && !host.graph) return firt_refuse("stream can take no event until the host ends a capture");
+  event->captured = host.open ? firt_retain(stream) : NULL;
+  event->host_capture = host.id;
   FIRT_TRY(FIRT_CUDA(cuEventCreate, &event->handle, CU_EVENT_DEFAULT));
   return FIRT_CUDA(cuEventRecord, event->handle, stream->handle);
 }
 
 firt_status firt_stream_record(firt_stream *stream, firt_event **event) {
-  FIRT_REQUIRE(stream);
+  FIRT_TRY(firt_stream_check_handle(stream));
   FIRT_REQUIRE(event);
   firt_event *made = firt_object_new(FIRT_EVENT, sizeof *made, destroy_event);
   if (!made) return FIRT_OUT_OF_MEMORY;
@@ -65,7 +72,7 @@ static firt_status wait_on_gpu(const firt_stream *stream, const firt_event *even
 static firt_status wait_in_capture(firt_stream *stream, const firt_event *event) {
   firt_capture *capture = firt_capture_find(event->capture);
   if (!capture) return firt_refuse("the event was recorded in a capture that has ended, so it never happens");
-  if (stream->capture && stream->capture != capture)
+  if (firt_stream_is_capturing(stream) && stream->capture != capture)
     return firt_refuse("the event was recorded in one capture, but the stream is in another");
   if (stream->device != event->device)
     return firt_refuse("the event was recorded in a capture on %s, which a stream on %s cannot join",
@@ -78,18 +85,31 @@ static firt_status wait_in_capture(firt_stream *stream, const firt_event *event)
   return FIRT_OK;
 }
 
+static firt_status wait_in_host_capture(firt_stream *stream, const firt_event *event) {
+  if (event->captured->retired || firt_stream_host_capture(event->captured).id != event->host_capture)
+    return firt_refuse("the event was recorded in a capture of the host's that has ended, or on a stream that is released");
+  FIRT_TRY(firt_stream_check(stream, event->device));
+  if (firt_stream_is_capturing(stream) && firt_stream_host_capture(stream).id != event->host_capture)
+    return firt_refuse("the event was recorded in one capture, but the stream is in another");
+  FIRT_TRY(firt_stream_mark(stream));
+  firt_stream_share(stream);
+  return wait_on_gpu(stream, event);
+}
+
+static bool is_captured(const firt_event *event) { return event->capture || event->captured; }
+
 firt_status firt_stream_wait(firt_stream *stream, firt_event *event) {
-  FIRT_REQUIRE(stream);
-  FIRT_REQUIRE(event);
-  if (event->capture) {
+  FIRT_TRY(firt_stream_check_handle(stream));
+  FIRT_TRY(firt_check_handle("event", event, FIRT_EVENT));
+  if (is_captured(event)) {
     pthread_mutex_lock(&firt_order_lock);
-    firt_status status = wait_in_capture(stream, event);
+    firt_status status = event->capture ? wait_in_capture(stream, event) : wait_in_host_capture(stream, event);
     pthread_mutex_unlock(&firt_order_lock);
     return status;
   }
   if (event->device == FIRT_CPU) return FIRT_OK;
   // A graph cannot depend on work outside it, but once that work is done, every replay comes after it.
-  if (stream->device == FIRT_CPU || stream->capture) return wait_on_host(event);
+  if (stream->device == FIRT_CPU || firt_stream_is_capturing(stream)) return wait_on_host(event);
   return wait_on_gpu(stream, event);
 }
 
@@ -103,10 +123,10 @@ static firt_status elapsed_on_gpu(const firt_event *earlier, const firt_event *l
 }
 
 firt_status firt_event_elapsed(firt_event *earlier, firt_event *later, double *milliseconds) {
-  FIRT_REQUIRE(earlier);
-  FIRT_REQUIRE(later);
+  FIRT_TRY(firt_check_handle("earlier", earlier, FIRT_EVENT));
+  FIRT_TRY(firt_check_handle("later", later, FIRT_EVENT));
   FIRT_REQUIRE(milliseconds);
-  if (earlier->capture || later->capture)
+  if (is_captured(earlier) || is_captured(later))
     return firt_refuse("an event that was recorded in a capture has no time; record around the replay");
   if (earlier->device != later->device)
     return firt_refuse("the events are on %s and %s, but should be on one device",

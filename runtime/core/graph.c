@@ -67,6 +67,7 @@ firt_status firt_graph_add_host_op(firt_graph *graph, firt_host_op *op, const vo
 // A capture could not wait for earlier work on its tensors, so the first replay does. The driver orders
 // each later replay after the one before.
 static firt_status declare_uses(firt_graph *graph, firt_stream *stream) {
+  for (int i = 0; i < graph->use_count; i++) FIRT_TRY(firt_storage_check(graph->uses[i].storage));
   for (int i = 0; i < graph->use_count; i++) {
     const firt_graph_use *use = &graph->uses[i];
     if (!graph->replayed) FIRT_TRY(firt_storage_follow(use->storage, stream->handle));
@@ -85,7 +86,10 @@ static firt_status launch(firt_graph *graph, firt_stream *stream) {
 }
 
 firt_status firt_graph_replay(firt_graph *graph, firt_stream *stream) {
-  FIRT_REQUIRE(graph);
+  FIRT_TRY(firt_check_handle("graph", graph, FIRT_GRAPH));
+  FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
+  for (const firt_recorded_op *op = graph->first_op; op; op = op->next)
+    FIRT_TRY(firt_check_objects(op->objects, op->object_count));
   if (firt_stream_is_capturing(stream))
     return firt_refuse("a graph cannot be replayed during a capture; run its ops there instead");
   if (graph->executable) {

@@ -105,21 +105,54 @@ static firt_status allocate_from(CUmemoryPool handle, firt_device device, size_t
   return firt_driver_check(result, "cuMemAllocFromPoolAsync");
 }
 
-firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, void **allocation) {
-  const firt_device_info *info;
-  FIRT_TRY(firt_device_lookup(device, &info));
-  if (bytes > (size_t)info->memory) return out_of_memory(device, bytes);
-
+static firt_status allocate_from_pool(firt_gpu_block *block, CUstream stream) {
   CUmemoryPool handle;
   CUdeviceptr address;
-  FIRT_TRY(pool_of(device, &handle));
-  FIRT_TRY(allocate_from(handle, device, bytes, stream, &address));
-  memcpy((void *)allocation, &address, sizeof *allocation);
-  account(device, bytes, 0);
+  FIRT_TRY(pool_of(block->device, &handle));
+  FIRT_TRY(allocate_from(handle, block->device, block->bytes, stream, &address));
+  memcpy((void *)&block->data, &address, sizeof block->data);
+  account(block->device, block->bytes, 0);
   return FIRT_OK;
 }
 
-void firt_gpu_free(firt_device device, void *allocation, size_t bytes, CUstream stream) {
-  firt_cuda.cuMemFreeAsync(firt_gpu_address(allocation), stream);
-  account(device, 0, bytes);
+// The host's allocator
+
+static firt_allocator host_allocator; // under the pools' lock
+
+firt_status firt_set_allocator(const firt_allocator *allocator) {
+  firt_allocator read;
+  FIRT_TRY(firt_read_options("allocator", allocator, &read, sizeof read));
+  if (allocator && (!read.allocate || !read.free))
+    return firt_refuse("allocator has no %s, but needs both allocate and free", read.allocate ? "free" : "allocate");
+  pthread_mutex_lock(&pools_lock);
+  host_allocator = read;
+  pthread_mutex_unlock(&pools_lock);
+  return FIRT_OK;
+}
+
+static firt_status allocate_from_host(firt_gpu_block *block, CUstream stream) {
+  block->data = block->allocator.allocate(block->allocator.context, block->device, block->bytes, stream);
+  if (!block->data) return out_of_memory(block->device, block->bytes);
+  if (firt_gpu_address(block->data) % ALIGNMENT == 0) return FIRT_OK;
+  firt_gpu_free(block, stream);
+  return firt_refuse("the host's allocator gave memory that is not aligned to %d bytes", ALIGNMENT);
+}
+
+firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, firt_gpu_block *block) {
+  const firt_device_info *info;
+  FIRT_TRY(firt_device_lookup(device, &info));
+  if (bytes > (size_t)info->memory) return out_of_memory(device, bytes);
+  pthread_mutex_lock(&pools_lock);
+  *block = (firt_gpu_block){.device = device, .bytes = bytes, .allocator = host_allocator};
+  pthread_mutex_unlock(&pools_lock);
+  return block->allocator.allocate ? allocate_from_host(block, stream) : allocate_from_pool(block, stream);
+}
+
+void firt_gpu_free(const firt_gpu_block *block, CUstream stream) {
+  if (block->allocator.free) {
+    block->allocator.free(block->allocator.context, block->device, block->data, block->bytes, stream);
+    return;
+  }
+  firt_cuda.cuMemFreeAsync(firt_gpu_address(block->data), stream);
+  account(block->device, 0, block->bytes);
 }

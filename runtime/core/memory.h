@@ -1,4 +1,4 @@
-// Raw memory, on the host and in each GPU's pool.
+// Raw memory, on the host and from each GPU's pool or the host's allocator.
 #ifndef FIRT_CORE_MEMORY_H
 #define FIRT_CORE_MEMORY_H
 
@@ -10,9 +10,16 @@
 firt_status firt_host_allocate(size_t bytes, void **allocation, char **data);
 void firt_host_free(void *allocation, size_t bytes);
 
+typedef struct firt_gpu_block {
+  firt_device device;
+  size_t bytes;
+  void *data;
+  firt_allocator allocator; // that it came from; zeroed for the pool
+} firt_gpu_block;
+
 // In the order of `stream`, which is not capturing, and in the device's context.
-firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, void **allocation);
-void firt_gpu_free(firt_device device, void *allocation, size_t bytes, CUstream stream);
+firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, firt_gpu_block *block);
+void firt_gpu_free(const firt_gpu_block *block, CUstream stream);
 
 static inline CUdeviceptr firt_gpu_address(const void *data) { return (uintptr_t)data; }
 

@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 
+#include "core/memory.h"
 #include "core/queue.h"
 #include "core/stream.h"
 #include "core/tensor.h"
@@ -13,66 +14,129 @@ extern pthread_mutex_t firt_order_lock;
 
 typedef struct firt_capture firt_capture;
 
+// Time counts markers and syncs, to tell which work they came after. 0 is before all work.
+typedef uint64_t firt_time;
+
+// These need the lock.
+
+firt_time firt_now(void);
+firt_time firt_tick(void); // gives the time that has just ended
+void firt_note_sync(firt_device device, firt_time time);
+
 // Streams
 
 struct firt_stream {
   firt_object object;
   firt_device device;
-  CUstream handle;
-  CUevent marker;                  // see firt_stream_mark
+  CUstream handle; // never NULL on a GPU
+  void *native;    // as the host names it
+  CUevent marker;  // see firt_stream_mark
+  firt_time marked_at;
   _Atomic(firt_capture *) capture; // the one that it began or joined; may be tested without the lock
   firt_stream *next_member;        // of that capture
   bool retired;                    // by its owner, so it will get no more work
+  bool adopted;
+  pthread_t thread;               // that adopted it
+  atomic_bool shared;             // with the host, which may then capture it or queue work on it
+  atomic_bool host_was_capturing; // at the last uses that were declared
+  firt_stream *next_shared;
 };
 
-// These need the lock, and a GPU's stream.
+// What the driver says of a capture that the host began.
+typedef struct firt_capture_state {
+  bool open;
+  cuuint64_t id;
+  CUgraph graph; // NULL if the capture can take no work from this stream
+} firt_capture_state;
 
-// Moves the marker behind the work queued so far. A capturing stream has run nothing since it was marked
-// on entering the capture, so its marker stays, and is never a captured event.
+firt_capture_state firt_stream_host_capture(const firt_stream *stream);
+firt_status firt_stream_check_handle(const firt_stream *stream);
+// Whether it is another thread's default stream, which this one cannot name.
+bool firt_stream_is_foreign(const firt_stream *stream);
+// Its handle, or for a foreign one the legacy stream, which comes after its work.
+CUstream firt_stream_proxy(const firt_stream *stream);
+
+// These need the lock, and a GPU's stream. A `time` is that of the last work which matters to the caller.
+
+void firt_stream_share(firt_stream *stream);
+bool firt_host_is_capturing(firt_device device); // a stream that is shared
+bool firt_stream_is(const firt_stream *stream, CUstream handle);
+// Whether what is queued on it now would run: it is neither being captured nor given back to the host.
+bool firt_stream_is_open(const firt_stream *stream);
+// Whether its work cannot be waited for, because the host began a capture before it was marked.
+bool firt_stream_is_hidden(const firt_stream *stream, firt_time time);
+// Moves the marker behind the work queued so far. The marker of a stream that is not open stays, so it is
+// never a captured event.
 firt_status firt_stream_mark(firt_stream *stream);
 // Makes `waiter`, which is not capturing, wait for the work queued so far on `stream`.
-firt_status firt_stream_follow(firt_stream *stream, CUstream waiter);
-// Whether it is retired and its work is done.
-bool firt_stream_is_spent(const firt_stream *stream);
+firt_status firt_stream_follow(firt_stream *stream, firt_time time, CUstream waiter);
+// Makes the host wait for it, and drops the lock meanwhile.
+firt_status firt_stream_await(firt_stream *stream, firt_time time);
 
 // Storage
 
 typedef struct firt_user {
   firt_stream *stream; // retained
+  firt_time time;      // of its last use
   bool wrote;
+  CUevent done; // behind that use, while released storage waits for it
 } firt_user;
 
 struct firt_storage {
   atomic_int references;
   firt_device device;
   size_t bytes;
-  void *allocation; // what to free
   char *data;
-  firt_user *users; // on a GPU; the first allocated it
+  void *allocation;     // on the CPU, what to free
+  firt_gpu_block block; // on a GPU
+  firt_user *users;     // on a GPU
   int user_count, latest;
-  bool serialized;
-  bool read_only;
+  bool has_maker; // the first user, whom all others follow
+  firt_time made_at;
+  bool serialized, freed_when_idle;
+  firt_storage *next_waiting;
+
+  // The host's own memory
+  bool wrapped, read_only;
+  bool may_repeat; // an element at several indices
   atomic_bool withdrawn;
-  firt_storage *next_deferred;
+  firt_release_fn *release;
+  void *release_context;
 };
 
+// With no memory yet; NULL, with a message, if the host's is short.
+firt_storage *firt_storage_new(firt_device device, size_t bytes);
+firt_status firt_storage_set_maker(firt_storage *storage, firt_stream *stream);
 firt_status firt_storage_create(firt_device device, size_t bytes, firt_stream *stream,
                                 firt_storage **storage);
 firt_storage *firt_storage_retain(firt_storage *storage);
-// Takes the lock.
-void firt_storage_release(firt_storage *storage);
+// Refuses memory that was withdrawn after a plan or a graph took it.
+firt_status firt_storage_check(const firt_storage *storage);
 
+// Retains the storage. The layout is not checked.
+firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout, firt_tensor **tensor);
 // Refuses a CPU tensor, and `bytes` from a tensor's first element that run past its storage.
 firt_status firt_tensor_check_bytes(const firt_tensor *tensor, size_t bytes);
 
+// These take the lock, and may run the host's callbacks.
+
+void firt_storage_release(firt_storage *storage);
+void firt_storage_discard(firt_storage *storage); // all but its memory
+// Frees a GPU's storage that nothing refers to, now or when it can.
+void firt_reclaim(firt_storage *storage);
+// Free what was left waiting: up to the first that must wait longer, or all that need not.
+void firt_reclaim_some(void);
+void firt_reclaim_all(void);
+
 // These need the lock, and a GPU's storage.
 
-// Frees what was released during captures that are now over.
-void firt_storage_free_deferred(void);
 // Notes a use by a stream that is not capturing, and orders it after what it must not race.
 firt_status firt_storage_use(firt_storage *storage, firt_stream *stream, bool written);
 // Makes `waiter` wait for every other stream that has used the storage.
 firt_status firt_storage_follow(firt_storage *storage, CUstream waiter);
+// In the device's context, for a user that makes no more uses. Only if its stream is not retired may it
+// be given an event.
+bool firt_user_is_done(firt_user *user);
 
 // Graphs and captures
 
@@ -94,6 +158,9 @@ struct firt_graph {
   bool replayed;
 };
 
+// Refuses tensors among `objects` that were withdrawn.
+firt_status firt_check_objects(void *const *objects, int count);
+
 firt_graph *firt_graph_new(firt_device device);
 firt_status firt_graph_add_host_op(firt_graph *graph, firt_host_op *op, const void *arguments, size_t size,
                                    void *const *objects, int count);
@@ -107,6 +174,15 @@ struct firt_capture {
   firt_capture *next;
 };
 
+// No capture begins while this is held for reading, as it is by a sync of a device, which would invalidate
+// one. It is taken before the lock.
+extern pthread_rwlock_t firt_capture_gate;
+
+// Ends the capture that `stream` began, if any.
+void firt_capture_abandon(firt_stream *stream);
+// Releases what the host's graphs used, once they are gone. It takes the lock.
+void firt_forget_host_graphs(void);
+
 // These need the lock.
 
 firt_capture *firt_capture_find(uint64_t id); // NULL if it has ended
@@ -114,6 +190,8 @@ bool firt_capture_is_open(firt_device device);
 bool firt_capture_has_written(const firt_storage *storage); // any open one
 // Notes a use by a capturing stream.
 firt_status firt_capture_use(firt_stream *stream, firt_storage *storage, bool written);
+// The same in a capture of the host's. It may drop the lock to wait for other streams.
+firt_status firt_host_capture_use(const firt_capture_state *capture, firt_stream *stream, firt_storage *storage);
 // Lists a stream that the driver has just put in the capture, and that was marked before that.
 void firt_capture_add_member(firt_capture *capture, firt_stream *stream);
 

@@ -1,6 +1,6 @@
 // Whether two views share a byte. Counting forwards from the first byte of one, and backwards from the last
 // byte of the other, they do if some multiples of their strides add up to the distance between those bytes.
-#include "core/tensor.h"
+#include "core/order.h"
 
 // Slices of one tensor take a few steps. Past this many, the answer is a cautious yes.
 enum { MOST_STEPS = 1 << 20 };
@@ -56,16 +56,35 @@ static bool can_make(stride_sum *sum, int first, int64_t target) {
   return false;
 }
 
+// The host may wrap one piece of memory many times.
+static bool are_apart(const firt_storage *a, const firt_storage *b) {
+  uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
+  return a_start + a->bytes <= b_start || b_start + b->bytes <= a_start;
+}
+
 bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b) {
-  if (!a || !b || a->storage != b->storage) return false;
+  if (!a || !b || are_apart(a->storage, b->storage)) return false;
   if (firt_tensor_count(a) == 0 || firt_tensor_count(b) == 0) return false;
   stride_sum sum = {0};
   add_terms(&sum, &a->layout);
-  int64_t distance = b->data - a->data + add_terms(&sum, &b->layout);
+  int64_t distance = (intptr_t)b->data - (intptr_t)a->data + add_terms(&sum, &b->layout);
   for (int i = sum.count - 1; i >= 0; i--) {
     stride_term *term = &sum.terms[i];
     term->reach = term[1].reach + term->stride * term->most;
     term->unit = common_divisor(term->stride, term[1].unit);
   }
   return can_make(&sum, 0, distance);
+}
+
+// It does not if each stride steps past all that the smaller ones reach.
+bool firt_layout_repeats(const firt_layout *layout) {
+  bool repeats = false;
+  for (int i = 0; i < layout->dims; i++) {
+    if (layout->shape[i] == 0) return false;
+    int64_t reach = 0;
+    for (int j = 0; j < layout->dims; j++)
+      if (j != i && layout->strides[j] <= layout->strides[i]) reach += layout->strides[j] * (layout->shape[j] - 1);
+    repeats |= layout->shape[i] > 1 && layout->strides[i] <= reach;
+  }
+  return repeats;
 }

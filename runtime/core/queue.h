@@ -10,12 +10,13 @@ typedef struct firt_use {
 } firt_use;
 
 // Declares the GPU tensors that the work queued next will touch, so that their memory outlives it and
-// host reads wait for it. It refuses a stream of another device. When nothing changed streams it makes
-// no driver call and allocates nothing.
+// host reads wait for it. It refuses a stream of another device. When nothing changed streams it
+// allocates nothing, and its only driver call asks whether the host is capturing a stream that it shares.
 firt_status firt_queue_uses(firt_stream *stream, const firt_use *uses, int count);
 
 // Runs a CPU op now or, if `stream` is capturing, at each replay: the graph then keeps a copy of the
-// `size` bytes at `arguments`, and a reference to each of `objects` (NULLs are skipped).
+// `size` bytes at `arguments`, and a reference to each of `objects` (NULLs are skipped). It is refused in a
+// capture of the host's.
 typedef firt_status firt_host_op(const void *arguments);
 firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void *arguments, size_t size,
                                void *const *objects, int count);
@@ -28,7 +29,7 @@ bool firt_stream_was_capturing(const firt_stream *stream);
 // Pinned memory on its way to a GPU. It is not handed out again until its copy is done.
 typedef struct firt_staging firt_staging;
 
-// Never waits for the GPU: it takes more memory when all that it has is in flight.
+// It takes more memory when all that it has is in flight, and waits only once that is 64 MiB of one size.
 firt_status firt_staging_acquire(firt_device device, size_t bytes, firt_staging **staging);
 void *firt_staging_data(firt_staging *staging);
 // Queues a copy of the first `bytes` to the start of `to`, and gives the memory back even if that fails.

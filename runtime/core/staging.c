@@ -11,10 +11,12 @@ enum {
   SMALLEST = 12, // as powers of two
   SLAB = 18,     // pinning takes about a millisecond, so small buffers are cut from a larger one
   LARGEST = 36,
+  MOST_IN_FLIGHT = 26, // for each size, unless that is only two buffers
 };
 
 typedef struct buffer_queue {
   firt_staging *first, *last;
+  atomic_size_t count; // of all its buffers, wherever they are
 } buffer_queue;
 
 struct firt_staging {
@@ -74,15 +76,34 @@ static firt_status cut_slab(firt_device device, int power, firt_staging **stagin
     buffers[i] = (firt_staging){.device = device, .power = power, .data = (char *)slab + (i << power)};
     if (i > 0) give_back(&buffers[i]);
   }
+  queues[device][power].count += count;
   *staging = buffers;
   return FIRT_OK;
 }
 
+static firt_staging *take_oldest_if_full(buffer_queue *queue, int power) {
+  firt_staging *oldest = queue->first;
+  if (!oldest || queue->count < 2 || queue->count << power < (size_t)1 << MOST_IN_FLIGHT) return NULL;
+  queue->first = oldest->next;
+  return oldest;
+}
+
+static firt_status wait_until_free(firt_staging *staging) {
+  firt_status status = staging->sender ? FIRT_CUDA(cuEventSynchronize, staging->copied) : FIRT_OK;
+  if (status == FIRT_OK)
+    staging->sender = NULL;
+  else
+    give_back(staging);
+  return status;
+}
+
 static firt_status acquire(firt_device device, int power, firt_staging **staging) {
+  buffer_queue *queue = &queues[device][power];
   pthread_mutex_lock(&queues_lock);
-  *staging = take_free(&queues[device][power]);
+  *staging = take_free(queue);
+  if (!*staging) *staging = take_oldest_if_full(queue, power);
   pthread_mutex_unlock(&queues_lock);
-  return *staging ? FIRT_OK : cut_slab(device, power, staging);
+  return *staging ? wait_until_free(*staging) : cut_slab(device, power, staging);
 }
 
 firt_status firt_staging_acquire(firt_device device, size_t bytes, firt_staging **staging) {
@@ -104,7 +125,8 @@ void firt_staging_discard(firt_staging *staging) {
 static firt_status send_outside_capture(const firt_staging *staging, size_t bytes, firt_tensor *to) {
   CUstream side = firt_side_stream(staging->device);
   pthread_mutex_lock(&firt_order_lock);
-  firt_status status = firt_storage_follow(to->storage, side);
+  firt_status status = firt_storage_check(to->storage);
+  if (status == FIRT_OK) status = firt_storage_follow(to->storage, side);
   pthread_mutex_unlock(&firt_order_lock);
   FIRT_TRY(status);
   FIRT_TRY(FIRT_CUDA(cuMemcpyHtoDAsync, firt_gpu_address(to->data), staging->data, bytes, side));
@@ -130,7 +152,7 @@ static firt_status send_checked(firt_staging *staging, size_t bytes, firt_tensor
   if (bytes > (size_t)1 << staging->power)
     return firt_refuse("cannot send %zu bytes from a smaller staging buffer", bytes);
   if (bytes == 0) return FIRT_OK;
-  return stream->capture ? send_outside_capture(staging, bytes, to)
+  return firt_stream_is_capturing(stream) ? send_outside_capture(staging, bytes, to)
                          : send_in_order(staging, bytes, to, stream);
 }
 

@@ -3,13 +3,14 @@
 
 #include "core/device.h"
 #include "core/error.h"
-#include "core/memory.h"
 #include "core/order.h"
 
 static _Atomic int64_t bytes_in_use;
-static firt_storage *deferred; // released while a capture was open on their GPU
 
-int64_t firt_bytes_in_use(void) { return bytes_in_use; }
+int64_t firt_bytes_in_use(void) {
+  firt_reclaim_some();
+  return bytes_in_use;
+}
 
 // Uses
 
@@ -23,124 +24,126 @@ static firt_status add_user(firt_storage *storage, firt_stream *stream) {
 }
 
 // Or long-lived weights would keep every short-lived stream. Users keep their order, and the first stays.
-static void forget_spent_users(firt_storage *storage) {
+// Streams mostly finish in the order that they came, so the search ends at one that is still running.
+static firt_status forget_spent_users(firt_storage *storage) {
   int kept = 1, latest = 0;
+  bool spent = true;
   for (int i = 1; i < storage->user_count; i++) {
-    if (firt_stream_is_spent(storage->users[i].stream)) {
-      firt_release(storage->users[i].stream);
+    firt_user *user = &storage->users[i];
+    bool ended = user->stream->retired && !user->stream->capture;
+    if (ended && spent) spent = firt_user_is_done(user);
+    if (ended && spent) {
+      firt_release(user->stream);
       continue;
     }
     if (i == storage->latest) latest = kept;
-    storage->users[kept++] = storage->users[i];
+    storage->users[kept++] = *user;
   }
   storage->user_count = kept;
   storage->latest = latest;
+  return FIRT_OK;
 }
 
 static firt_status change_user(firt_storage *storage, firt_stream *stream) {
-  if (storage->serialized)
-    FIRT_TRY(firt_stream_follow(storage->users[storage->latest].stream, stream->handle));
+  const firt_user *latest = &storage->users[storage->latest];
+  if (storage->serialized) FIRT_TRY(firt_stream_follow(latest->stream, latest->time, stream->handle));
   for (int i = 0; i < storage->user_count; i++) {
     if (storage->users[i].stream == stream) {
       storage->latest = i;
       return FIRT_OK;
     }
   }
-  FIRT_TRY(firt_stream_follow(storage->users[0].stream, stream->handle));
-  forget_spent_users(storage);
+  if (storage->has_maker) FIRT_TRY(firt_stream_follow(storage->users[0].stream, storage->made_at, stream->handle));
+  firt_status status;
+  FIRT_ON_DEVICE(status, storage->device, forget_spent_users(storage));
+  FIRT_TRY(status);
   return add_user(storage, stream);
 }
 
 firt_status firt_storage_use(firt_storage *storage, firt_stream *stream, bool written) {
+  if (storage->user_count == 0) FIRT_TRY(add_user(storage, stream));
   if (storage->users[storage->latest].stream != stream) FIRT_TRY(change_user(storage, stream));
-  storage->users[storage->latest].wrote |= written;
+  firt_user *user = &storage->users[storage->latest];
+  user->wrote |= written;
+  user->time = firt_now();
   return FIRT_OK;
 }
 
 firt_status firt_storage_follow(firt_storage *storage, CUstream waiter) {
   for (int i = 0; i < storage->user_count; i++)
-    FIRT_TRY(firt_stream_follow(storage->users[i].stream, waiter));
+    FIRT_TRY(firt_stream_follow(storage->users[i].stream, storage->users[i].time, waiter));
   return FIRT_OK;
+}
+
+firt_status firt_storage_check(const firt_storage *storage) {
+  return storage->withdrawn ? firt_refuse("it uses a tensor whose memory the host has withdrawn") : FIRT_OK;
 }
 
 // Lifetime
 
-static void discard(firt_storage *storage) {
-  for (int i = 0; i < storage->user_count; i++) firt_release(storage->users[i].stream);
-  free(storage->users);
-  free(storage);
+firt_storage *firt_storage_new(firt_device device, size_t bytes) {
+  firt_storage *storage = calloc(1, sizeof *storage);
+  if (!storage) {
+    firt_set_error("out of host memory");
+    return NULL;
+  }
+  atomic_init(&storage->references, 1);
+  storage->device = device;
+  storage->bytes = bytes;
+  return storage;
+}
+
+firt_status firt_storage_set_maker(firt_storage *storage, firt_stream *stream) {
+  storage->has_maker = true;
+  return add_user(storage, stream);
 }
 
 // A capture's memory comes from outside its graph: a graph with allocation nodes could not be launched
-// again while its results are alive.
+// again while its results are alive. A host's allocator may reuse it on the stream that it was asked for.
 static firt_status allocate_outside_capture(firt_storage *storage) {
   CUstream side = firt_side_stream(storage->device);
-  FIRT_TRY(firt_gpu_allocate(storage->device, storage->bytes, side, &storage->allocation));
+  FIRT_TRY(firt_gpu_allocate(storage->device, storage->bytes, side, &storage->block));
+  storage->freed_when_idle = storage->block.allocator.free != NULL;
   firt_status status = FIRT_CUDA(cuStreamSynchronize, side);
-  if (status != FIRT_OK) firt_gpu_free(storage->device, storage->allocation, storage->bytes, side);
+  if (status != FIRT_OK) firt_gpu_free(&storage->block, side);
   return status;
+}
+
+// The marker lets other streams follow the allocation even while the host captures this one.
+static firt_status allocate_in_order(firt_storage *storage, firt_stream *stream) {
+  FIRT_TRY(firt_gpu_allocate(storage->device, storage->bytes, stream->handle, &storage->block));
+  pthread_mutex_lock(&firt_order_lock);
+  storage->made_at = storage->users[0].time = firt_now();
+  if (stream->shared) firt_stream_mark(stream);
+  pthread_mutex_unlock(&firt_order_lock);
+  return FIRT_OK;
 }
 
 static firt_status allocate_on_gpu(firt_storage *storage, firt_stream *stream) {
   FIRT_TRY(firt_stream_check(stream, storage->device));
-  FIRT_TRY(add_user(storage, stream));
-  FIRT_TRY(stream->capture
-               ? allocate_outside_capture(storage)
-               : firt_gpu_allocate(storage->device, storage->bytes, stream->handle, &storage->allocation));
-  storage->data = storage->allocation;
+  FIRT_TRY(firt_storage_set_maker(storage, stream));
+  FIRT_TRY(firt_stream_is_capturing(stream) ? allocate_outside_capture(storage) : allocate_in_order(storage, stream));
+  storage->data = storage->block.data;
   return FIRT_OK;
 }
 
 firt_status firt_storage_create(firt_device device, size_t bytes, firt_stream *stream,
                                 firt_storage **storage) {
-  firt_storage *made = calloc(1, sizeof *made);
-  if (!made) return firt_out_of_host_memory();
-  atomic_init(&made->references, 1);
-  made->device = device;
-  made->bytes = bytes ? bytes : 1; // so that an empty tensor is no special case
-
+  firt_reclaim_some();
+  firt_storage *made = firt_storage_new(device, bytes ? bytes : 1); // an empty tensor is no special case
+  if (!made) return FIRT_OUT_OF_MEMORY;
   firt_status status;
   if (device == FIRT_CPU)
     status = firt_host_allocate(made->bytes, &made->allocation, &made->data);
   else
     FIRT_ON_DEVICE(status, device, allocate_on_gpu(made, stream));
   if (status != FIRT_OK) {
-    discard(made);
+    firt_storage_discard(made);
     return status;
   }
   bytes_in_use += (int64_t)made->bytes;
   *storage = made;
   return FIRT_OK;
-}
-
-// On the stream that allocated it, which can then reuse it at once, however far the host runs ahead. If
-// the free cannot be ordered, a leak is the lesser harm.
-static void free_on_gpu(firt_storage *storage) {
-  CUstream home = storage->users[0].stream->handle;
-  firt_scope scope;
-  if (firt_device_enter(storage->device, &scope) == FIRT_OK && firt_storage_follow(storage, home) == FIRT_OK)
-    firt_gpu_free(storage->device, storage->allocation, storage->bytes, home);
-  firt_device_leave(scope);
-  discard(storage);
-}
-
-static void free_or_defer(firt_storage *storage) {
-  if (firt_capture_is_open(storage->device)) {
-    storage->next_deferred = deferred;
-    deferred = storage;
-  } else {
-    free_on_gpu(storage);
-  }
-}
-
-void firt_storage_free_deferred(void) {
-  firt_storage *waiting = deferred;
-  deferred = NULL;
-  while (waiting) {
-    firt_storage *storage = waiting;
-    waiting = storage->next_deferred;
-    free_or_defer(storage);
-  }
 }
 
 firt_storage *firt_storage_retain(firt_storage *storage) {
@@ -150,13 +153,10 @@ firt_storage *firt_storage_retain(firt_storage *storage) {
 
 void firt_storage_release(firt_storage *storage) {
   if (!storage || atomic_fetch_sub_explicit(&storage->references, 1, memory_order_acq_rel) != 1) return;
-  bytes_in_use -= (int64_t)storage->bytes;
-  if (storage->device == FIRT_CPU) {
-    firt_host_free(storage->allocation, storage->bytes);
-    discard(storage);
-    return;
-  }
-  pthread_mutex_lock(&firt_order_lock);
-  free_or_defer(storage);
-  pthread_mutex_unlock(&firt_order_lock);
+  if (!storage->wrapped) bytes_in_use -= (int64_t)storage->bytes;
+  if (storage->allocation) firt_host_free(storage->allocation, storage->bytes);
+  if (storage->user_count > 0 && (!storage->wrapped || storage->release))
+    firt_reclaim(storage);
+  else
+    firt_storage_discard(storage);
 }

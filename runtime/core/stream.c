@@ -1,8 +1,11 @@
+// Streams: the library's own, and those of the host.
 #include "core/device.h"
 #include "core/error.h"
 #include "core/order.h"
 
 pthread_mutex_t firt_order_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static firt_stream *shared_streams; // those that are not retired
 
 // It may run under the lock, when storage forgets a stream. The driver lets queued work finish.
 static void destroy_stream(firt_object *object) {
@@ -10,8 +13,22 @@ static void destroy_stream(firt_object *object) {
   firt_scope scope;
   if (!stream->handle || firt_device_enter(stream->device, &scope) != FIRT_OK) return;
   if (stream->marker) firt_cuda.cuEventDestroy(stream->marker);
-  firt_cuda.cuStreamDestroy(stream->handle);
+  if (!stream->adopted) firt_cuda.cuStreamDestroy(stream->handle);
   firt_device_leave(scope);
+}
+
+static firt_stream *new_stream(firt_device device) {
+  firt_stream *stream = firt_object_new(FIRT_STREAM, sizeof *stream, destroy_stream);
+  if (stream) stream->device = device;
+  return stream;
+}
+
+static firt_status hand_over(firt_status status, firt_stream *made, firt_stream **stream) {
+  if (status == FIRT_OK)
+    *stream = made;
+  else
+    firt_release(made);
+  return status;
 }
 
 static firt_status open_stream(firt_stream *stream, int priority) {
@@ -20,83 +37,157 @@ static firt_status open_stream(firt_stream *stream, int priority) {
   if (priority > least) priority = least;
   if (priority < greatest) priority = greatest;
   FIRT_TRY(FIRT_CUDA(cuStreamCreateWithPriority, &stream->handle, CU_STREAM_NON_BLOCKING, priority));
+  stream->native = stream->handle;
   return FIRT_CUDA(cuEventCreate, &stream->marker, CU_EVENT_DISABLE_TIMING);
 }
 
 firt_status firt_stream_create(firt_device device, int priority, firt_stream **stream) {
   FIRT_REQUIRE(stream);
-  firt_stream *made = firt_object_new(FIRT_STREAM, sizeof *made, destroy_stream);
+  firt_stream *made = new_stream(device);
   if (!made) return FIRT_OUT_OF_MEMORY;
-  made->device = device;
   firt_status status = FIRT_OK;
   if (device != FIRT_CPU) FIRT_ON_DEVICE(status, device, open_stream(made, priority));
-  if (status == FIRT_OK)
-    *stream = made;
-  else
-    firt_release(made);
-  return status;
+  return hand_over(status, made, stream);
+}
+
+// Streams that the host can reach
+
+void firt_stream_share(firt_stream *stream) {
+  if (stream->shared || stream->device == FIRT_CPU) return;
+  stream->shared = true;
+  stream->next_shared = shared_streams;
+  shared_streams = stream;
+}
+
+static void *share(firt_stream *stream) {
+  pthread_mutex_lock(&firt_order_lock);
+  firt_stream_share(stream);
+  pthread_mutex_unlock(&firt_order_lock);
+  return stream->native;
+}
+
+firt_status firt_stream_adopt(firt_device device, void *cuda_stream, firt_stream **stream) {
+  FIRT_REQUIRE(stream);
+  FIRT_TRY(firt_device_adopt_stream(device, cuda_stream));
+  firt_stream *made = new_stream(device);
+  if (!made) return FIRT_OUT_OF_MEMORY;
+  made->adopted = true;
+  made->native = cuda_stream;
+  made->handle = cuda_stream ? cuda_stream : CU_STREAM_LEGACY;
+  made->thread = pthread_self();
+  firt_status status;
+  FIRT_ON_DEVICE(status, device, FIRT_CUDA(cuEventCreate, &made->marker, CU_EVENT_DISABLE_TIMING));
+  if (status == FIRT_OK) share(made);
+  return hand_over(status, made, stream);
+}
+
+void *firt_stream_native(const firt_stream *stream) {
+  return firt_is_handle(stream, FIRT_STREAM) ? share((firt_stream *)stream) : NULL;
+}
+
+bool firt_stream_is_foreign(const firt_stream *stream) {
+  return stream->handle == CU_STREAM_PER_THREAD && !pthread_equal(stream->thread, pthread_self());
+}
+
+CUstream firt_stream_proxy(const firt_stream *stream) {
+  return firt_stream_is_foreign(stream) ? CU_STREAM_LEGACY : stream->handle;
+}
+
+// Any other failure of the driver shows again in the call that follows.
+firt_capture_state firt_stream_host_capture(const firt_stream *stream) {
+  firt_capture_state state = {0};
+  firt_scope scope;
+  if (!stream->shared || stream->capture || firt_context_enter(stream->device, &scope) != FIRT_OK) return state;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUresult result =
+      firt_cuda.cuStreamGetCaptureInfo_v2(firt_stream_proxy(stream), &status, &state.id, &state.graph, NULL, NULL);
+  firt_device_leave(scope);
+  if (result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+    state.open = true;
+    return state;
+  }
+  return (firt_capture_state){.open = result == CUDA_SUCCESS ? status != CU_STREAM_CAPTURE_STATUS_NONE
+                                                             : result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT};
+}
+
+bool firt_host_is_capturing(firt_device device) {
+  for (const firt_stream *stream = shared_streams; stream; stream = stream->next_shared)
+    if (stream->device == device && firt_stream_host_capture(stream).open) return true;
+  return false;
+}
+
+// Releasing
+
+// The last marker of an adopted stream stands in for it from now on.
+static void retire(firt_stream *stream) {
+  if (stream->adopted) firt_stream_mark(stream);
+  stream->retired = true;
+  if (!stream->shared) return;
+  firt_stream **place = &shared_streams;
+  while (*place != stream) place = &(*place)->next_shared;
+  *place = stream->next_shared;
 }
 
 void firt_stream_release(firt_stream *stream) {
   if (!firt_end_handle(stream, FIRT_STREAM)) return;
+  firt_capture_abandon(stream);
   pthread_mutex_lock(&firt_order_lock);
-  const firt_capture *capture = stream->capture;
-  bool began_capture = capture && capture->origin == stream;
-  stream->retired = true;
+  retire(stream);
   pthread_mutex_unlock(&firt_order_lock);
-  if (began_capture) firt_capture_end(stream, NULL);
   firt_release(stream);
+  firt_reclaim_some();
 }
 
-firt_device firt_stream_device(const firt_stream *stream) { return stream ? stream->device : FIRT_CPU; }
+// The handle
+
+firt_device firt_stream_device(const firt_stream *stream) {
+  return firt_is_handle(stream, FIRT_STREAM) ? stream->device : FIRT_CPU;
+}
 
 CUstream firt_stream_handle(const firt_stream *stream) { return stream ? stream->handle : NULL; }
 
-bool firt_stream_is_capturing(const firt_stream *stream) { return stream && stream->capture; }
+bool firt_stream_is_capturing(const firt_stream *stream) {
+  return firt_is_handle(stream, FIRT_STREAM) && (stream->capture || firt_stream_host_capture(stream).open);
+}
 
-bool firt_stream_was_capturing(const firt_stream *stream) { return stream && stream->capture; }
+bool firt_stream_was_capturing(const firt_stream *stream) {
+  return stream && (stream->capture || stream->host_was_capturing);
+}
+
+firt_status firt_stream_check_handle(const firt_stream *stream) {
+  FIRT_TRY(firt_check_handle("stream", stream, FIRT_STREAM));
+  if (firt_stream_is_foreign(stream))
+    return firt_refuse("stream is the per-thread default stream of another thread; adopt this thread's own");
+  return FIRT_OK;
+}
 
 firt_status firt_stream_check(const firt_stream *stream, firt_device device) {
   if (!stream) return firt_refuse("stream is NULL, but work on %s needs one", firt_device_name(device));
+  FIRT_TRY(firt_stream_check_handle(stream));
   if (stream->device != device)
     return firt_refuse("stream is on %s, but the work is on %s", firt_device_name(stream->device),
                        firt_device_name(device));
   return FIRT_OK;
 }
 
+// The marker lets this work be waited for even while the host captures the stream.
+static firt_status mark_and_sync(firt_stream *stream) {
+  if (stream->shared) {
+    pthread_mutex_lock(&firt_order_lock);
+    firt_status status = firt_stream_mark(stream);
+    pthread_mutex_unlock(&firt_order_lock);
+    FIRT_TRY(status);
+  }
+  return FIRT_CUDA(cuStreamSynchronize, stream->handle);
+}
+
 firt_status firt_stream_sync(firt_stream *stream) {
-  FIRT_REQUIRE(stream);
-  if (stream->capture) return firt_refuse("cannot wait for a stream during its capture, which runs nothing");
+  FIRT_TRY(firt_stream_check_handle(stream));
+  if (firt_stream_is_capturing(stream))
+    return firt_refuse("cannot wait for a stream during its capture, which runs nothing");
   if (stream->device == FIRT_CPU) return FIRT_OK;
   firt_status status;
-  FIRT_ON_DEVICE(status, stream->device, FIRT_CUDA(cuStreamSynchronize, stream->handle));
+  FIRT_ON_DEVICE(status, stream->device, mark_and_sync(stream));
+  firt_reclaim_all();
   return status;
-}
-
-firt_status firt_stream_mark(firt_stream *stream) {
-  if (stream->capture) return FIRT_OK;
-  firt_status status;
-  FIRT_ON_DEVICE(status, stream->device, FIRT_CUDA(cuEventRecord, stream->marker, stream->handle));
-  return status;
-}
-
-static firt_status mark_and_wait(firt_stream *stream, CUstream waiter) {
-  FIRT_TRY(firt_stream_mark(stream));
-  return FIRT_CUDA(cuStreamWaitEvent, waiter, stream->marker, 0);
-}
-
-firt_status firt_stream_follow(firt_stream *stream, CUstream waiter) {
-  if (stream->handle == waiter) return FIRT_OK;
-  firt_status status;
-  FIRT_ON_DEVICE(status, stream->device, mark_and_wait(stream, waiter));
-  return status;
-}
-
-bool firt_stream_is_spent(const firt_stream *stream) {
-  firt_scope scope;
-  if (!stream->retired || stream->capture || firt_device_enter(stream->device, &scope) != FIRT_OK)
-    return false;
-  bool idle = firt_cuda.cuStreamQuery(stream->handle) == CUDA_SUCCESS;
-  firt_device_leave(scope);
-  return idle;
 }

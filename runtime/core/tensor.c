@@ -7,9 +7,6 @@
 #include "core/error.h"
 #include "core/order.h"
 
-// Far beyond any memory, and small enough that sums of byte offsets cannot overflow.
-#define MOST_BYTES (INT64_C(1) << 56)
-
 firt_shape_text firt_format_shape(int dims, const int64_t *shape) {
   firt_shape_text result = {"["};
   size_t used = 1;
@@ -32,7 +29,7 @@ firt_status firt_dense_layout(firt_device device, firt_dtype dtype, int dims, co
   int64_t stride = 1;
   for (int i = dims - 1; i >= 0; i--) {
     if (shape[i] < 0) return firt_refuse("shape %s has a negative size", firt_format_shape(dims, shape).text);
-    if (shape[i] > MOST_BYTES / size / stride)
+    if (shape[i] > FIRT_MOST_BYTES / size / stride)
       return firt_refuse("shape %s is too large for any memory", firt_format_shape(dims, shape).text);
     layout->shape[i] = shape[i];
     layout->strides[i] = stride;
@@ -43,53 +40,68 @@ firt_status firt_dense_layout(firt_device device, firt_dtype dtype, int dims, co
 
 static void destroy_tensor(firt_object *object) { firt_storage_release(((firt_tensor *)object)->storage); }
 
+static int64_t count_of(const firt_layout *layout) {
+  int64_t count = 1;
+  for (int i = 0; i < layout->dims; i++) count *= layout->shape[i];
+  return count;
+}
+
+firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout, firt_tensor **tensor) {
+  firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
+  if (!made) return FIRT_OUT_OF_MEMORY;
+  made->storage = firt_storage_retain(storage);
+  made->data = data;
+  made->layout = *layout;
+  *tensor = made;
+  return FIRT_OK;
+}
+
 firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
                                firt_stream *stream, firt_tensor **tensor) {
   FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
   firt_layout layout;
+  firt_storage *storage;
   FIRT_TRY(firt_dense_layout(device, dtype, dims, shape, &layout));
-  firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
-  if (!made) return FIRT_OUT_OF_MEMORY;
-  made->layout = layout;
-  size_t bytes = (size_t)firt_tensor_count(made) * (size_t)firt_dtype_size(dtype);
-  firt_status status = firt_storage_create(device, bytes, stream, &made->storage);
-  if (status != FIRT_OK) {
-    firt_release(made);
-    return status;
-  }
-  made->data = made->storage->data;
-  *tensor = made;
-  return FIRT_OK;
+  FIRT_TRY(firt_storage_create(device, (size_t)(count_of(&layout) * firt_dtype_size(dtype)), stream, &storage));
+  firt_status status = firt_tensor_on(storage, storage->data, &layout, tensor);
+  firt_storage_release(storage);
+  return status;
 }
 
 firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_layout *layout,
                               firt_tensor **view) {
   FIRT_REQUIRE(view);
-  firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
-  if (!made) return FIRT_OUT_OF_MEMORY;
-  made->storage = firt_storage_retain(tensor->storage);
-  made->layout = *layout;
   // An empty view's offset may lie outside the storage, and nothing is read there.
-  made->data = firt_tensor_count(made) > 0 ? tensor->data + offset : tensor->storage->data;
-  *view = made;
-  return FIRT_OK;
+  char *data = count_of(layout) > 0 ? tensor->data + offset : tensor->storage->data;
+  return firt_tensor_on(tensor->storage, data, layout, view);
 }
 
 void firt_tensor_release(firt_tensor *tensor) { firt_release_handle(tensor, FIRT_TENSOR); }
 
-const firt_layout *firt_tensor_layout(const firt_tensor *tensor) { return tensor ? &tensor->layout : NULL; }
+const firt_layout *firt_tensor_layout(const firt_tensor *tensor) {
+  return firt_is_handle(tensor, FIRT_TENSOR) ? &tensor->layout : NULL;
+}
 
-void *firt_tensor_data(const firt_tensor *tensor) { return tensor ? tensor->data : NULL; }
+void *firt_tensor_data(const firt_tensor *tensor) {
+  return firt_is_handle(tensor, FIRT_TENSOR) && !tensor->storage->withdrawn ? tensor->data : NULL;
+}
 
+// A replay asks this of tensors whose handles are gone.
 int64_t firt_tensor_count(const firt_tensor *tensor) {
-  if (!tensor) return 0;
-  int64_t count = 1;
-  for (int i = 0; i < tensor->layout.dims; i++) count *= tensor->layout.shape[i];
-  return count;
+  bool is_alive = tensor && tensor->object.kind == FIRT_TENSOR && tensor->object.references > 0;
+  return is_alive ? count_of(&tensor->layout) : 0;
 }
 
 firt_status firt_check_writable(const char *name, const firt_tensor *tensor) {
-  return firt_check_handle(name, tensor, FIRT_TENSOR);
+  FIRT_TRY(firt_check_handle(name, tensor, FIRT_TENSOR));
+  const firt_layout *layout = &tensor->layout;
+  if (tensor->storage->read_only) return firt_refuse("%s is read-only, but would be written", name);
+  if (tensor->storage->may_repeat && firt_layout_repeats(layout))
+    return firt_refuse("%s would be written, but overlaps itself: its shape is %s and its strides are %s", name,
+                       firt_format_shape(layout->dims, layout->shape).text,
+                       firt_format_shape(layout->dims, layout->strides).text);
+  return FIRT_OK;
 }
 
 bool firt_tensor_is_withdrawn(const firt_tensor *tensor) { return tensor->storage->withdrawn; }
@@ -118,6 +130,7 @@ firt_status firt_tensor_result(const char *name, const firt_layout *wanted, firt
   if (!*result)
     return firt_tensor_create(wanted->device, wanted->dtype, wanted->dims, wanted->shape, stream, result);
 
+  FIRT_TRY(firt_check_writable(name, *result));
   const firt_layout *given = &(*result)->layout;
   if (given->device != wanted->device)
     return firt_refuse("%s is on %s, but should be on %s", name, firt_device_name(given->device),

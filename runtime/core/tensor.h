@@ -4,12 +4,15 @@
 
 #include "core/object.h"
 
+// Far beyond any memory, and small enough that sums of byte offsets cannot overflow.
+#define FIRT_MOST_BYTES (INT64_C(1) << 56)
+
 typedef struct firt_storage firt_storage;
 
 struct firt_tensor {
   firt_object object;
   firt_storage *storage;
-  char *data; // the first element; storage is aligned to 256 bytes
+  char *data; // the first element; the library's own storage is aligned to 256 bytes
   firt_layout layout;
 };
 
@@ -32,6 +35,8 @@ firt_status firt_check_writable(const char *name, const firt_tensor *tensor);
 
 bool firt_tensor_is_withdrawn(const firt_tensor *tensor);
 bool firt_tensor_is_dense(const firt_tensor *tensor);
+// Whether two indices may lead to one element.
+bool firt_layout_repeats(const firt_layout *layout);
 // Whether an element of one is an element of the other. Disjoint slices of one tensor do not overlap.
 bool firt_tensors_overlap(const firt_tensor *a, const firt_tensor *b);
 

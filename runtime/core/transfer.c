@@ -26,39 +26,27 @@ static bool must_wait_for(const firt_storage *storage, int user) {
   return true;
 }
 
-// Drops the lock while it waits.
-static firt_status wait_for_stream(firt_stream *stream) {
-  FIRT_TRY(firt_stream_mark(stream));
-  firt_retain(stream);
-  pthread_mutex_unlock(&firt_order_lock);
-  firt_status status = FIRT_CUDA(cuEventSynchronize, stream->marker);
-  firt_release(stream);
-  pthread_mutex_lock(&firt_order_lock);
-  return status;
-}
-
 // Downwards, which misses no user if another thread forgets some meanwhile.
 static firt_status wait_for_writers(const firt_storage *storage) {
   if (firt_capture_has_written(storage)) return refuse_host_read();
   for (int i = storage->user_count - 1; i >= 0; i--)
     if (i < storage->user_count && must_wait_for(storage, i))
-      FIRT_TRY(wait_for_stream(storage->users[i].stream));
+      FIRT_TRY(firt_stream_await(storage->users[i].stream, storage->users[i].time));
   return FIRT_OK;
 }
 
 firt_status firt_tensor_wait(firt_tensor *tensor) {
   if (tensor->layout.device == FIRT_CPU) return FIRT_OK;
-  firt_status status;
   pthread_mutex_lock(&firt_order_lock);
-  FIRT_ON_DEVICE(status, tensor->layout.device, wait_for_writers(tensor->storage));
+  firt_status status = wait_for_writers(tensor->storage);
   pthread_mutex_unlock(&firt_order_lock);
   return status;
 }
 
 static firt_status follow_writers(const firt_storage *storage, const firt_stream *stream) {
-  if (stream->capture || firt_capture_has_written(storage)) return refuse_host_read();
+  if (firt_stream_is_capturing(stream) || firt_capture_has_written(storage)) return refuse_host_read();
   for (int i = 0; i < storage->user_count; i++)
-    if (storage->users[i].wrote) FIRT_TRY(firt_stream_follow(storage->users[i].stream, stream->handle));
+    if (storage->users[i].wrote) FIRT_TRY(firt_stream_follow(storage->users[i].stream, storage->users[i].time, stream->handle));
   return FIRT_OK;
 }
 
@@ -79,10 +67,16 @@ static firt_status copy_and_sync_down(void *to, const firt_tensor *from, size_t 
   return FIRT_CUDA(cuStreamSynchronize, side);
 }
 
+// The host declares no uses, so any of its work on the stream may have written the tensor.
+static bool may_hold_writes(const firt_stream *stream, const firt_tensor *tensor) {
+  return stream && stream->device == tensor->layout.device && (stream->shared || tensor->storage->wrapped);
+}
+
 firt_status firt_download(void *to, firt_tensor *from, size_t bytes, firt_stream *stream) {
   FIRT_TRY(firt_tensor_check_bytes(from, bytes));
   if (bytes == 0) return FIRT_OK;
   if (firt_stream_is_capturing(stream)) return refuse_host_read();
+  if (may_hold_writes(stream, from)) FIRT_TRY(firt_stream_sync(stream));
   FIRT_TRY(firt_tensor_wait(from));
   firt_status status;
   FIRT_ON_DEVICE(status, from->layout.device, copy_and_sync_down(to, from, bytes));
@@ -103,7 +97,7 @@ static firt_status copy_and_sync_up(firt_tensor *to, const void *from, size_t by
 firt_status firt_upload(firt_tensor *to, const void *from, size_t bytes, firt_stream *stream) {
   FIRT_TRY(check_destination(to, bytes, stream));
   if (bytes == 0) return FIRT_OK;
-  if (stream->capture)
+  if (firt_stream_is_capturing(stream))
     return firt_refuse("a copy from the host to a GPU cannot be captured; make it before the capture");
   if (bytes > LARGEST_STAGED) {
     firt_status status;
@@ -118,7 +112,7 @@ firt_status firt_upload(firt_tensor *to, const void *from, size_t bytes, firt_st
 
 static firt_status transfer_through_host(firt_tensor *to, firt_tensor *from, size_t bytes,
                                          firt_stream *stream) {
-  if (stream->capture) return firt_refuse("a copy between two GPUs cannot be captured");
+  if (firt_stream_is_capturing(stream)) return firt_refuse("a copy between two GPUs cannot be captured");
   void *buffer = malloc(bytes);
   if (!buffer) return firt_out_of_host_memory();
   firt_status status = firt_download(buffer, from, bytes, stream);

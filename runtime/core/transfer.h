@@ -14,7 +14,7 @@ firt_status firt_tensor_wait(firt_tensor *tensor);
 firt_status firt_tensor_await(firt_tensor *tensor, firt_stream *stream);
 
 // Waits for the work that wrote `from`, and has filled `to` on return. `stream` may be NULL or of any
-// device: it only serves to refuse the read during its capture.
+// device. The read is refused during its capture, and waits for it if the host may have written there.
 firt_status firt_download(void *to, firt_tensor *from, size_t bytes, firt_stream *stream);
 
 // In the order of `stream`, which is of `to`'s GPU; `from` has been read on return. Refused in a capture.

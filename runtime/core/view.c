@@ -9,7 +9,7 @@ static firt_shape_text shape_of(const firt_layout *layout) {
 }
 
 static firt_status check_dim(const firt_tensor *tensor, int dim) {
-  FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_handle("tensor", tensor, FIRT_TENSOR));
   if (dim < 0 || dim >= tensor->layout.dims)
     return firt_refuse("dim is not one of the %d dimensions of shape %s", tensor->layout.dims,
                        shape_of(&tensor->layout).text);
@@ -105,7 +105,7 @@ static bool restride(const firt_layout *from, firt_layout *to) {
 }
 
 firt_status firt_tensor_view(firt_tensor *tensor, int dims, const int64_t *shape, firt_tensor **view) {
-  FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_handle("tensor", tensor, FIRT_TENSOR));
   const firt_layout *from = &tensor->layout;
   firt_layout layout;
   FIRT_TRY(fit_shape(tensor, dims, shape, &layout));

@@ -2,8 +2,22 @@
 //
 // A call that can fail returns a status and leaves a message for firt_last_error(). Dimensions and
 // positions count from 0. A struct that starts with `size` takes its own sizeof there, so that it can
-// grow, and is otherwise all defaults when zeroed. A `firt_tensor **` result of an op is written in place
-// if it points to a tensor, and allocated if it points to NULL. The release functions accept NULL.
+// grow, and is otherwise all defaults when zeroed; a larger one will do if what follows is zero. A
+// `firt_tensor **` result of an op is written in place if it points to a tensor, and allocated if it points
+// to NULL. Every call leaves the thread's current CUDA context as it found it.
+//
+// A handle that is NULL, released or of another kind is a status. Calls that have no status ignore it, or
+// give NULL, 0 or FIRT_CPU. A released handle is recognised until at least 1,000 more of its kind are made.
+//
+// Threads. Any thread may make any call, at the same time as others, and on the same handles, except that:
+// - a handle must not be released, nor a tensor withdrawn, during another call that is given it;
+// - threads order their own writes to one tensor, as they would to any memory;
+// - from the beginning of a capture to its end, its streams are for one thread at a time;
+// - the host must not begin a capture of its own while another thread is in a call that uses or releases a
+//   tensor or plan which that stream has worked on;
+// - CUDA's per-thread default stream takes work only from the thread that adopted it.
+// Callbacks run on whichever thread is in a call. `release` and deleters may call the library; the others
+// must not.
 #ifndef FIRT_H
 #define FIRT_H
 
@@ -64,7 +78,7 @@ firt_status firt_device_describe(firt_device device, firt_device_info *info);
 firt_status firt_device_sync(firt_device device);
 
 // Makes the library work in `context`, a CUcontext of the host's, and not in the GPU's primary one. It must
-// come before other work on that GPU, and the context must outlive all handles.
+// come before other work on that GPU, and the context must outlive all use of the library.
 firt_status firt_device_adopt(firt_device device, void *context);
 
 // Where a GPU's tensors and workspaces get their memory. `stream` is a CUstream: `allocate` gives memory,
@@ -91,10 +105,15 @@ typedef struct firt_event firt_event;
 typedef struct firt_graph firt_graph;
 
 firt_status firt_stream_create(firt_device device, int priority, firt_stream **stream);
-// A stream of the host's, which keeps owning it: a CUstream or cudaStream_t, or NULL for the default one.
-// While the host captures it, ops go into the host's graph, and the host keeps their handles alive.
+// A stream of the host's, which keeps owning it: a CUstream or cudaStream_t, or NULL for the default one. It
+// must last until the handle is released. As a GPU's first work, this adopts the stream's context too.
+//
+// While the host captures it, in any mode, ops go into the host's graph, and the memory that they use is
+// kept until that graph is destroyed. Capturing an op waits for what other streams had written to it. The
+// host orders the graph's launches against later work, and withdraws nothing that they use. Work on the
+// CPU, and what would wait for the stream, is refused meanwhile.
 firt_status firt_stream_adopt(firt_device device, void *cuda_stream, firt_stream **stream);
-void *firt_stream_native(const firt_stream *stream); // its CUstream
+void *firt_stream_native(const firt_stream *stream); // its CUstream, which the host may use and capture
 firt_device firt_stream_device(const firt_stream *stream);
 firt_status firt_stream_record(firt_stream *stream, firt_event **event);
 firt_status firt_stream_wait(firt_stream *stream, firt_event *event);
@@ -145,16 +164,19 @@ typedef struct firt_layout {
 // A dense tensor of unspecified contents, allocated in the order of `stream`.
 firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
                                firt_stream *stream, firt_tensor **tensor);
-// A tensor over the host's own memory. If given, `release` is called once nothing uses the memory.
+// A tensor over the host's own memory, which is ready for the streams that will use it. A stride may be 0
+// unless the tensor is written. If given, `release` is called once nothing uses the memory: at the last
+// release if its work is done by then, else in a later call, at the latest in a sync that waits for that work.
 typedef void firt_release_fn(void *context);
 firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release_fn *release, void *context,
                              firt_tensor **tensor);
 // Takes wrapped memory back: waits for the work queued on it, and makes each later use an error, by any
-// view, script, plan or graph. The handle is still to be released.
+// view, script, plan or graph. It calls `release`. The handle is still to be released.
 firt_status firt_tensor_withdraw(firt_tensor *tensor);
 
 // DLPack 1.x. Taking a tensor takes over its deleter, on success alone; its producer has made it ready for
-// `stream`. Giving one makes it ready for `stream`, the consumer's.
+// `stream`. Giving one makes it ready for `stream`, the consumer's, which is to stay unreleased until the
+// deleter is called. With no stream, the tensor is ready at once.
 struct DLManagedTensorVersioned;
 firt_status firt_tensor_from_dlpack(struct DLManagedTensorVersioned *managed, firt_stream *stream,
                                     firt_tensor **tensor);

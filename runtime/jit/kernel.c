@@ -169,7 +169,7 @@ firt_status firt_kernel_launch(const firt_kernel *kernel, const firt_launch *lau
                            .numAttrs = kernel->has_clusters ? list_attributes(launch, attributes) : 0};
   void *parameters[] = {(void *)arguments};
   firt_scope scope;
-  FIRT_TRY(firt_device_enter(kernel->device, &scope));
+  FIRT_TRY(firt_context_enter(kernel->device, &scope));
   firt_status status = FIRT_CUDA(cuLaunchKernelEx, &config, kernel->function, parameters, NULL);
   firt_device_leave(scope);
   return status;

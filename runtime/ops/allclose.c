@@ -109,8 +109,9 @@ static firt_status check_tolerance(const char *name, double tolerance) {
 
 firt_status firt_allclose(firt_tensor *a, firt_tensor *b, double rtol, double atol, firt_stream *stream,
                           bool *close) {
-  FIRT_REQUIRE(a);
-  FIRT_REQUIRE(b);
+  FIRT_TRY(firt_check_handle("a", a, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("b", b, FIRT_TENSOR));
+  FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
   FIRT_REQUIRE(close);
   FIRT_TRY(firt_check_same_shape("a", a, "b", b));
   FIRT_TRY(check_tolerance("rtol", rtol));

@@ -130,8 +130,8 @@ static firt_status copy_between_devices(firt_tensor *to, firt_tensor *from, firt
 }
 
 firt_status firt_copy(firt_tensor *to, firt_tensor *from, firt_stream *stream) {
-  FIRT_REQUIRE(to);
-  FIRT_REQUIRE(from);
+  FIRT_TRY(firt_check_writable("to", to));
+  FIRT_TRY(firt_check_handle("from", from, FIRT_TENSOR));
   FIRT_TRY(firt_check_same_shape("the source", from, "the destination", to));
   FIRT_TRY(firt_check_stream(stream, to->layout.device));
   if (firt_tensor_count(to) == 0) return FIRT_OK;

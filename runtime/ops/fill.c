@@ -47,7 +47,7 @@ static firt_status fill_on_gpu(const fill_operands *fill, firt_stream *stream) {
 }
 
 firt_status firt_fill(firt_tensor *tensor, firt_dtype value_dtype, const void *value, firt_stream *stream) {
-  FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_writable("tensor", tensor));
   FIRT_REQUIRE(value);
   if (value_dtype < FIRT_F16 || value_dtype > FIRT_BOOL)
     return firt_refuse("value_dtype is %d, which is not a firt_dtype", (int)value_dtype);

@@ -83,7 +83,7 @@ static firt_status queue_lse(md_operands *operands, firt_stream *stream) {
 
 firt_status firt_lse_from_md(firt_tensor *md, const firt_lse_options *options, firt_stream *stream,
                              firt_tensor **lse) {
-  FIRT_REQUIRE(md);
+  FIRT_TRY(firt_check_handle("md", md, FIRT_TENSOR));
   FIRT_REQUIRE(lse);
   md_operands operands = {.md = md, .lse = *lse};
   FIRT_TRY(firt_read_options("options", options, &operands.options, sizeof operands.options));

@@ -245,10 +245,10 @@ static firt_status run_merge(merge_operands *merge, const firt_lse_options *opti
 firt_status firt_merge_state(firt_tensor *v_a, firt_tensor *s_a, firt_tensor *v_b, firt_tensor *s_b,
                              const firt_lse_options *options, firt_stream *stream, firt_tensor **out,
                              firt_tensor **lse) {
-  FIRT_REQUIRE(v_a);
-  FIRT_REQUIRE(s_a);
-  FIRT_REQUIRE(v_b);
-  FIRT_REQUIRE(s_b);
+  FIRT_TRY(firt_check_handle("v_a", v_a, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("s_a", s_a, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("v_b", v_b, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("s_b", s_b, FIRT_TENSOR));
   merge_operands merge = {.v = {v_a, v_b}, .s = {s_a, s_b}};
   FIRT_TRY(check_pair(&merge));
   return run_merge(&merge, options, stream, out, lse);
@@ -256,8 +256,8 @@ firt_status firt_merge_state(firt_tensor *v_a, firt_tensor *s_a, firt_tensor *v_
 
 firt_status firt_merge_states(firt_tensor *v, firt_tensor *s, const firt_lse_options *options,
                               firt_stream *stream, firt_tensor **out, firt_tensor **lse) {
-  FIRT_REQUIRE(v);
-  FIRT_REQUIRE(s);
+  FIRT_TRY(firt_check_handle("v", v, FIRT_TENSOR));
+  FIRT_TRY(firt_check_handle("s", s, FIRT_TENSOR));
   FIRT_TRY(check_values("v", &v->layout, true));
   FIRT_TRY(check_lses("s", &s->layout, "v", &v->layout));
   merge_operands merge = {.v = {v}, .s = {s}};

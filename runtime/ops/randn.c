@@ -39,7 +39,7 @@ static firt_status randn_dense(firt_tensor *tensor, uint64_t seed, firt_stream *
 }
 
 firt_status firt_randn(firt_tensor *tensor, uint64_t seed, firt_stream *stream) {
-  FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_writable("tensor", tensor));
   const firt_layout *layout = &tensor->layout;
   firt_encoding encoding = firt_format_of(layout->dtype)->encoding;
   if (encoding == FIRT_INTEGER || encoding == FIRT_TRUTH)

@@ -17,7 +17,7 @@ static firt_status sleep_on_cpu(const void *arguments) {
 }
 
 firt_status firt_stream_sleep(firt_stream *stream, double milliseconds) {
-  FIRT_REQUIRE(stream);
+  FIRT_TRY(firt_check_handle("stream", stream, FIRT_STREAM));
   if (!(milliseconds >= 0 && milliseconds <= LONGEST_MILLISECONDS))
     return firt_refuse("milliseconds is %g, but must be from 0 to %d", milliseconds, LONGEST_MILLISECONDS);
   firt_sleep_arguments arguments = {(unsigned long long)(milliseconds * 1e6)};

@@ -137,10 +137,20 @@ TEST(the_callers_context_is_left_as_found) {
   CHECK(current_context() == NULL);
 }
 
-TEST(an_older_hosts_options_get_defaults) {
-  firt_layer older = {.size = offsetof(firt_layer, k_scale), .scale = {true, 2}, .no_pdl = true}, read;
-  CHECK_OK(firt_read_options("layer", &older, &read, sizeof read));
-  CHECK(read.size == sizeof read && read.scale.value == 2 && !read.no_pdl);
-  older.size = sizeof older + 8;
-  CHECK_REFUSED(firt_read_options("layer", &older, &read, sizeof read), "layer has a size of");
+TEST(a_struct_has_its_own_size_or_a_larger_one_with_zeros) {
+  struct {
+    firt_layer known;
+    int64_t unknown;
+  } newer = {.known = {.size = sizeof newer, .scale = {true, 2}}};
+  firt_layer read;
+  CHECK_OK(firt_read_options("layer", &newer, &read, sizeof read));
+  CHECK(read.size == sizeof read && read.scale.value == 2);
+  newer.unknown = 1;
+  CHECK_REFUSED(firt_read_options("layer", &newer, &read, sizeof read), "sets more than");
+  const size_t wrong[] = {0, sizeof(size_t), sizeof read - 8, sizeof read + 1, SIZE_MAX - 7};
+  for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
+    newer.known.size = wrong[i];
+    CHECK_REFUSED(firt_read_options("layer", &newer, &read, sizeof read), "layer has a size of");
+    CHECK_REFUSED(firt_write_info("info", &read, &newer, sizeof read), "info has a size of");
+  }
 }

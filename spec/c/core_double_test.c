@@ -22,10 +22,10 @@ static void set_up(int arch) {
   for (int i = 0; i < 2; i++) streams[i] = new_stream(0);
   first = firt_stream_handle(streams[0]);
   second = firt_stream_handle(streams[1]);
-  void *allocation = NULL;
+  firt_gpu_block block = NULL;
   CHECK_OK(firt_device_enter(0, &scope));
-  CHECK_OK(firt_gpu_allocate(0, 256, first, &allocation));
-  memory = firt_gpu_address(allocation);
+  CHECK_OK(firt_gpu_allocate(0, 256, first, &block));
+  memory = firt_gpu_address(block.data);
 }
 
 static void tear_down(void) {

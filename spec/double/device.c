@@ -17,6 +17,8 @@ static const card cards[] = {
 };
 
 struct CUctx_st {
+  double_handle handle; // of a host's own
+  int device;
   bool retained;
 };
 
@@ -34,7 +36,9 @@ static const card *the_card(void) {
 
 int double_shared_per_block(void) { return the_card()->shared_kib * KIB; }
 
-int double_current_device(void) { return depth > 0 ? (int)(stack[depth - 1] - contexts) : -1; }
+CUcontext double_current_context(void) { return depth > 0 ? stack[depth - 1] : NULL; }
+
+int double_current_device(void) { return depth > 0 ? stack[depth - 1]->device : -1; }
 
 CUresult cuDriverGetVersion(int *driverVersion) {
   *driverVersion = firt_double.version;
@@ -122,13 +126,54 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
   TRY(check_device(dev));
   firt_double.contexts += !contexts[dev].retained;
   contexts[dev].retained = true;
+  contexts[dev].device = dev;
+  firt_double.primary_references++;
   *pctx = &contexts[dev];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
+  LOCK();
+  firt_double.primary_references--;
+  return check_device(dev);
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active) {
+  LOCK();
+  TRY(check_device(dev));
+  *flags = 0;
+  *active = contexts[dev].retained;
+  return CUDA_SUCCESS;
+}
+
+// The version that every driver has.
+CUresult cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev) {
+  LOCK();
+  (void)flags; // they choose only how a thread waits
+  TRY(check_device(dev));
+  if (depth == DEEPEST) return double_fault(CUDA_ERROR_INVALID_CONTEXT, "too many contexts");
+  *pctx = stack[depth++] = double_new_handle("context", sizeof(struct CUctx_st));
+  (*pctx)->device = dev;
+  firt_double.contexts++;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext ctx) {
+  LOCK();
+  if (depth > 0) depth--;
+  if (ctx) stack[depth++] = ctx;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+  ENTER();
+  *device = double_current_device();
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext *pctx) {
   LOCK();
-  *pctx = depth > 0 ? stack[depth - 1] : NULL;
+  *pctx = double_current_context();
   return CUDA_SUCCESS;
 }
 

@@ -5,6 +5,9 @@
 // compute nothing. A call that a real driver rejects is rejected, with the reason on stderr. A fault, which
 // a real driver may let pass (use after free, an unordered free, no context, a spoilt capture), aborts.
 //
+// It also has what a host calls: contexts, default streams, plain and managed memory, and captures in the
+// global mode, which the calls that a driver takes for unsafe spoil unless their thread is relaxed.
+//
 // Settings start from the variables named here. With FIRT_DOUBLE_TRACE=1 each launch is printed on stderr,
 // with FIRT_DOUBLE_REPORT=1 the counts are at exit, and with FIRT_DOUBLE_LEAKS=1 memory or a graph that is
 // alive at exit is a fault.
@@ -36,6 +39,7 @@ typedef struct double_state {
 
   // What has happened
   int64_t calls, contexts, allocation_requests, launches, replays, waits, syncs, trims, faults;
+  int64_t capture_queries, primary_references;
   int64_t peak_bytes, release_threshold;
   int last_priority;
   char last_complaint[512];

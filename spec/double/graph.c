@@ -1,4 +1,6 @@
 // Captures and graphs. A graph is a list of work, which a launch queues again.
+#include <pthread.h>
+
 #include "inside.h"
 
 struct CUgraph_st {
@@ -7,19 +9,103 @@ struct CUgraph_st {
   CUstream origin, members; // while it is being captured
   CUgraph next_open;
   bool spoilt;
+  CUstreamCaptureMode mode;
+  pthread_t thread;
+  int executables;
+  vector_clock launches; // of them all
 };
 
 struct CUgraphExec_st {
   double_handle handle;
+  CUgraph graph;
   work *first;
   vector_clock last_launch;
 };
 
+struct CUuserObject_st {
+  double_handle handle;
+  CUuserObject next;
+  CUgraph owner;
+  CUhostFn destroy;
+  void *data;
+};
+
 static CUgraph open_captures;
+static CUuserObject owned_objects;
+static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// Modes
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  CUstreamCaptureMode previous = thread_mode;
+  thread_mode = *mode;
+  *mode = previous;
+  return CUDA_SUCCESS;
+}
+
+static bool forbids_unsafe_calls(CUgraph capture) {
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  return pthread_equal(capture->thread, pthread_self()) ||
+         (thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+CUresult double_check_unsafe(const char *call) {
+  for (CUgraph capture = open_captures; capture; capture = capture->next_open)
+    if (forbids_unsafe_calls(capture)) return double_spoil_capture(capture, call);
+  return CUDA_SUCCESS;
+}
+
+// User objects, each with one reference, which it gives to a graph
+
+CUresult cuUserObjectCreate(CUuserObject *object_out, void *ptr, CUhostFn destroy, unsigned initialRefcount, unsigned flags) {
+  ENTER();
+  if (initialRefcount != 1 || flags != CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    return double_reject(CUDA_ERROR_INVALID_VALUE, "a user object needs one reference, and no sync");
+  *object_out = double_new_handle("user object", sizeof(struct CUuserObject_st));
+  (*object_out)->destroy = destroy;
+  (*object_out)->data = ptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count) {
+  ENTER();
+  TRY(double_check_handle(object, "user object"));
+  if (count != 1 || object->owner) return double_fault(CUDA_ERROR_INVALID_VALUE, "a release of no reference");
+  object->handle.destroyed = true;
+  object->destroy(object->data);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  ENTER();
+  TRY(double_check_handle(graph, "graph"));
+  TRY(double_check_handle(object, "user object"));
+  if (count != 1 || flags != CU_GRAPH_USER_OBJECT_MOVE || object->owner)
+    return double_reject(CUDA_ERROR_NOT_SUPPORTED, "only the move of a single reference is modelled");
+  object->owner = graph;
+  object->next = owned_objects;
+  owned_objects = object;
+  return CUDA_SUCCESS;
+}
+
+void double_end_user_objects(void) {
+  for (CUuserObject *place = &owned_objects; *place;) {
+    CUuserObject object = *place;
+    CUgraph owner = object->owner;
+    if (owner->handle.destroyed && owner->executables == 0 && double_clock_is_done(&owner->launches)) {
+      *place = object->next;
+      object->destroy(object->data);
+    } else {
+      place = &object->next;
+    }
+  }
+}
+
+// Captures
 
 CUgraph double_open_capture(void) {
   CUgraph capture = open_captures;
-  while (capture && capture->handle.device != double_current_device()) capture = capture->next_open;
+  while (capture && capture->handle.context != double_current_context()) capture = capture->next_open;
   return capture;
 }
 
@@ -64,11 +150,12 @@ CUresult double_join_capture(CUstream stream, CUgraph capture, const vector_cloc
 
 CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
   ENTER();
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   if (hStream->capture) return double_fault(CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
-  if (mode != CU_STREAM_CAPTURE_MODE_RELAXED)
-    return double_reject(CUDA_ERROR_NOT_SUPPORTED, "only relaxed captures are modelled");
+  if (hStream->legacy) return double_reject(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
   CUgraph capture = double_new_handle("graph", sizeof *capture);
+  capture->mode = mode;
+  capture->thread = pthread_self();
   capture->origin = hStream;
   capture->next_open = open_captures;
   open_captures = capture;
@@ -103,7 +190,7 @@ static void close_capture(CUgraph capture) {
 
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
   ENTER();
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   CUgraph capture = hStream->capture;
   *phGraph = NULL;
   if (!capture || capture->origin != hStream)
@@ -116,20 +203,25 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
   return CUDA_SUCCESS;
 }
 
+// Graphs
+
 CUresult cuGraphDestroy(CUgraph hGraph) {
   ENTER();
   TRY(double_check_handle(hGraph, "graph"));
   free_nodes(&hGraph->first);
   hGraph->handle.destroyed = true;
   firt_double.graphs--;
+  double_end_user_objects();
   return CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags) {
-  ENTER();
+  ENTER_UNSAFE();
   TRY(double_check_own_handle(hGraph, "graph"));
   if (flags != 0) return double_reject(CUDA_ERROR_NOT_SUPPORTED, "flags of graphs are not modelled");
   *phGraphExec = double_new_handle("executable graph", sizeof(struct CUgraphExec_st));
+  (*phGraphExec)->graph = hGraph;
+  hGraph->executables++;
   work **end = &(*phGraphExec)->first;
   for (const work *node = hGraph->first; node; node = node->next) {
     *end = double_copy_work(node);
@@ -142,21 +234,24 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph, u
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
   ENTER();
   TRY(double_check_own_handle(hGraphExec, "executable graph"));
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   if (hStream->capture) return double_spoil_capture(hStream->capture, __func__);
   double_clock_merge(&hStream->clock, &hGraphExec->last_launch);
   for (const work *node = hGraphExec->first; node; node = node->next) TRY(double_submit(hStream, node));
   double_clock_merge(&hGraphExec->last_launch, &hStream->clock);
+  double_clock_merge(&hGraphExec->graph->launches, &hStream->clock);
   firt_double.replays++;
   return CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
-  ENTER();
+  ENTER_UNSAFE();
   TRY(double_check_own_handle(hGraphExec, "executable graph"));
   free_nodes(&hGraphExec->first);
   double_clock_clear(&hGraphExec->last_launch);
+  hGraphExec->graph->executables--;
   hGraphExec->handle.destroyed = true;
   firt_double.graphs--;
+  double_end_user_objects();
   return CUDA_SUCCESS;
 }

@@ -22,9 +22,15 @@
   if (double_current_device() < 0)                                                                           \
   return double_fault(CUDA_ERROR_INVALID_CONTEXT, "%s with no current context", __func__)
 
+// Opens a function that no thread may call during a capture that is not relaxed, unless it is itself.
+#define ENTER_UNSAFE() \
+  ENTER(); \
+  TRY(double_check_unsafe(__func__))
+
 int double_lock(void);
 void double_unlock(const int *locked);
 int double_current_device(void); // -1 for none
+CUcontext double_current_context(void);
 
 // Both return `result`.
 __attribute__((format(printf, 2, 3))) CUresult double_reject(CUresult result, const char *format, ...);
@@ -40,6 +46,7 @@ typedef struct double_handle {
   struct double_handle *next;
   const char *kind;
   int device;
+  CUcontext context;
   bool destroyed;
 } double_handle;
 
@@ -93,12 +100,18 @@ struct CUstream_st {
   timeline *captured_line; // these two stand in for the others during a capture
   vector_clock captured_clock;
   CUstream next_member;
+  CUstream next_blocking; // of those that are ordered with the legacy stream
+  bool legacy, blocking;
 };
+
+// Turns the name of a default stream into that stream, checks it, and applies the legacy stream's order.
+CUresult double_resolve(CUstream *stream);
 
 // Queues or captures a copy of `wanted` and of its data.
 CUresult double_submit(CUstream stream, const work *wanted);
 work *double_copy_work(const work *original);
 void double_free_work(work *item);
+bool double_clock_is_done(const vector_clock *clock);
 void double_run_until(const vector_clock *clock); // NULL for all
 // Bytes whose frees are queued, but not before this point.
 int64_t double_bytes_held(const vector_clock *clock);
@@ -108,6 +121,8 @@ int64_t double_bytes_held(const vector_clock *clock);
 void double_capture_work(CUstream stream, const work *wanted);
 CUresult double_join_capture(CUstream stream, CUgraph capture, const vector_clock *clock);
 CUresult double_spoil_capture(CUgraph capture, const char *how);
+CUresult double_check_unsafe(const char *call);
+void double_end_user_objects(void); // those whose graphs are gone, and have run
 CUgraph double_open_capture(void); // any in the current context
 
 // Memory and kernels

@@ -37,7 +37,7 @@ void double_run_kernel(const double_launch *launch) {
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-  ENTER();
+  ENTER_UNSAFE();
   size_t size = double_cubin_size(image);
   if (size == 0) return double_reject(CUDA_ERROR_INVALID_IMAGE, "the module is no cubin");
   if (double_cubin_arch(image) != firt_double.arch)
@@ -50,7 +50,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 }
 
 CUresult cuModuleUnload(CUmodule hmod) {
-  ENTER();
+  ENTER_UNSAFE();
   TRY(double_check_own_handle(hmod, "module"));
   free(hmod->image);
   hmod->handle.destroyed = true;

@@ -15,7 +15,7 @@ typedef struct allocation {
   char *contents;
   tick made;
   vector_clock uses;
-  bool freed;
+  bool freed, managed;
 } allocation;
 
 typedef struct pinned_block {
@@ -118,14 +118,14 @@ void double_perform(const work *item) {
 // Pools
 
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
-  ENTER();
+  ENTER_UNSAFE();
   *total = (size_t)firt_double.memory;
   *free = (size_t)(firt_double.memory - firt_double.bytes);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *poolProps) {
-  ENTER();
+  ENTER_UNSAFE();
   if (poolProps->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
       poolProps->location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
       poolProps->location.id != double_current_device())
@@ -135,13 +135,13 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *poolProps) {
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attr, void *value) {
-  ENTER();
+  ENTER_UNSAFE();
   if (attr == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) firt_double.release_threshold = *(const int64_t *)value;
   return double_check_handle(pool, "pool");
 }
 
 CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t minBytesToKeep) {
-  ENTER();
+  ENTER_UNSAFE();
   (void)minBytesToKeep; // these pools keep nothing
   firt_double.trims++;
   return double_check_handle(pool, "pool");
@@ -152,33 +152,41 @@ static bool must_fail(void) {
   return firt_double.fail_allocation > 0 && since >= 0 && since < firt_double.failures;
 }
 
+static allocation *add_allocation(size_t bytes, tick made) {
+  if ((allocation_count & (allocation_count - 1)) == 0)
+    allocations = double_resize(allocations, (2 * allocation_count + 1) * sizeof *allocations);
+  allocation *block = &allocations[allocation_count++];
+  *block = (allocation){.address = next_address, .bytes = bytes, .device = double_current_device(), .made = made};
+  next_address += (bytes + GAP) / ALIGNMENT * ALIGNMENT;
+  firt_double.allocations++;
+  firt_double.bytes += (int64_t)bytes;
+  return block;
+}
+
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *dptr, size_t bytesize, CUmemoryPool pool, CUstream hStream) {
-  ENTER();
+  ENTER_UNSAFE();
   TRY(double_check_own_handle(pool, "pool"));
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   if (bytesize == 0) return double_reject(CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
   if (must_fail() || bytesize > (size_t)firt_double.memory) return CUDA_ERROR_OUT_OF_MEMORY;
   int64_t needed = firt_double.bytes + double_bytes_held(&hStream->clock) + (int64_t)bytesize;
   if (needed > firt_double.memory) return CUDA_ERROR_OUT_OF_MEMORY;
   TRY(double_submit(hStream, &(work){.kind = ALLOCATE}));
-
-  if ((allocation_count & (allocation_count - 1)) == 0)
-    allocations = double_resize(allocations, (2 * allocation_count + 1) * sizeof *allocations);
-  allocations[allocation_count++] = (allocation){.address = next_address,
-                                                 .bytes = bytesize,
-                                                 .device = hStream->handle.device,
-                                                 .made = {&hStream->line, hStream->line.queued}};
-  *dptr = next_address;
-  next_address += (bytesize + GAP) / ALIGNMENT * ALIGNMENT;
-  firt_double.allocations++;
-  firt_double.bytes += (int64_t)bytesize;
+  *dptr = add_allocation(bytesize, (tick){&hStream->line, hStream->line.queued})->address;
   if (needed > firt_double.peak_bytes) firt_double.peak_bytes = needed;
   return CUDA_SUCCESS;
 }
 
+static void note_free(allocation *block) {
+  block->freed = true;
+  double_clock_clear(&block->uses);
+  firt_double.allocations--;
+  firt_double.bytes -= (int64_t)block->bytes;
+}
+
 CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
-  ENTER();
-  TRY(double_check_own_handle(hStream, "stream"));
+  ENTER_UNSAFE();
+  TRY(double_resolve(&hStream));
   allocation *block = find(dptr);
   if (!block || block->address != dptr)
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a free of no allocation");
@@ -186,17 +194,48 @@ CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
   if (!double_clock_has(&hStream->clock, block->made) || !double_clock_covers(&hStream->clock, &block->uses))
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a free is not ordered after a use on another stream");
   TRY(double_submit(hStream, &(work){.kind = FREE, .to = dptr, .bytes = block->bytes}));
-  block->freed = true;
-  double_clock_clear(&block->uses);
-  firt_double.allocations--;
-  firt_double.bytes -= (int64_t)block->bytes;
+  note_free(block);
+  return CUDA_SUCCESS;
+}
+
+// A host's own memory
+
+static CUresult allocate_now(CUdeviceptr *address, size_t bytes, bool managed) {
+  static timeline the_past;
+  ENTER_UNSAFE();
+  if (bytes == 0) return double_reject(CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
+  if (must_fail() || bytes > (size_t)(firt_double.memory - firt_double.bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  allocation *block = add_allocation(bytes, (tick){&the_past, 0});
+  block->managed = managed;
+  *address = block->address;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) { return allocate_now(dptr, bytesize, false); }
+
+// The host cannot follow these addresses either.
+CUresult cuMemAllocManaged(CUdeviceptr *dptr, size_t bytesize, unsigned flags) {
+  (void)flags; // they choose only which streams may use it at first
+  return allocate_now(dptr, bytesize, true);
+}
+
+// Stricter than a driver, which would wait: it stands for an allocator that reuses the memory at once.
+CUresult cuMemFree(CUdeviceptr dptr) {
+  LOCK();
+  allocation *block = find(dptr);
+  if (!block || block->address != dptr || block->freed)
+    return double_fault(CUDA_ERROR_INVALID_VALUE, "a free of no allocation");
+  if (!double_clock_is_done(&block->uses))
+    return double_fault(CUDA_ERROR_INVALID_VALUE, "a free of memory that queued work uses");
+  drop_contents(block);
+  note_free(block);
   return CUDA_SUCCESS;
 }
 
 // Pinned memory
 
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
-  ENTER();
+  ENTER_UNSAFE();
   (void)Flags; // they change only speed and reach
   pinned_block *block = double_resize(NULL, sizeof *block + bytesize);
   block->next = pinned_blocks;
@@ -215,7 +254,7 @@ static pinned_block **find_pinned(const void *address) {
 }
 
 CUresult cuMemFreeHost(void *p) {
-  ENTER();
+  ENTER_UNSAFE();
   pinned_block **place = find_pinned(p), *block = *place;
   if (!block || block->contents != p)
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a free of no pinned block");
@@ -224,6 +263,32 @@ CUresult cuMemFreeHost(void *p) {
   firt_double.pinned_bytes -= (int64_t)block->bytes;
   *place = block->next;
   free(block);
+  return CUDA_SUCCESS;
+}
+
+// Pointers
+
+static CUresult read_attribute(CUpointer_attribute attribute, void *value, CUdeviceptr address) {
+  const allocation *block = find(address);
+  if (block && block->freed) block = NULL;
+  const void *host;
+  memcpy((void *)&host, &address, sizeof host);
+  unsigned host_type = *find_pinned(host) ? CU_MEMORYTYPE_HOST : 0;
+  switch (attribute) {
+  case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *(unsigned *)value = block ? CU_MEMORYTYPE_DEVICE : host_type; break;
+  case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(unsigned *)value = block && block->managed; break;
+  case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = block ? block->device : CU_DEVICE_INVALID; break;
+  case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(CUdeviceptr *)value = block ? block->address : 0; break;
+  case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)value = block ? block->bytes : 0; break;
+  default: return double_reject(CUDA_ERROR_INVALID_VALUE, "pointer attribute %d is not modelled", (int)attribute);
+  }
+  return CUDA_SUCCESS;
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes, void **data, CUdeviceptr ptr) {
+  LOCK();
+  for (unsigned i = 0; i < numAttributes; i++) TRY(read_attribute(attributes[i], data[i], ptr));
   return CUDA_SUCCESS;
 }
 
@@ -249,6 +314,16 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t 
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a copy overlaps itself");
   return double_submit(hStream,
                        &(work){.kind = COPY, .to = dstDevice, .from = srcDevice, .bytes = ByteCount});
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount) {
+  TRY(cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, NULL));
+  return cuStreamSynchronize(NULL);
+}
+
+CUresult cuMemcpyDtoH(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount) {
+  TRY(cuMemcpyDtoHAsync(dstHost, srcDevice, ByteCount, NULL));
+  return cuStreamSynchronize(NULL);
 }
 
 static CUresult set(CUdeviceptr to, void *pattern, size_t size, size_t count, CUstream stream) {

@@ -45,6 +45,8 @@ bool double_clock_covers(const vector_clock *clock, const vector_clock *other) {
   return true;
 }
 
+bool double_clock_is_done(const vector_clock *clock) { return double_clock_covers(&(vector_clock){0}, clock); }
+
 work *double_copy_work(const work *original) {
   work *copy = double_duplicate(original, sizeof *original);
   copy->next = NULL;
@@ -74,10 +76,11 @@ void double_run_until(const vector_clock *clock) {
     else
       place = &(*place)->next;
   }
+  double_end_user_objects();
 }
 
 CUresult double_submit(CUstream stream, const work *wanted) {
-  TRY(double_check_own_handle(stream, "stream"));
+  TRY(double_resolve(&stream));
   if (stream->capture) {
     double_capture_work(stream, wanted);
     return CUDA_SUCCESS;

@@ -88,7 +88,7 @@ void *double_duplicate(const void *memory, size_t bytes) {
 
 void *double_new_handle(const char *kind, size_t size) {
   double_handle *handle = memset(double_resize(NULL, size), 0, size);
-  *handle = (double_handle){.next = handles, .kind = kind, .device = double_current_device()};
+  *handle = (double_handle){.next = handles, .kind = kind, .device = double_current_device(), .context = double_current_context()};
   handles = handle;
   return handle;
 }
@@ -103,7 +103,7 @@ CUresult double_check_handle(const void *handle, const char *kind) {
 
 CUresult double_check_own_handle(const void *handle, const char *kind) {
   TRY(double_check_handle(handle, kind));
-  if (((const double_handle *)handle)->device != double_current_device())
+  if (((const double_handle *)handle)->context != double_current_context())
     return double_fault(CUDA_ERROR_INVALID_HANDLE, "the %s is not of the current context", kind);
   return CUDA_SUCCESS;
 }

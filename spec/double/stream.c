@@ -13,7 +13,57 @@ struct CUevent_st {
   CUgraph capture;
 };
 
-static const vector_clock the_start;
+// Default streams
+
+static CUstream blocking_streams; // and the legacy ones
+static _Thread_local CUstream per_thread_stream; // of the context that last asked for one
+
+static CUstream new_blocking_stream(bool legacy) {
+  CUstream stream = double_new_handle("stream", sizeof *stream);
+  stream->blocking = true;
+  stream->legacy = legacy;
+  stream->next_blocking = blocking_streams;
+  blocking_streams = stream;
+  return stream;
+}
+
+static bool is_default(CUstream stream) {
+  return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+static CUstream named(CUstream stream) {
+  CUcontext context = double_current_context();
+  if (!is_default(stream)) return stream;
+  if (stream == CU_STREAM_PER_THREAD) {
+    if (!per_thread_stream || per_thread_stream->handle.context != context)
+      per_thread_stream = new_blocking_stream(false);
+    return per_thread_stream;
+  }
+  for (CUstream each = blocking_streams; each; each = each->next_blocking)
+    if (each->legacy && each->handle.context == context) return each;
+  return new_blocking_stream(true);
+}
+
+static bool are_ordered(CUstream stream, CUstream blocking) {
+  return stream->blocking && stream->legacy != blocking->legacy && stream->handle.context == blocking->handle.context;
+}
+
+static CUgraph implicit_capture(CUstream stream) {
+  for (CUstream each = blocking_streams; each; each = each->next_blocking)
+    if (are_ordered(stream, each) && each->capture) return each->capture;
+  return NULL;
+}
+
+CUresult double_resolve(CUstream *stream) {
+  *stream = named(*stream);
+  TRY(double_check_own_handle(*stream, "stream"));
+  if (implicit_capture(*stream)) return double_spoil_capture(implicit_capture(*stream), "a use of the legacy stream");
+  for (CUstream each = blocking_streams; each; each = each->next_blocking)
+    if (are_ordered(*stream, each)) double_clock_merge(&(*stream)->clock, &each->clock);
+  return CUDA_SUCCESS;
+}
+
+// Streams
 
 CUresult cuCtxGetStreamPriorityRange(int *leastPriority, int *greatestPriority) {
   ENTER();
@@ -23,7 +73,7 @@ CUresult cuCtxGetStreamPriorityRange(int *leastPriority, int *greatestPriority) 
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority) {
-  ENTER();
+  ENTER_UNSAFE();
   if (flags != CU_STREAM_NON_BLOCKING)
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a blocking stream would wait for the host's own work");
   *phStream = double_new_handle("stream", sizeof(struct CUstream_st));
@@ -32,14 +82,45 @@ CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int prio
   return CUDA_SUCCESS;
 }
 
-static CUresult check_running(CUstream stream, const char *call) {
-  TRY(double_check_own_handle(stream, "stream"));
-  return stream->capture ? double_spoil_capture(stream->capture, call) : CUDA_SUCCESS;
+// For hosts, which may have blocking streams.
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags) {
+  if (Flags == CU_STREAM_NON_BLOCKING) return cuStreamCreateWithPriority(phStream, Flags, 0);
+  ENTER();
+  *phStream = new_blocking_stream(false);
+  firt_double.streams++;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx) {
+  LOCK();
+  if (!is_default(hStream)) TRY(double_check_handle(hStream, "stream"));
+  *pctx = is_default(hStream) ? double_current_context() : hStream->handle.context;
+  return *pctx ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+// The version that every driver has. The dependencies are not modelled.
+CUresult cuStreamGetCaptureInfo_v2(CUstream hStream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **dependencies, const size_t *count) {
+  ENTER();
+  hStream = named(hStream);
+  TRY(double_check_own_handle(hStream, "stream"));
+  firt_double.capture_queries++;
+  if (dependencies || count) return double_reject(CUDA_ERROR_NOT_SUPPORTED, "dependencies are not modelled");
+  if (implicit_capture(hStream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  *status = hStream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  if (id && hStream->capture) *id = (uintptr_t)hStream->capture; // handles are never reused
+  if (graph && hStream->capture) *graph = hStream->capture;
+  return CUDA_SUCCESS;
+}
+
+static CUresult check_running(CUstream *stream, const char *call) {
+  TRY(double_resolve(stream));
+  return (*stream)->capture ? double_spoil_capture((*stream)->capture, call) : CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream hStream) {
-  ENTER();
-  TRY(check_running(hStream, __func__));
+  ENTER_UNSAFE();
+  TRY(check_running(&hStream, __func__));
   hStream->handle.destroyed = true;
   double_clock_clear(&hStream->clock);
   firt_double.streams--;
@@ -47,14 +128,14 @@ CUresult cuStreamDestroy(CUstream hStream) {
 }
 
 CUresult cuStreamQuery(CUstream hStream) {
-  ENTER();
-  TRY(check_running(hStream, __func__));
-  return double_clock_covers(&the_start, &hStream->clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  ENTER_UNSAFE();
+  TRY(check_running(&hStream, __func__));
+  return double_clock_is_done(&hStream->clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
-  ENTER();
-  TRY(check_running(hStream, __func__));
+  ENTER_UNSAFE();
+  TRY(check_running(&hStream, __func__));
   firt_double.syncs++;
   double_run_until(&hStream->clock);
   return CUDA_SUCCESS;
@@ -62,7 +143,7 @@ CUresult cuStreamSynchronize(CUstream hStream) {
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
   ENTER();
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   TRY(double_check_handle(hEvent, "event"));
   if (Flags != 0 || !hEvent->recorded)
     return double_fault(CUDA_ERROR_INVALID_VALUE, "a wait with flags, or for an event never recorded");
@@ -72,6 +153,8 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
   double_clock_merge(&hStream->clock, &hEvent->clock);
   return CUDA_SUCCESS;
 }
+
+// Events
 
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {
   ENTER();
@@ -93,7 +176,7 @@ CUresult cuEventDestroy(CUevent hEvent) {
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   ENTER();
   TRY(double_check_own_handle(hEvent, "event"));
-  TRY(double_check_own_handle(hStream, "stream"));
+  TRY(double_resolve(&hStream));
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   hEvent->milliseconds = 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
@@ -107,16 +190,16 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
 static CUresult query(CUevent event) {
   TRY(double_check_handle(event, "event"));
   if (event->capture) return double_spoil_capture(event->capture, "a query of one of its events");
-  return double_clock_covers(&the_start, &event->clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return double_clock_is_done(&event->clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventQuery(CUevent hEvent) {
-  ENTER();
+  ENTER_UNSAFE();
   return query(hEvent);
 }
 
 CUresult cuEventSynchronize(CUevent hEvent) {
-  ENTER();
+  ENTER_UNSAFE();
   firt_double.syncs++;
   CUresult result = query(hEvent);
   if (result != CUDA_ERROR_NOT_READY) return result;

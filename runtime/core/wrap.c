@@ -1,0 +1,160 @@
+// Tensors over the host's own memory.
+#include "core/wrap.h"
+
+#include <stdlib.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/order.h"
+
+// Layouts
+
+static firt_shape_text strides_of(const firt_layout *layout) { return firt_format_shape(layout->dims, layout->strides); }
+
+// A stride that is never stepped may be anything, so it is replaced by the dense one.
+static firt_status read_layout(const firt_layout *given, firt_layout *layout, size_t *bytes) {
+  FIRT_TRY(firt_dense_layout(given->device, given->dtype, given->dims, given->shape, layout));
+  *bytes = 0;
+  for (int i = 0; i < layout->dims; i++)
+    if (layout->shape[i] == 0) return FIRT_OK;
+  int64_t size = firt_dtype_size(layout->dtype), most = FIRT_MOST_BYTES / size, span = 1;
+  for (int i = 0; i < layout->dims; i++) {
+    int64_t steps = layout->shape[i] - 1, stride = given->strides[i];
+    if (steps == 0 && (stride < 0 || stride > most)) continue;
+    if (stride < 0) return firt_refuse("strides are %s, but none may be negative", strides_of(given).text);
+    if (steps > 0 && stride > (most - span) / steps)
+      return firt_refuse("strides %s reach too far for any memory", strides_of(given).text);
+    layout->strides[i] = stride;
+    span += stride * steps;
+  }
+  *bytes = (size_t)(span * size);
+  return FIRT_OK;
+}
+
+// Addresses
+
+typedef struct pointer_facts {
+  unsigned type, managed; // a CUmemorytype, or 0 if the driver does not know the address
+  int device;
+  CUdeviceptr start; // of the allocation
+  size_t bytes;
+} pointer_facts;
+
+static CUresult examine(const void *data, pointer_facts *facts) {
+  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                      CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  void *values[] = {&facts->type, &facts->managed, &facts->device, &facts->start, &facts->bytes};
+  *facts = (pointer_facts){0};
+  return firt_cuda.cuPointerGetAttributes(sizeof values / sizeof *values, attributes, values, firt_gpu_address(data));
+}
+
+static firt_status check_end(const pointer_facts *facts, const void *data, size_t bytes) {
+  size_t offset = firt_gpu_address(data) - facts->start;
+  if (offset >= facts->bytes || bytes <= facts->bytes - offset) return FIRT_OK;
+  return firt_refuse("the layout spans %zu bytes, but data has only %zu before the end of its allocation", bytes,
+                     facts->bytes - offset);
+}
+
+// A process that has not loaded the driver has no GPU memory, and should not pay for starting it.
+static firt_status check_cpu_address(const void *data) {
+  pointer_facts facts;
+  if (!firt_driver_is_loaded() || firt_driver_open() != FIRT_OK || examine(data, &facts) != CUDA_SUCCESS) return FIRT_OK;
+  if (facts.type != CU_MEMORYTYPE_DEVICE || facts.managed) return FIRT_OK;
+  return firt_refuse("data is memory of %s, but the layout says cpu", firt_device_name(facts.device));
+}
+
+// With no context if the driver allows, so that the host may still bring its own.
+static firt_status check_gpu_address(firt_device device, const void *data, size_t bytes) {
+  pointer_facts facts;
+  if (examine(data, &facts) != CUDA_SUCCESS) {
+    firt_status status;
+    FIRT_ON_DEVICE(status, device, firt_driver_check(examine(data, &facts), "cuPointerGetAttributes"));
+    FIRT_TRY(status);
+  }
+  if (!facts.managed && facts.type != CU_MEMORYTYPE_DEVICE)
+    return firt_refuse("data is a host pointer or freed memory, but the layout says that it is GPU memory of %s",
+                       firt_device_name(device));
+  if (!facts.managed && facts.device != device)
+    return firt_refuse("data is memory of %s, but the layout says %s", firt_device_name(facts.device),
+                       firt_device_name(device));
+  return check_end(&facts, data, bytes);
+}
+
+static firt_status check_address(const firt_layout *layout, const void *data, size_t bytes) {
+  const firt_device_info *info;
+  FIRT_TRY(firt_device_lookup(layout->device, &info));
+  if (bytes == 0) return FIRT_OK;
+  if (!data) return firt_refuse("data is NULL, but the tensor is not empty");
+  int size = firt_dtype_size(layout->dtype);
+  if ((uintptr_t)data % (uintptr_t)size != 0)
+    return firt_refuse("data is not aligned to the %d bytes of an element of %s", size, firt_dtype_name(layout->dtype));
+  if (bytes > UINTPTR_MAX - (uintptr_t)data) return firt_refuse("the layout passes the last address");
+  return layout->device == FIRT_CPU ? check_cpu_address(data) : check_gpu_address(layout->device, data, bytes);
+}
+
+// Lending
+
+static firt_status note_producer(firt_storage *storage, firt_stream *stream) {
+  if (!stream || storage->device == FIRT_CPU) return FIRT_OK;
+  FIRT_TRY(firt_stream_check(stream, storage->device));
+  FIRT_TRY(firt_storage_set_maker(storage, stream));
+  if (firt_stream_is_capturing(stream)) return FIRT_OK;
+  pthread_mutex_lock(&firt_order_lock);
+  storage->made_at = storage->users[0].time = firt_now();
+  storage->users[0].wrote = true;
+  pthread_mutex_unlock(&firt_order_lock);
+  return FIRT_OK;
+}
+
+firt_status firt_tensor_borrow(const firt_loan *loan, firt_tensor **tensor) {
+  firt_layout layout;
+  size_t bytes;
+  FIRT_TRY(read_layout(loan->layout, &layout, &bytes));
+  FIRT_TRY(check_address(&layout, loan->data, bytes));
+  firt_storage *storage = firt_storage_new(layout.device, bytes);
+  if (!storage) return FIRT_OUT_OF_MEMORY;
+  storage->data = loan->data;
+  storage->wrapped = storage->freed_when_idle = true;
+  storage->read_only = loan->read_only;
+  storage->may_repeat = firt_layout_repeats(&layout);
+  firt_status status = note_producer(storage, loan->producer);
+  if (status == FIRT_OK) status = firt_tensor_on(storage, storage->data, &layout, tensor);
+  if (status == FIRT_OK) {
+    storage->release = loan->release;
+    storage->release_context = loan->context;
+  }
+  firt_storage_release(storage);
+  return status;
+}
+
+firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release_fn *release, void *context,
+                             firt_tensor **tensor) {
+  FIRT_REQUIRE(layout);
+  FIRT_REQUIRE(tensor);
+  return firt_tensor_borrow(&(firt_loan){.layout = layout, .data = data, .release = release, .context = context}, tensor);
+}
+
+// Withdrawing
+
+// Downwards, which misses no user if another thread forgets some meanwhile.
+static firt_status wait_for_users(const firt_storage *storage) {
+  for (int i = storage->user_count - 1; i >= 0; i--)
+    if (i < storage->user_count) FIRT_TRY(firt_stream_await(storage->users[i].stream, storage->users[i].time));
+  return FIRT_OK;
+}
+
+firt_status firt_tensor_withdraw(firt_tensor *tensor) {
+  FIRT_TRY(firt_check_handle("tensor", tensor, FIRT_TENSOR));
+  firt_storage *storage = tensor->storage;
+  if (!storage->wrapped) return firt_refuse("tensor is the library's own memory, but only the host's can be withdrawn");
+  pthread_mutex_lock(&firt_order_lock);
+  storage->withdrawn = true; // first, so that no work is queued during the wait
+  firt_status status = wait_for_users(storage);
+  storage->withdrawn = status == FIRT_OK;
+  firt_release_fn *release = status == FIRT_OK ? storage->release : NULL;
+  if (release) storage->release = NULL;
+  pthread_mutex_unlock(&firt_order_lock);
+  if (release) release(storage->release_context);
+  return status;
+}
