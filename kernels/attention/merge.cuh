@@ -74,9 +74,10 @@ DEVICE void merge_while_last(const Params &p, const Item &item, int thread, int 
   }
 }
 
-// All THREADS threads that wrote an item's result call this, with a barrier that is theirs alone.
+// All THREADS threads that wrote an item's result call this, with a barrier that is theirs alone. `slot` is
+// the item's, which a caller may have loaded early.
 template <int THREADS>
-DEVICE void merge_if_last(const Params &p, const Item &item, int thread, int barrier) {
-  if (item.slot >= 0) merge_while_last<THREADS>(p, item, thread, barrier);
+DEVICE void merge_if_last(const Params &p, const Item &item, int slot, int thread, int barrier) {
+  if (slot >= 0) merge_while_last<THREADS>(p, item, thread, barrier);
   __syncwarp(); // else the compiler takes all later items for divergent, and spills
 }

@@ -146,8 +146,8 @@ DEVICE void attend(const Params &p, const Item &item) {
       Weights weights;
       queries.dot(scores, ring.k_tile(), role.depth);
       if constexpr (DEPTH > 1) add_across_depth(scores, role, unit);
-      scorer.apply(p, scores, key);
-      if (softmax.weigh(p, scorer, scores, weights)) softmax.rescale(out.sums);
+      if (!scorer.is_plain(p, key)) scorer.apply(p, scores, key);
+      softmax.weigh(p, scorer, scores, weights, [&] { softmax.rescale(out.sums); });
       out.add(weights, ring.v_tile(), role.depth);
     }
     role.sync_team();
@@ -161,7 +161,7 @@ DEVICE void attend(const Params &p, const Item &item) {
     write_fragment(p, item, role.head, role.first_row, out.sums, softmax.totals,
                    [&](int n) { return Output::column(n, role.depth); });
   }
-  merge_if_last<THREADS>(p, item, threadIdx.x, 0);
+  merge_if_last<THREADS>(p, item, item.slot, threadIdx.x, 0);
   if (role.turns > 1) __syncthreads(); // the next item's rings overlay the cells
 }
 

@@ -60,7 +60,10 @@ struct Scorer {
   static DEVICE bool scales_here(const Params &p) { return SOFT_CAP || ALIBI || !(p.scale > 0); }
   DEVICE float remaining_scale(const Params &p, int half) const { return scales_here(p) ? 1 : scale[half]; }
 
-  // Turns the products of the tile at `key` into base-2 scores, but for remaining_scale().
+  DEVICE bool is_plain(const Params &p, int key) const { return !scales_here(p) && sees_all(p, key); }
+
+  // Turns the products of the tile at `key` into base-2 scores, but for remaining_scale(). It does nothing
+  // to a tile that is_plain().
   template <int N>
   DEVICE void apply(const Params &p, Fragment<N> &tile, int key) const {
     if (scales_here(p)) rewrite(p, tile, key + fragment_column());
@@ -76,12 +79,23 @@ struct Scorer {
     });
   }
 
+  // A bit for each of the thread's columns before `end`. Testing bits takes a third of the instructions
+  // that comparing each column with both bounds does.
+  static DEVICE u64 columns_before(int end) {
+    end = min(max(end, 0), TILE_KV);
+    return (u64(1) << (end / 8 * 2 + min(end % 8, 2))) - 1;
+  }
+
   template <int N>
   DEVICE void hide(const Params &p, Fragment<N> &tile, int key) const {
+    u64 in_range[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      in_range[half] = columns_before(min(position[half] + p.window_right + 1, end_key) - key) &
+                       ~columns_before(position[half] - p.window_left - key);
     for_each(tile, [&](float &x, int half, int column) {
-      int first = position[half] - p.window_left - key;
-      int last = min(position[half] + p.window_right, end_key - 1) - key;
-      bool visible = column >= first && column <= last;
+      int bit = column / 8 * 2 + column % 2;
+      bool visible = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
       if (MASK && visible) visible = mask[half][key + column];
       if (!visible) x = -infinity();
     });

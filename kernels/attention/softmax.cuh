@@ -49,13 +49,15 @@ struct Softmax {
   float correction[2] = {};
   bool settled = false; // every row of the warp has a top to try
 
-  // Returns whether the output so far must be rescaled before these weights are added to it.
-  DEVICE bool weigh(const Params &p, const Scorer &scorer, Scores &scores, Weights &weights) {
+  // Calls correct() if the output so far must be rescaled before these weights are added to it.
+  template <class Correct>
+  DEVICE void weigh(const Params &p, const Scorer &scorer, Scores &scores, Weights &weights,
+                    Correct correct) {
     float scale[2] = {scorer.remaining_scale(p, 0), scorer.remaining_scale(p, 1)}, sums[2];
-    if (settled) {
+    if (LIKELY(settled)) {
       exponentiate(scores, weights, sums,
                    [&](float x, int half) { return fmaf(x, scale[half], -totals[half].top); });
-      if (__all_sync(ALL_LANES, sums[0] + sums[1] <= MOST_WEIGHT)) return add(sums), false;
+      if (LIKELY(__all_sync(ALL_LANES, sums[0] + sums[1] <= MOST_WEIGHT))) return add(sums);
     }
     bool was_empty = __all_sync(ALL_LANES, totals[0].top == -infinity() && totals[1].top == -infinity());
     raise_tops(scores, scale);
@@ -64,7 +66,7 @@ struct Softmax {
     add(sums);
     // Under ALiBi the scores climb from tile to tile, so the old top would rarely do.
     settled = !ALIBI && __all_sync(ALL_LANES, fmaxf(fabsf(totals[0].top), fabsf(totals[1].top)) <= MOST_TOP);
-    return !was_empty;
+    if (!was_empty) correct();
   }
 
   template <int N>

@@ -20,15 +20,8 @@ struct Turns {
   DEVICE Turns(int consumer) : own(consumer), next(consumer + 1 < CONSUMERS ? consumer + 1 : 0) {
     if (next == 0) pass();
   }
-#ifndef NO_TURNS
-#define NO_TURNS 0
-#endif
-  DEVICE void wait() const {
-    if (!NO_TURNS) sync_threads<2 * WARPGROUP>(FIRST_TURN_BARRIER + own);
-  }
-  DEVICE void pass() const {
-    if (!NO_TURNS) signal_threads<2 * WARPGROUP>(FIRST_TURN_BARRIER + next);
-  }
+  DEVICE void wait() const { sync_threads<2 * WARPGROUP>(FIRST_TURN_BARRIER + own); }
+  DEVICE void pass() const { signal_threads<2 * WARPGROUP>(FIRST_TURN_BARRIER + next); }
 };
 
 DEVICE void consume(const Params &p, const Item *item, int warp) {
@@ -52,32 +45,35 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
 
   // Each round starts with the products of a tile in `scores`, and ends with those of the next.
   while (item) {
-    queries.after_first();
     Scorer scorer(p, *item, item->first_head, first_row);
     Softmax<QFormat> softmax;
     Output out = {};
     int key = uniform(item->first_key);
+    bool is_plain = scorer.is_plain(p, key);
+    wait_for_kv(values);
     while (true) {
-      bool is_last = key + TILE_KV >= scorer.end_key;
-      wait_for_kv(values);
-      scorer.apply(p, scores, key);
-      if (softmax.weigh(p, scorer, scores, weights)) softmax.rescale(out);
-      if (is_last) break;
+      if (!LIKELY(is_plain)) scorer.apply(p, scores, key);
+      softmax.weigh(p, scorer, scores, weights, [&] { softmax.rescale(out); });
       key += TILE_KV;
+      if (key >= scorer.end_key) break;
 
       turns.wait();
       start_output(out, weights, values.tile());
       wait_for_kv(keys);
       queries.start_product(scores, keys.tile());
       turns.pass();
+
+      // All that can be done behind the products is: from their end to the next turn, every cycle counts.
+      is_plain = pinned(u32(scorer.is_plain(p, key)));
       wait_for_products<1>(out);
       values.release();
+      wait_for_kv(values);
       wait_for_products<0>(scores);
       keys.release();
     }
 
-    queries.release();
-    clear_stale_values(values.tile(), uniform(item->kv_len) - key, consumer);
+    queries.ring.release();
+    clear_stale_values(values.tile(), uniform(item->kv_len) - (key - TILE_KV), consumer);
     turns.wait();
     start_output(out, weights, values.tile());
     const Item *next = skip_keyless(p, next_item(p, *item));
@@ -89,20 +85,21 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
     turns.pass();
 
     softmax.finish();
+    int slot = item->slot;
     RowWriter writer(p, *item, first_row, 0, softmax.totals);
     wait_for_products<1>(out);
     values.release();
     writer.write(out);
     wait_for_products<0>(scores);
     keys.release();
-    merge_pieces(p, *item);
+    merge_pieces(p, *item, slot);
     item = next;
   }
 }
 #endif
 
 // Of an SM's 512 registers for each thread of a warpgroup, the producer keeps few.
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : OUT_COLUMNS > 192 && BOX_KEYS ? 240 : 232;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : BOX_KEYS ? 240 : 232;
 constexpr int PRODUCER_REGISTERS = (CONSUMERS == 3 ? 512 : 504) - CONSUMERS * CONSUMER_REGISTERS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -2,7 +2,6 @@
 #pragma once
 #include "attention/merge.cuh"
 #include "attention/wgmma_pipeline.cuh"
-#include "ptx/mma.cuh"
 
 // The channels of V that one consumer takes, rounded up to a width that ptx/wgmma.cuh has.
 constexpr int OUT_PANELS = V_PANELS / DEPTH,
@@ -24,51 +23,26 @@ DEVICE void wait_for_kv(const Ring &ring) {
   if (!BOX_KEYS) fence_async_proxy();
 }
 
-#ifndef Q_REGS
-#define Q_REGS 0
-#endif
+// Q stays in shared memory. In registers it gains 2% on long requests, and a wider tile of keys, for which
+// there would then be no room, gains 4%.
 struct Queries {
   QRing ring;
   int first_row; // of the warpgroup
-  u32 pairs[Q_REGS ? Q_STEPS : 1][4];
 
-  DEVICE void acquire() {
+  DEVICE void acquire() const {
     ring.wait_until_full();
-    if constexpr (Q_REGS) {
-      int row = first_row + threadIdx.x % WARPGROUP / WARP * 16 + lane_index() % 16;
-#pragma unroll
-      for (int step = 0; step < Q_STEPS; step++) {
-        uint4 m = load_matrices<false>(ring.tile() + tile_offset<TILE_Q>(row, 2 * step + lane_index() / 16));
-        pairs[step][0] = m.x, pairs[step][1] = m.y, pairs[step][2] = m.z, pairs[step][3] = m.w;
-      }
-    } else {
-      fence_async_proxy();
-    }
-  }
-  DEVICE void after_first() {
-    if (Q_REGS) ring.release();
-  }
-  DEVICE void release() {
-    if (!Q_REGS) ring.release();
-  }
-
-  template <bool ACCUMULATE>
-  DEVICE void start_step(Scores &scores, SharedMatrix k, int step) const {
-    SharedMatrix q(ring.tile() + first_row * PANEL, TILE_Q * PANEL);
-    if constexpr (Q_REGS)
-      multiply_async<QFormat, ACCUMULATE, false>(scores, pairs[step], k + step_offset<TILE_KV>(step));
-    else
-      multiply_async<QFormat, ACCUMULATE, false>(scores, q + step_offset<TILE_Q>(step),
-                                                 k + step_offset<TILE_KV>(step));
+    fence_async_proxy();
   }
 
   // Starts scores = Q K^T.
   DEVICE void start_product(Scores &scores, u32 k_tile) const {
-    SharedMatrix k(k_tile, TILE_KV * PANEL);
+    SharedMatrix q(ring.tile() + first_row * PANEL, TILE_Q * PANEL), k(k_tile, TILE_KV * PANEL);
     begin_products();
-    start_step<false>(scores, k, 0);
+    multiply_async<QFormat, false, false>(scores, q, k);
 #pragma unroll
-    for (int step = 1; step < Q_STEPS; step++) start_step<true>(scores, k, step);
+    for (int step = 1; step < Q_STEPS; step++)
+      multiply_async<QFormat, true, false>(scores, q + step_offset<TILE_Q>(step),
+                                           k + step_offset<TILE_KV>(step));
     commit_products();
   }
 };
@@ -112,9 +86,6 @@ DEVICE uint4 transpose_in_row(uint4 m) {
   return m;
 }
 
-#ifndef WMODE
-#define WMODE 2
-#endif
 // Where a warp's rows go. It is worked out while the last product runs.
 struct RowWriter {
   Destination to[2];
@@ -139,17 +110,12 @@ struct RowWriter {
     constexpr int N = OUT_COLUMNS / 8;
     constexpr bool RAGGED = V_DIM % OUT_COLUMNS != 0;
     auto pair_of = [&](int n, int half) { return float2{out[n][2 * half], out[n][2 * half + 1]}; };
-    if (to[0].is_f32 || WMODE == 0) {
+    if (to[0].is_f32) {
 #pragma unroll
       for (int half = 0; half < 2; half++)
         if (real[half]) {
-          if (WMODE == 0)
-            to[half].write<N, RAGGED>([&](int n) { return first_column + 8 * n + fragment_column(); },
-                                      [&](int n) { return pair_of(n, half); });
-          else
-            to[half].write_as<true, N, RAGGED>(
-                [&](int n) { return first_column + 8 * n + fragment_column(); },
-                [&](int n) { return pair_of(n, half); });
+          to[half].write_as<true, N, RAGGED>([&](int n) { return first_column + 8 * n + fragment_column(); },
+                                             [&](int n) { return pair_of(n, half); });
         }
       return;
     }
@@ -157,16 +123,6 @@ struct RowWriter {
     for (int i = 0; i < 2 * divide_up(N, 4); i++) {
       int n = i / 2 * 4, half = i % 2, column = first_column + 8 * n + 4 * fragment_column();
       auto packed = [&](int n) { return to[half].packed(pair_of(n < N ? n : 0, half)); };
-      if (WMODE == 1) {
-        uint4 m = {packed(n), packed(n + 1), packed(n + 2), packed(n + 3)};
-        bool upper = lane_index() & 1;
-        u32 a = __shfl_xor_sync(ALL_LANES, upper ? m.x : m.y, 1),
-            b = __shfl_xor_sync(ALL_LANES, upper ? m.z : m.w, 1);
-        char *at = to[half].data + 2 * (first_column + 8 * n + upper * 8 + (lane_index() & 2) * 2);
-        if (real[half]) *(uint2 *)at = upper ? uint2{a, m.y} : uint2{m.x, a};
-        if (real[half]) *(uint2 *)(at + 32) = upper ? uint2{b, m.w} : uint2{m.z, b};
-        continue;
-      }
       uint4 block = transpose_in_row({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
       if (real[half] && ((!RAGGED && N % 4 == 0) || column < V_DIM))
         *reinterpret_cast<uint4 *>(to[half].data + 2 * column) = block;
@@ -174,6 +130,6 @@ struct RowWriter {
   }
 };
 
-DEVICE void merge_pieces(const Params &p, const Item &item) {
-  merge_if_last<CONSUMER_THREADS>(p, item, threadIdx.x - WARPGROUP, MERGE_BARRIER);
+DEVICE void merge_pieces(const Params &p, const Item &item, int slot) {
+  merge_if_last<CONSUMER_THREADS>(p, item, slot, threadIdx.x - WARPGROUP, MERGE_BARRIER);
 }

@@ -29,7 +29,8 @@ DEVICE bool compute_weights(const Params &p, const Queries &queries, const Score
   queries.start_product(scores, tile);
   wait_for_products<0>(scores);
   scorer.apply(p, scores, key);
-  bool must_rescale = softmax.weigh(p, scorer, scores, weights);
+  bool must_rescale = false;
+  softmax.weigh(p, scorer, scores, weights, [&] { must_rescale = true; });
   Mail::open();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++)
@@ -90,9 +91,9 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
       wait_for_products<0>(out);
       tiles.release();
     }
-    queries.release();
+    queries.ring.release();
     share_totals(leads, softmax);
     RowWriter(p, *item, first_row, consumer * OUT_COLUMNS, softmax.totals).write(out);
-    merge_pieces(p, *item);
+    merge_pieces(p, *item, item->slot);
   }
 }

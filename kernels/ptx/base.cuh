@@ -11,6 +11,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define LIKELY(condition) __builtin_expect(condition, true)
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;

@@ -48,7 +48,8 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   firt_pass *pass = &strategy->passes[strategy->count++];
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
   bool is_brief = !problem->batch_invariant && keys * key_bytes(problem) / bandwidth(device) < BRIEF_NS;
-  FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_brief}, &pass->tiling));
+  bool is_long = !problem->batch_invariant && bounds->capacity.kv_len >= 2048 && problem->window_left >= 512;
+  FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_long, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))

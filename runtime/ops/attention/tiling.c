@@ -141,8 +141,17 @@ static int box_keys(const firt_problem *problem, int tile_kv) {
   return keys;
 }
 
+// A wide tile spreads a round's fixed costs over more keys, and wastes more of them on a short request.
+// Rewriting scores, and the widest heads, need the registers for other things.
+static int widest_tile_kv(const firt_problem *problem, firt_demand demand) {
+  if (problem->v_dim > 192) return 64;
+  bool is_plain = problem->soft_cap == 0 && !problem->has_alibi && !problem->has_mask;
+  return demand.is_long && is_plain && problem->dim <= 128 && box_keys(problem, 160) >= 16 ? 160 : 128;
+}
+
 // Narrow heads spend as long on the softmax as on the products, and a third consumer fills the gaps.
-static firt_status choose_wgmma(const firt_problem *problem, const firt_device_info *device, firt_tiling *t) {
+static firt_status choose_wgmma(const firt_problem *problem, const firt_device_info *device,
+                                firt_demand demand, firt_tiling *t) {
   static const int WIDTHS[] = {176, 160, 128, 96, 80, 64};
   const firt_config *config = &problem->config;
   *t = (firt_tiling){.family = FIRT_WGMMA, .teams = 1, .depth = problem->latent ? 2 : 1, .blocks_per_sm = 1};
@@ -155,7 +164,7 @@ static firt_status choose_wgmma(const firt_problem *problem, const firt_device_i
     return firt_refuse("config.stages is %d, but the wgmma family takes 2 to 6", t->stages);
   for (size_t i = 0; i < sizeof WIDTHS / sizeof *WIDTHS; i++) {
     t->tile_kv = WIDTHS[i];
-    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > 128) ||
+    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > widest_tile_kv(problem, demand)) ||
         !wgmma_fits(problem, device, t))
       continue;
     t->box_keys = box_keys(problem, t->tile_kv);
@@ -174,10 +183,10 @@ firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_in
   firt_family family = problem->config.family;
   if (family == FIRT_WGMMA && obstacle)
     return firt_fail(FIRT_UNSUPPORTED, "the wgmma family cannot take this problem: %s", obstacle);
-  if (family == FIRT_WGMMA) return choose_wgmma(problem, device, tiling);
+  if (family == FIRT_WGMMA) return choose_wgmma(problem, device, demand, tiling);
   bool suits = family == FIRT_ANY_FAMILY && !obstacle &&
                (demand.rows > firt_short_rows(problem) || problem->config.tile_q);
-  return suits && choose_wgmma(problem, device, tiling) == FIRT_OK
+  return suits && choose_wgmma(problem, device, demand, tiling) == FIRT_OK
              ? FIRT_OK
              : choose_mma(problem, device, demand, tiling);
 }
