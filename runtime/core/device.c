@@ -235,7 +235,8 @@ void firt_device_leave(firt_scope scope) {
 
 static firt_status lookup_gpu(firt_device device) {
   const firt_device_info *info;
-  if (device == FIRT_CPU) return firt_refuse("device is the CPU, but contexts and streams are adopted on a GPU");
+  if (device == FIRT_CPU)
+    return firt_refuse("device is the CPU, but contexts and streams are adopted on a GPU");
   return firt_device_lookup(device, &info);
 }
 
@@ -263,14 +264,16 @@ static firt_status start_adopted(const char *name, firt_device device, CUcontext
   CUdevice handle;
   FIRT_TRY(device_of(context, &handle));
   if (handle != gpu->handle)
-    return firt_refuse("%s is of %s, but device is %s", name, firt_device_name(handle), firt_device_name(device));
+    return firt_refuse("%s is of %s, but device is %s", name, firt_device_name(handle),
+                       firt_device_name(device));
   if (!gpu->started) {
     FIRT_TRY(keep_if_primary(handle, context));
     return start_in(gpu, context);
   }
   if (gpu->context == context) return FIRT_OK;
-  return firt_refuse("%s is not the one that the library already works in on %s; adopt it before all other work there",
-                     name, firt_device_name(device));
+  return firt_refuse(
+      "%s is not the one that the library already works in on %s; adopt it before all other work there", name,
+      firt_device_name(device));
 }
 
 static firt_status adopt(const char *name, firt_device device, CUcontext context) {

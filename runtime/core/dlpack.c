@@ -9,11 +9,16 @@
 #include "core/wrap.h"
 
 static const DLDataType types[] = {
-    [FIRT_F16] = {kDLFloat, 16, 1},         [FIRT_BF16] = {kDLBfloat, 16, 1},
-    [FIRT_F32] = {kDLFloat, 32, 1},         [FIRT_F64] = {kDLFloat, 64, 1},
-    [FIRT_E4M3] = {kDLFloat8_e4m3fn, 8, 1}, [FIRT_E5M2] = {kDLFloat8_e5m2, 8, 1},
-    [FIRT_I32] = {kDLInt, 32, 1},           [FIRT_I64] = {kDLInt, 64, 1},
-    [FIRT_U8] = {kDLUInt, 8, 1},            [FIRT_BOOL] = {kDLBool, 8, 1},
+    [FIRT_F16] = {kDLFloat, 16, 1},
+    [FIRT_BF16] = {kDLBfloat, 16, 1},
+    [FIRT_F32] = {kDLFloat, 32, 1},
+    [FIRT_F64] = {kDLFloat, 64, 1},
+    [FIRT_E4M3] = {kDLFloat8_e4m3fn, 8, 1},
+    [FIRT_E5M2] = {kDLFloat8_e5m2, 8, 1},
+    [FIRT_I32] = {kDLInt, 32, 1},
+    [FIRT_I64] = {kDLInt, 64, 1},
+    [FIRT_U8] = {kDLUInt, 8, 1},
+    [FIRT_BOOL] = {kDLBool, 8, 1},
 };
 
 // Taking
@@ -21,10 +26,11 @@ static const DLDataType types[] = {
 static firt_status read_dtype(DLDataType type, firt_dtype *dtype) {
   for (*dtype = FIRT_F16; *dtype <= FIRT_BOOL; ++*dtype)
     if (types[*dtype].code == type.code && types[*dtype].bits == type.bits && type.lanes == 1) return FIRT_OK;
-  return firt_fail(FIRT_UNSUPPORTED,
-                   "the DLPack dtype has code %d, %d bits and %d lanes, but should be f16, bf16, f32, f64, e4m3fn, "
-                   "e5m2, i32, i64, u8 or bool",
-                   type.code, type.bits, type.lanes);
+  return firt_fail(
+      FIRT_UNSUPPORTED,
+      "the DLPack dtype has code %d, %d bits and %d lanes, but should be f16, bf16, f32, f64, e4m3fn, "
+      "e5m2, i32, i64, u8 or bool",
+      type.code, type.bits, type.lanes);
 }
 
 static firt_status read_device(DLDevice given, const firt_stream *stream, firt_device *device) {
@@ -33,9 +39,12 @@ static firt_status read_device(DLDevice given, const firt_stream *stream, firt_d
   case kDLCPU:
   case kDLCUDAHost: *device = FIRT_CPU; return FIRT_OK;
   case kDLCUDA: *device = given.device_id; break;
-  case kDLCUDAManaged: *device = of_stream == FIRT_CPU ? given.device_id : of_stream; break; // any GPU will do
+  case kDLCUDAManaged:
+    *device = of_stream == FIRT_CPU ? given.device_id : of_stream;
+    break; // any GPU will do
   default:
-    return firt_fail(FIRT_UNSUPPORTED, "the DLPack device type is %d, but should be CPU, CUDA, pinned or managed",
+    return firt_fail(FIRT_UNSUPPORTED,
+                     "the DLPack device type is %d, but should be CPU, CUDA, pinned or managed",
                      (int)given.device_type);
   }
   return *device >= 0 ? FIRT_OK : firt_refuse("the DLPack device id is %d, but should be a GPU's", *device);
@@ -56,17 +65,19 @@ static void call_deleter(void *context) {
   managed->deleter(managed);
 }
 
-firt_status firt_tensor_from_dlpack(DLManagedTensorVersioned *managed, firt_stream *stream, firt_tensor **tensor) {
+firt_status firt_tensor_from_dlpack(DLManagedTensorVersioned *managed, firt_stream *stream,
+                                    firt_tensor **tensor) {
   FIRT_REQUIRE(managed);
   FIRT_REQUIRE(tensor);
   FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
   if (managed->version.major != DLPACK_MAJOR_VERSION)
-    return firt_fail(FIRT_UNSUPPORTED, "the DLPack version is %u.%u, but should be %d.x", managed->version.major,
-                     managed->version.minor, DLPACK_MAJOR_VERSION);
+    return firt_fail(FIRT_UNSUPPORTED, "the DLPack version is %u.%u, but should be %d.x",
+                     managed->version.major, managed->version.minor, DLPACK_MAJOR_VERSION);
   const DLTensor *given = &managed->dl_tensor;
   firt_layout layout;
   FIRT_TRY(read_layout(given, stream, &layout));
-  if (given->byte_offset > FIRT_MOST_BYTES) return firt_refuse("the DLPack byte_offset is too large for any memory");
+  if (given->byte_offset > FIRT_MOST_BYTES)
+    return firt_refuse("the DLPack byte_offset is too large for any memory");
   // The CPU reads pinned memory in the order of no stream.
   if (given->device.device_type == kDLCUDAHost && stream && !firt_stream_is_capturing(stream))
     FIRT_TRY(firt_stream_sync(stream));
@@ -107,7 +118,8 @@ static firt_status make_ready(firt_tensor *tensor, firt_stream *stream) {
   return firt_queue_uses(stream, &(firt_use){tensor, !tensor->storage->read_only}, 1);
 }
 
-firt_status firt_tensor_to_dlpack(firt_tensor *tensor, firt_stream *stream, DLManagedTensorVersioned **managed) {
+firt_status firt_tensor_to_dlpack(firt_tensor *tensor, firt_stream *stream,
+                                  DLManagedTensorVersioned **managed) {
   FIRT_TRY(firt_check_handle("tensor", tensor, FIRT_TENSOR));
   FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
   FIRT_REQUIRE(managed);
@@ -123,7 +135,8 @@ firt_status firt_tensor_to_dlpack(firt_tensor *tensor, firt_stream *stream, DLMa
       .deleter = delete_exported,
       .flags = tensor->storage->read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
       .dl_tensor = {.data = firt_tensor_count(tensor) > 0 ? tensor->data : NULL,
-                    .device = layout->device == FIRT_CPU ? (DLDevice){kDLCPU, 0} : (DLDevice){kDLCUDA, layout->device},
+                    .device = layout->device == FIRT_CPU ? (DLDevice){kDLCPU, 0}
+                                                         : (DLDevice){kDLCUDA, layout->device},
                     .ndim = layout->dims,
                     .dtype = types[layout->dtype],
                     .shape = layout->shape,

@@ -8,8 +8,8 @@
 
 // A newer header declares only the next version, which an older driver lacks.
 // NOLINTNEXTLINE(readability-redundant-declaration)
-CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
-                                   const CUgraphNode **dependencies, size_t *count);
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **dependencies, size_t *count);
 
 // Each function, and the suffix of the symbol that has its signature in every driver from 12.0 on. The
 // header's own macros will not do: a newer one picks symbols that an older driver lacks.
@@ -24,9 +24,9 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
   X(cuDeviceGetAttribute, "")                                                                                \
   X(cuDeviceTotalMem, "_v2")                                                                                 \
   X(cuDevicePrimaryCtxRetain, "")                                                                            \
-  X(cuDevicePrimaryCtxRelease, "_v2") \
-  X(cuDevicePrimaryCtxGetState, "") \
-  X(cuCtxGetDevice, "") \
+  X(cuDevicePrimaryCtxRelease, "_v2")                                                                        \
+  X(cuDevicePrimaryCtxGetState, "")                                                                          \
+  X(cuCtxGetDevice, "")                                                                                      \
   X(cuCtxGetCurrent, "")                                                                                     \
   X(cuCtxPushCurrent, "_v2")                                                                                 \
   X(cuCtxPopCurrent, "_v2")                                                                                  \
@@ -39,9 +39,9 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
   X(cuStreamWaitEvent, "")                                                                                   \
   X(cuStreamBeginCapture, "_v2")                                                                             \
   X(cuStreamEndCapture, "")                                                                                  \
-  X(cuStreamGetCtx, "") \
-  X(cuStreamGetCaptureInfo_v2, "") \
-  X(cuThreadExchangeStreamCaptureMode, "") \
+  X(cuStreamGetCtx, "")                                                                                      \
+  X(cuStreamGetCaptureInfo_v2, "")                                                                           \
+  X(cuThreadExchangeStreamCaptureMode, "")                                                                   \
   X(cuEventCreate, "")                                                                                       \
   X(cuEventDestroy, "_v2")                                                                                   \
   X(cuEventRecord, "")                                                                                       \
@@ -52,10 +52,10 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
   X(cuGraphLaunch, "")                                                                                       \
   X(cuGraphDestroy, "")                                                                                      \
   X(cuGraphExecDestroy, "")                                                                                  \
-  X(cuGraphRetainUserObject, "") \
-  X(cuUserObjectCreate, "") \
-  X(cuUserObjectRelease, "") \
-  X(cuPointerGetAttributes, "") \
+  X(cuGraphRetainUserObject, "")                                                                             \
+  X(cuUserObjectCreate, "")                                                                                  \
+  X(cuUserObjectRelease, "")                                                                                 \
+  X(cuPointerGetAttributes, "")                                                                              \
   X(cuMemGetInfo, "_v2")                                                                                     \
   X(cuMemPoolCreate, "")                                                                                     \
   X(cuMemPoolSetAttribute, "")                                                                               \

@@ -56,7 +56,8 @@ static firt_status check_size(const char *name, const void *sized, size_t size) 
     return firt_refuse("%s has a size of %zu, but should have its sizeof, %zu", name, given, size);
   for (size_t i = size; i < given; i++)
     if (((const char *)sized)[i] != 0)
-      return firt_refuse("%s has a size of %zu, and sets more than the %zu bytes that version " FIRT_VERSION " knows",
+      return firt_refuse("%s has a size of %zu, and sets more than the %zu bytes that version " FIRT_VERSION
+                         " knows",
                          name, given, size);
   return FIRT_OK;
 }

@@ -8,9 +8,9 @@
 struct firt_event {
   firt_object object;
   firt_device device;
-  CUevent handle;       // on a GPU
-  struct timespec time; // on the CPU
-  uint64_t capture;     // the id of the one that it was recorded in, or 0
+  CUevent handle;        // on a GPU
+  struct timespec time;  // on the CPU
+  uint64_t capture;      // the id of the one that it was recorded in, or 0
   firt_stream *captured; // retained, if the host was capturing the stream that it was recorded on
   cuuint64_t host_capture;
 };
@@ -87,7 +87,8 @@ static firt_status wait_in_capture(firt_stream *stream, const firt_event *event)
 
 static firt_status wait_in_host_capture(firt_stream *stream, const firt_event *event) {
   if (event->captured->retired || firt_stream_host_capture(event->captured).id != event->host_capture)
-    return firt_refuse("the event was recorded in a capture of the host's that has ended, or on a stream that is released");
+    return firt_refuse(
+        "the event was recorded in a capture of the host's that has ended, or on a stream that is released");
   FIRT_TRY(firt_stream_check(stream, event->device));
   if (firt_stream_is_capturing(stream) && firt_stream_host_capture(stream).id != event->host_capture)
     return firt_refuse("the event was recorded in one capture, but the stream is in another");
@@ -103,7 +104,8 @@ firt_status firt_stream_wait(firt_stream *stream, firt_event *event) {
   FIRT_TRY(firt_check_handle("event", event, FIRT_EVENT));
   if (is_captured(event)) {
     pthread_mutex_lock(&firt_order_lock);
-    firt_status status = event->capture ? wait_in_capture(stream, event) : wait_in_host_capture(stream, event);
+    firt_status status =
+        event->capture ? wait_in_capture(stream, event) : wait_in_host_capture(stream, event);
     pthread_mutex_unlock(&firt_order_lock);
     return status;
   }

@@ -32,7 +32,8 @@ static void note_gone(void *graph) {
 
 static firt_status watch(host_graph *graph, CUgraph nodes) {
   CUuserObject object;
-  firt_status status = FIRT_CUDA(cuUserObjectCreate, &object, graph, note_gone, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  firt_status status =
+      FIRT_CUDA(cuUserObjectCreate, &object, graph, note_gone, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
   if (status != FIRT_OK) {
     note_gone(graph);
     return status;
@@ -92,7 +93,8 @@ static firt_status wait_for_other_streams(const firt_storage *storage, const fir
 }
 
 static firt_status link_branches(const firt_stream *earlier, const firt_stream *later, cuuint64_t id) {
-  if (earlier->retired || firt_stream_is(earlier, later->handle) || firt_stream_host_capture(earlier).id != id)
+  if (earlier->retired || firt_stream_is(earlier, later->handle) ||
+      firt_stream_host_capture(earlier).id != id)
     return FIRT_OK;
   CUevent link;
   FIRT_TRY(FIRT_CUDA(cuEventCreate, &link, CU_EVENT_DISABLE_TIMING));
@@ -130,7 +132,8 @@ static firt_status keep(const firt_capture_state *capture, firt_stream *stream, 
   return FIRT_OK;
 }
 
-firt_status firt_host_capture_use(const firt_capture_state *capture, firt_stream *stream, firt_storage *storage) {
+firt_status firt_host_capture_use(const firt_capture_state *capture, firt_stream *stream,
+                                  firt_storage *storage) {
   firt_status status;
   FIRT_ON_DEVICE(status, stream->device, keep(capture, stream, storage));
   return status;

@@ -46,7 +46,8 @@ bool firt_stream_is(const firt_stream *stream, CUstream handle) {
 }
 
 firt_status firt_stream_follow(firt_stream *stream, firt_time time, CUstream waiter) {
-  if (firt_stream_is(stream, waiter) && (!is_gone(stream) || firt_stream_is_hidden(stream, time))) return FIRT_OK;
+  if (firt_stream_is(stream, waiter) && (!is_gone(stream) || firt_stream_is_hidden(stream, time)))
+    return FIRT_OK;
   FIRT_TRY(cover(stream, time));
   if (!stream->marked_at) return FIRT_OK;
   firt_status status;

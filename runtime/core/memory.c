@@ -123,7 +123,8 @@ firt_status firt_set_allocator(const firt_allocator *allocator) {
   firt_allocator read;
   FIRT_TRY(firt_read_options("allocator", allocator, &read, sizeof read));
   if (allocator && (!read.allocate || !read.free))
-    return firt_refuse("allocator has no %s, but needs both allocate and free", read.allocate ? "free" : "allocate");
+    return firt_refuse("allocator has no %s, but needs both allocate and free",
+                       read.allocate ? "free" : "allocate");
   pthread_mutex_lock(&pools_lock);
   host_allocator = read;
   pthread_mutex_unlock(&pools_lock);

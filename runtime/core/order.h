@@ -90,7 +90,7 @@ struct firt_storage {
   void *allocation;     // on the CPU, what to free
   firt_gpu_block block; // on a GPU
   firt_user *users;     // on a GPU
-  int user_count, latest;
+  int user_count, latest, sweep_at;
   bool has_maker; // the first user, whom all others follow
   firt_time made_at;
   bool serialized, freed_when_idle;
@@ -114,7 +114,8 @@ firt_storage *firt_storage_retain(firt_storage *storage);
 firt_status firt_storage_check(const firt_storage *storage);
 
 // Retains the storage. The layout is not checked.
-firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout, firt_tensor **tensor);
+firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout,
+                           firt_tensor **tensor);
 // Refuses a CPU tensor, and `bytes` from a tensor's first element that run past its storage.
 firt_status firt_tensor_check_bytes(const firt_tensor *tensor, size_t bytes);
 
@@ -191,7 +192,8 @@ bool firt_capture_has_written(const firt_storage *storage); // any open one
 // Notes a use by a capturing stream.
 firt_status firt_capture_use(firt_stream *stream, firt_storage *storage, bool written);
 // The same in a capture of the host's. It may drop the lock to wait for other streams.
-firt_status firt_host_capture_use(const firt_capture_state *capture, firt_stream *stream, firt_storage *storage);
+firt_status firt_host_capture_use(const firt_capture_state *capture, firt_stream *stream,
+                                  firt_storage *storage);
 // Lists a stream that the driver has just put in the capture, and that was marked before that.
 void firt_capture_add_member(firt_capture *capture, firt_stream *stream);
 

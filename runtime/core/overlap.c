@@ -83,7 +83,8 @@ bool firt_layout_repeats(const firt_layout *layout) {
     if (layout->shape[i] == 0) return false;
     int64_t reach = 0;
     for (int j = 0; j < layout->dims; j++)
-      if (j != i && layout->strides[j] <= layout->strides[i]) reach += layout->strides[j] * (layout->shape[j] - 1);
+      if (j != i && layout->strides[j] <= layout->strides[i])
+        reach += layout->strides[j] * (layout->shape[j] - 1);
     repeats |= layout->shape[i] > 1 && layout->strides[i] <= reach;
   }
   return repeats;

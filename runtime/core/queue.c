@@ -3,12 +3,14 @@
 #include "core/error.h"
 #include "core/order.h"
 
-static firt_status declare(firt_stream *stream, const firt_capture_state *host, firt_storage *storage, bool written) {
+static firt_status declare(firt_stream *stream, const firt_capture_state *host, firt_storage *storage,
+                           bool written) {
   if (storage->device != stream->device) return firt_stream_check(stream, storage->device);
   if (storage->withdrawn) return firt_storage_check(storage);
   if (storage->device == FIRT_CPU) return FIRT_OK;
   if (host->open) return firt_host_capture_use(host, stream, storage);
-  return stream->capture ? firt_capture_use(stream, storage, written) : firt_storage_use(storage, stream, written);
+  return stream->capture ? firt_capture_use(stream, storage, written)
+                         : firt_storage_use(storage, stream, written);
 }
 
 // One uncontended lock for the whole launch costs less than one for each tensor would.
@@ -18,7 +20,8 @@ firt_status firt_queue_uses(firt_stream *stream, const firt_use *uses, int count
   firt_capture_state host = firt_stream_host_capture(stream);
   atomic_store_explicit(&stream->host_was_capturing, host.open, memory_order_relaxed);
   if (host.open && !host.graph)
-    return firt_refuse("stream can take no work until the host ends a capture, which is invalid or blocks it");
+    return firt_refuse(
+        "stream can take no work until the host ends a capture, which is invalid or blocks it");
   firt_status status = FIRT_OK;
   pthread_mutex_lock(&firt_order_lock);
   for (int i = 0; i < count && status == FIRT_OK; i++)
@@ -30,7 +33,8 @@ firt_status firt_queue_uses(firt_stream *stream, const firt_use *uses, int count
 firt_status firt_check_objects(void *const *objects, int count) {
   for (int i = 0; i < count; i++) {
     const firt_object *object = objects[i];
-    if (object && object->kind == FIRT_TENSOR) FIRT_TRY(firt_storage_check(((const firt_tensor *)object)->storage));
+    if (object && object->kind == FIRT_TENSOR)
+      FIRT_TRY(firt_storage_check(((const firt_tensor *)object)->storage));
   }
   return FIRT_OK;
 }

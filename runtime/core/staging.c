@@ -153,7 +153,7 @@ static firt_status send_checked(firt_staging *staging, size_t bytes, firt_tensor
     return firt_refuse("cannot send %zu bytes from a smaller staging buffer", bytes);
   if (bytes == 0) return FIRT_OK;
   return firt_stream_is_capturing(stream) ? send_outside_capture(staging, bytes, to)
-                         : send_in_order(staging, bytes, to, stream);
+                                          : send_in_order(staging, bytes, to, stream);
 }
 
 firt_status firt_staging_send(firt_staging *staging, size_t bytes, firt_tensor *to, firt_stream *stream) {

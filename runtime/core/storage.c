@@ -24,15 +24,14 @@ static firt_status add_user(firt_storage *storage, firt_stream *stream) {
 }
 
 // Or long-lived weights would keep every short-lived stream. Users keep their order, and the first stays.
-// Streams mostly finish in the order that they came, so the search ends at one that is still running.
-static firt_status forget_spent_users(firt_storage *storage) {
+static void forget_spent_users(firt_storage *storage) {
+  firt_scope scope;
+  if (storage->user_count < storage->sweep_at || firt_device_enter(storage->device, &scope) != FIRT_OK)
+    return;
   int kept = 1, latest = 0;
-  bool spent = true;
   for (int i = 1; i < storage->user_count; i++) {
     firt_user *user = &storage->users[i];
-    bool ended = user->stream->retired && !user->stream->capture;
-    if (ended && spent) spent = firt_user_is_done(user);
-    if (ended && spent) {
+    if (user->stream->retired && !user->stream->capture && firt_user_is_done(user)) {
       firt_release(user->stream);
       continue;
     }
@@ -41,7 +40,9 @@ static firt_status forget_spent_users(firt_storage *storage) {
   }
   storage->user_count = kept;
   storage->latest = latest;
-  return FIRT_OK;
+  storage->sweep_at =
+      kept + kept / 4; // so that a new stream costs a few queries, however many are still running
+  firt_device_leave(scope);
 }
 
 static firt_status change_user(firt_storage *storage, firt_stream *stream) {
@@ -53,10 +54,9 @@ static firt_status change_user(firt_storage *storage, firt_stream *stream) {
       return FIRT_OK;
     }
   }
-  if (storage->has_maker) FIRT_TRY(firt_stream_follow(storage->users[0].stream, storage->made_at, stream->handle));
-  firt_status status;
-  FIRT_ON_DEVICE(status, storage->device, forget_spent_users(storage));
-  FIRT_TRY(status);
+  if (storage->has_maker)
+    FIRT_TRY(firt_stream_follow(storage->users[0].stream, storage->made_at, stream->handle));
+  forget_spent_users(storage);
   return add_user(storage, stream);
 }
 
@@ -122,7 +122,8 @@ static firt_status allocate_in_order(firt_storage *storage, firt_stream *stream)
 static firt_status allocate_on_gpu(firt_storage *storage, firt_stream *stream) {
   FIRT_TRY(firt_stream_check(stream, storage->device));
   FIRT_TRY(firt_storage_set_maker(storage, stream));
-  FIRT_TRY(firt_stream_is_capturing(stream) ? allocate_outside_capture(storage) : allocate_in_order(storage, stream));
+  FIRT_TRY(firt_stream_is_capturing(stream) ? allocate_outside_capture(storage)
+                                            : allocate_in_order(storage, stream));
   storage->data = storage->block.data;
   return FIRT_OK;
 }

@@ -97,10 +97,11 @@ CUstream firt_stream_proxy(const firt_stream *stream) {
 firt_capture_state firt_stream_host_capture(const firt_stream *stream) {
   firt_capture_state state = {0};
   firt_scope scope;
-  if (!stream->shared || stream->capture || firt_context_enter(stream->device, &scope) != FIRT_OK) return state;
+  if (!stream->shared || stream->capture || firt_context_enter(stream->device, &scope) != FIRT_OK)
+    return state;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  CUresult result =
-      firt_cuda.cuStreamGetCaptureInfo_v2(firt_stream_proxy(stream), &status, &state.id, &state.graph, NULL, NULL);
+  CUresult result = firt_cuda.cuStreamGetCaptureInfo_v2(firt_stream_proxy(stream), &status, &state.id,
+                                                        &state.graph, NULL, NULL);
   firt_device_leave(scope);
   if (result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     state.open = true;

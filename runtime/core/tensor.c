@@ -46,7 +46,8 @@ static int64_t count_of(const firt_layout *layout) {
   return count;
 }
 
-firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout, firt_tensor **tensor) {
+firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout *layout,
+                           firt_tensor **tensor) {
   firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
   if (!made) return FIRT_OUT_OF_MEMORY;
   made->storage = firt_storage_retain(storage);
@@ -63,7 +64,8 @@ firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, c
   firt_layout layout;
   firt_storage *storage;
   FIRT_TRY(firt_dense_layout(device, dtype, dims, shape, &layout));
-  FIRT_TRY(firt_storage_create(device, (size_t)(count_of(&layout) * firt_dtype_size(dtype)), stream, &storage));
+  FIRT_TRY(
+      firt_storage_create(device, (size_t)(count_of(&layout) * firt_dtype_size(dtype)), stream, &storage));
   firt_status status = firt_tensor_on(storage, storage->data, &layout, tensor);
   firt_storage_release(storage);
   return status;
@@ -98,8 +100,8 @@ firt_status firt_check_writable(const char *name, const firt_tensor *tensor) {
   const firt_layout *layout = &tensor->layout;
   if (tensor->storage->read_only) return firt_refuse("%s is read-only, but would be written", name);
   if (tensor->storage->may_repeat && firt_layout_repeats(layout))
-    return firt_refuse("%s would be written, but overlaps itself: its shape is %s and its strides are %s", name,
-                       firt_format_shape(layout->dims, layout->shape).text,
+    return firt_refuse("%s would be written, but overlaps itself: its shape is %s and its strides are %s",
+                       name, firt_format_shape(layout->dims, layout->shape).text,
                        firt_format_shape(layout->dims, layout->strides).text);
   return FIRT_OK;
 }

@@ -46,7 +46,8 @@ firt_status firt_tensor_wait(firt_tensor *tensor) {
 static firt_status follow_writers(const firt_storage *storage, const firt_stream *stream) {
   if (firt_stream_is_capturing(stream) || firt_capture_has_written(storage)) return refuse_host_read();
   for (int i = 0; i < storage->user_count; i++)
-    if (storage->users[i].wrote) FIRT_TRY(firt_stream_follow(storage->users[i].stream, storage->users[i].time, stream->handle));
+    if (storage->users[i].wrote)
+      FIRT_TRY(firt_stream_follow(storage->users[i].stream, storage->users[i].time, stream->handle));
   return FIRT_OK;
 }
 

@@ -9,7 +9,9 @@
 
 // Layouts
 
-static firt_shape_text strides_of(const firt_layout *layout) { return firt_format_shape(layout->dims, layout->strides); }
+static firt_shape_text strides_of(const firt_layout *layout) {
+  return firt_format_shape(layout->dims, layout->strides);
+}
 
 // A stride that is never stepped may be anything, so it is replaced by the dense one.
 static firt_status read_layout(const firt_layout *given, firt_layout *layout, size_t *bytes) {
@@ -42,24 +44,26 @@ typedef struct pointer_facts {
 
 static CUresult examine(const void *data, pointer_facts *facts) {
   CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                      CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+                                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
   void *values[] = {&facts->type, &facts->managed, &facts->device, &facts->start, &facts->bytes};
   *facts = (pointer_facts){0};
-  return firt_cuda.cuPointerGetAttributes(sizeof values / sizeof *values, attributes, values, firt_gpu_address(data));
+  return firt_cuda.cuPointerGetAttributes(sizeof values / sizeof *values, attributes, values,
+                                          firt_gpu_address(data));
 }
 
 static firt_status check_end(const pointer_facts *facts, const void *data, size_t bytes) {
   size_t offset = firt_gpu_address(data) - facts->start;
   if (offset >= facts->bytes || bytes <= facts->bytes - offset) return FIRT_OK;
-  return firt_refuse("the layout spans %zu bytes, but data has only %zu before the end of its allocation", bytes,
-                     facts->bytes - offset);
+  return firt_refuse("the layout spans %zu bytes, but data has only %zu before the end of its allocation",
+                     bytes, facts->bytes - offset);
 }
 
 // A process that has not loaded the driver has no GPU memory, and should not pay for starting it.
 static firt_status check_cpu_address(const void *data) {
   pointer_facts facts;
-  if (!firt_driver_is_loaded() || firt_driver_open() != FIRT_OK || examine(data, &facts) != CUDA_SUCCESS) return FIRT_OK;
+  if (!firt_driver_is_loaded() || firt_driver_open() != FIRT_OK || examine(data, &facts) != CUDA_SUCCESS)
+    return FIRT_OK;
   if (facts.type != CU_MEMORYTYPE_DEVICE || facts.managed) return FIRT_OK;
   return firt_refuse("data is memory of %s, but the layout says cpu", firt_device_name(facts.device));
 }
@@ -73,8 +77,9 @@ static firt_status check_gpu_address(firt_device device, const void *data, size_
     FIRT_TRY(status);
   }
   if (!facts.managed && facts.type != CU_MEMORYTYPE_DEVICE)
-    return firt_refuse("data is a host pointer or freed memory, but the layout says that it is GPU memory of %s",
-                       firt_device_name(device));
+    return firt_refuse(
+        "data is a host pointer or freed memory, but the layout says that it is GPU memory of %s",
+        firt_device_name(device));
   if (!facts.managed && facts.device != device)
     return firt_refuse("data is memory of %s, but the layout says %s", firt_device_name(facts.device),
                        firt_device_name(device));
@@ -88,9 +93,11 @@ static firt_status check_address(const firt_layout *layout, const void *data, si
   if (!data) return firt_refuse("data is NULL, but the tensor is not empty");
   int size = firt_dtype_size(layout->dtype);
   if ((uintptr_t)data % (uintptr_t)size != 0)
-    return firt_refuse("data is not aligned to the %d bytes of an element of %s", size, firt_dtype_name(layout->dtype));
+    return firt_refuse("data is not aligned to the %d bytes of an element of %s", size,
+                       firt_dtype_name(layout->dtype));
   if (bytes > UINTPTR_MAX - (uintptr_t)data) return firt_refuse("the layout passes the last address");
-  return layout->device == FIRT_CPU ? check_cpu_address(data) : check_gpu_address(layout->device, data, bytes);
+  return layout->device == FIRT_CPU ? check_cpu_address(data)
+                                    : check_gpu_address(layout->device, data, bytes);
 }
 
 // Lending
@@ -132,7 +139,8 @@ firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release
                              firt_tensor **tensor) {
   FIRT_REQUIRE(layout);
   FIRT_REQUIRE(tensor);
-  return firt_tensor_borrow(&(firt_loan){.layout = layout, .data = data, .release = release, .context = context}, tensor);
+  return firt_tensor_borrow(
+      &(firt_loan){.layout = layout, .data = data, .release = release, .context = context}, tensor);
 }
 
 // Withdrawing
@@ -140,14 +148,16 @@ firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release
 // Downwards, which misses no user if another thread forgets some meanwhile.
 static firt_status wait_for_users(const firt_storage *storage) {
   for (int i = storage->user_count - 1; i >= 0; i--)
-    if (i < storage->user_count) FIRT_TRY(firt_stream_await(storage->users[i].stream, storage->users[i].time));
+    if (i < storage->user_count)
+      FIRT_TRY(firt_stream_await(storage->users[i].stream, storage->users[i].time));
   return FIRT_OK;
 }
 
 firt_status firt_tensor_withdraw(firt_tensor *tensor) {
   FIRT_TRY(firt_check_handle("tensor", tensor, FIRT_TENSOR));
   firt_storage *storage = tensor->storage;
-  if (!storage->wrapped) return firt_refuse("tensor is the library's own memory, but only the host's can be withdrawn");
+  if (!storage->wrapped)
+    return firt_refuse("tensor is the library's own memory, but only the host's can be withdrawn");
   pthread_mutex_lock(&firt_order_lock);
   storage->withdrawn = true; // first, so that no work is queued during the wait
   firt_status status = wait_for_users(storage);

@@ -166,7 +166,8 @@ firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, c
                                firt_stream *stream, firt_tensor **tensor);
 // A tensor over the host's own memory, which is ready for the streams that will use it. A stride may be 0
 // unless the tensor is written. If given, `release` is called once nothing uses the memory: at the last
-// release if its work is done by then, else in a later call, at the latest in a sync that waits for that work.
+// release if its work is done by then, else in a later call, at the latest in a sync that waits for that
+// work.
 typedef void firt_release_fn(void *context);
 firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release_fn *release, void *context,
                              firt_tensor **tensor);
@@ -228,11 +229,22 @@ typedef struct firt_number {
   double value;
 } firt_number;
 
+// A named value for score_mod and mask_mod: a dense tensor on the plan's device, or else a number.
+// Planning fixes which it is, a tensor's dtype and dimensions, and whether a number is an int.
+typedef struct firt_param {
+  const char *name;
+  firt_tensor *tensor;
+  double value;
+  bool is_integer;
+} firt_param;
+
 // Where each request's queries and keys are: i32 or i64 tensors on any device, and a bool mask.
 typedef struct firt_tables {
   size_t size;
   firt_tensor *qo_indptr, *kv_indptr, *kv_indices, *kv_last_page_len, *block_table, *kv_lens, *mask;
   int origin; // the number that messages give to a table's first entry
+  int param_count;
+  const firt_param *params; // new values, at an update; mask_mod's can change only there
 } firt_tables;
 
 // What may differ from one run of a plan to the next. What is not given keeps its planned value.
@@ -241,6 +253,8 @@ typedef struct firt_layer {
   firt_number scale, k_scale, v_scale;
   firt_tensor *sinks, *alibi_slopes;
   bool no_pdl;
+  int param_count;
+  const firt_param *params;
 } firt_layer;
 
 typedef enum firt_family { FIRT_ANY_FAMILY, FIRT_MMA, FIRT_WGMMA } firt_family;
@@ -279,6 +293,7 @@ typedef struct firt_attention_options {
   bool batch_invariant;
   bool device_updates;    // the plan will take firt_plan_update_on_device()
   firt_tensor *workspace; // dense memory that the host lends to a plan, aligned to 256 bytes
+  const char *score_mod, *mask_mod; // CUDA expressions, or NULL
 } firt_attention_options;
 
 typedef struct firt_plan_info {

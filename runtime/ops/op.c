@@ -8,7 +8,8 @@
 #include "shared/arguments.h"
 
 firt_status firt_check_stream(const firt_stream *stream, firt_device device) {
-  return device == FIRT_CPU ? firt_check_optional("stream", stream, FIRT_STREAM) : firt_stream_check(stream, device);
+  return device == FIRT_CPU ? firt_check_optional("stream", stream, FIRT_STREAM)
+                            : firt_stream_check(stream, device);
 }
 
 static bool same_shape(const firt_layout *a, const firt_layout *b) {

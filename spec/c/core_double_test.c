@@ -22,7 +22,7 @@ static void set_up(int arch) {
   for (int i = 0; i < 2; i++) streams[i] = new_stream(0);
   first = firt_stream_handle(streams[0]);
   second = firt_stream_handle(streams[1]);
-  firt_gpu_block block = NULL;
+  firt_gpu_block block;
   CHECK_OK(firt_device_enter(0, &scope));
   CHECK_OK(firt_gpu_allocate(0, 256, first, &block));
   memory = firt_gpu_address(block.data);

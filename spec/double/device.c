@@ -152,7 +152,8 @@ CUresult cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev) {
   (void)flags; // they choose only how a thread waits
   TRY(check_device(dev));
   if (depth == DEEPEST) return double_fault(CUDA_ERROR_INVALID_CONTEXT, "too many contexts");
-  *pctx = stack[depth++] = double_new_handle("context", sizeof(struct CUctx_st));
+  *pctx = double_new_handle("context", sizeof(struct CUctx_st));
+  stack[depth++] = *pctx;
   (*pctx)->device = dev;
   firt_double.contexts++;
   return CUDA_SUCCESS;

@@ -44,7 +44,8 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 }
 
 static bool forbids_unsafe_calls(CUgraph capture) {
-  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+    return false;
   return pthread_equal(capture->thread, pthread_self()) ||
          (thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
 }
@@ -57,7 +58,8 @@ CUresult double_check_unsafe(const char *call) {
 
 // User objects, each with one reference, which it gives to a graph
 
-CUresult cuUserObjectCreate(CUuserObject *object_out, void *ptr, CUhostFn destroy, unsigned initialRefcount, unsigned flags) {
+CUresult cuUserObjectCreate(CUuserObject *object_out, void *ptr, CUhostFn destroy, unsigned initialRefcount,
+                            unsigned flags) {
   ENTER();
   if (initialRefcount != 1 || flags != CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     return double_reject(CUDA_ERROR_INVALID_VALUE, "a user object needs one reference, and no sync");
@@ -152,7 +154,8 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
   ENTER();
   TRY(double_resolve(&hStream));
   if (hStream->capture) return double_fault(CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
-  if (hStream->legacy) return double_reject(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
+  if (hStream->legacy)
+    return double_reject(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
   CUgraph capture = double_new_handle("graph", sizeof *capture);
   capture->mode = mode;
   capture->thread = pthread_self();

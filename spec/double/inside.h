@@ -23,8 +23,8 @@
   return double_fault(CUDA_ERROR_INVALID_CONTEXT, "%s with no current context", __func__)
 
 // Opens a function that no thread may call during a capture that is not relaxed, unless it is itself.
-#define ENTER_UNSAFE() \
-  ENTER(); \
+#define ENTER_UNSAFE()                                                                                       \
+  ENTER();                                                                                                   \
   TRY(double_check_unsafe(__func__))
 
 int double_lock(void);
@@ -123,7 +123,7 @@ CUresult double_join_capture(CUstream stream, CUgraph capture, const vector_cloc
 CUresult double_spoil_capture(CUgraph capture, const char *how);
 CUresult double_check_unsafe(const char *call);
 void double_end_user_objects(void); // those whose graphs are gone, and have run
-CUgraph double_open_capture(void); // any in the current context
+CUgraph double_open_capture(void);  // any in the current context
 
 // Memory and kernels
 

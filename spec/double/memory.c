@@ -156,7 +156,8 @@ static allocation *add_allocation(size_t bytes, tick made) {
   if ((allocation_count & (allocation_count - 1)) == 0)
     allocations = double_resize(allocations, (2 * allocation_count + 1) * sizeof *allocations);
   allocation *block = &allocations[allocation_count++];
-  *block = (allocation){.address = next_address, .bytes = bytes, .device = double_current_device(), .made = made};
+  *block =
+      (allocation){.address = next_address, .bytes = bytes, .device = double_current_device(), .made = made};
   next_address += (bytes + GAP) / ALIGNMENT * ALIGNMENT;
   firt_double.allocations++;
   firt_double.bytes += (int64_t)bytes;
@@ -204,7 +205,8 @@ static CUresult allocate_now(CUdeviceptr *address, size_t bytes, bool managed) {
   static timeline the_past;
   ENTER_UNSAFE();
   if (bytes == 0) return double_reject(CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
-  if (must_fail() || bytes > (size_t)(firt_double.memory - firt_double.bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (must_fail() || bytes > (size_t)(firt_double.memory - firt_double.bytes))
+    return CUDA_ERROR_OUT_OF_MEMORY;
   allocation *block = add_allocation(bytes, (tick){&the_past, 0});
   block->managed = managed;
   *address = block->address;
@@ -280,13 +282,15 @@ static CUresult read_attribute(CUpointer_attribute attribute, void *value, CUdev
   case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = block ? block->device : CU_DEVICE_INVALID; break;
   case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(CUdeviceptr *)value = block ? block->address : 0; break;
   case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)value = block ? block->bytes : 0; break;
-  default: return double_reject(CUDA_ERROR_INVALID_VALUE, "pointer attribute %d is not modelled", (int)attribute);
+  default:
+    return double_reject(CUDA_ERROR_INVALID_VALUE, "pointer attribute %d is not modelled", (int)attribute);
   }
   return CUDA_SUCCESS;
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature
-CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes, void **data, CUdeviceptr ptr) {
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes, void **data,
+                                CUdeviceptr ptr) {
   LOCK();
   for (unsigned i = 0; i < numAttributes; i++) TRY(read_attribute(attributes[i], data[i], ptr));
   return CUDA_SUCCESS;

@@ -45,7 +45,9 @@ bool double_clock_covers(const vector_clock *clock, const vector_clock *other) {
   return true;
 }
 
-bool double_clock_is_done(const vector_clock *clock) { return double_clock_covers(&(vector_clock){0}, clock); }
+bool double_clock_is_done(const vector_clock *clock) {
+  return double_clock_covers(&(vector_clock){0}, clock);
+}
 
 work *double_copy_work(const work *original) {
   work *copy = double_duplicate(original, sizeof *original);

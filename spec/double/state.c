@@ -88,7 +88,8 @@ void *double_duplicate(const void *memory, size_t bytes) {
 
 void *double_new_handle(const char *kind, size_t size) {
   double_handle *handle = memset(double_resize(NULL, size), 0, size);
-  *handle = (double_handle){.next = handles, .kind = kind, .device = double_current_device(), .context = double_current_context()};
+  *handle = (double_handle){
+      .next = handles, .kind = kind, .device = double_current_device(), .context = double_current_context()};
   handles = handle;
   return handle;
 }

@@ -15,7 +15,7 @@ struct CUevent_st {
 
 // Default streams
 
-static CUstream blocking_streams; // and the legacy ones
+static CUstream blocking_streams;                // and the legacy ones
 static _Thread_local CUstream per_thread_stream; // of the context that last asked for one
 
 static CUstream new_blocking_stream(bool legacy) {
@@ -45,7 +45,8 @@ static CUstream named(CUstream stream) {
 }
 
 static bool are_ordered(CUstream stream, CUstream blocking) {
-  return stream->blocking && stream->legacy != blocking->legacy && stream->handle.context == blocking->handle.context;
+  return stream->blocking && stream->legacy != blocking->legacy &&
+         stream->handle.context == blocking->handle.context;
 }
 
 static CUgraph implicit_capture(CUstream stream) {
@@ -57,7 +58,8 @@ static CUgraph implicit_capture(CUstream stream) {
 CUresult double_resolve(CUstream *stream) {
   *stream = named(*stream);
   TRY(double_check_own_handle(*stream, "stream"));
-  if (implicit_capture(*stream)) return double_spoil_capture(implicit_capture(*stream), "a use of the legacy stream");
+  if (implicit_capture(*stream))
+    return double_spoil_capture(implicit_capture(*stream), "a use of the legacy stream");
   for (CUstream each = blocking_streams; each; each = each->next_blocking)
     if (are_ordered(*stream, each)) double_clock_merge(&(*stream)->clock, &each->clock);
   return CUDA_SUCCESS;
@@ -99,8 +101,8 @@ CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx) {
 }
 
 // The version that every driver has. The dependencies are not modelled.
-CUresult cuStreamGetCaptureInfo_v2(CUstream hStream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
-                                   const CUgraphNode **dependencies, const size_t *count) {
+CUresult cuStreamGetCaptureInfo_v2(CUstream hStream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **dependencies, const size_t *count) {
   ENTER();
   hStream = named(hStream);
   TRY(double_check_own_handle(hStream, "stream"));
