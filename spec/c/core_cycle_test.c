@@ -67,7 +67,9 @@ TEST_ON_BOTH(a_thousand_cycles_in_eight_threads_leak_nothing) {
   CHECK(releases == CYCLES && firt_object_count() == 0 && firt_bytes_in_use() == 0);
   if (!on_double()) return;
   check_nothing_alive();
-  CHECK(use_double()->pinned_bytes <= 2 * MIB && use_double()->events <= INT64_C(4) * THREADS);
+  const double_state *driver = use_double();
+  CHECK(driver->pinned_bytes <= 2 * MIB);
+  CHECK(driver->events <= driver->pinned_bytes / 4096); // each staging buffer keeps one
 }
 
 TEST(a_thousand_graphs_of_the_hosts_leak_nothing) {
