@@ -27,11 +27,13 @@ struct Word<float> {
   static DEVICE u32 pack(const float *x) { return __float_as_uint(x[0]); }
 };
 
-// Channels of a row in registers: FIRT_WIDE bytes of them, or one at any stride and alignment.
-template <class Format, bool WIDE>
+// Channels of a row in registers: FIRT_WIDE bytes of them, or one at any stride and alignment. They are
+// stored as `Out`, which is `Format` or, for floats, a 16-bit one.
+template <class Format, class Out, bool WIDE>
 struct Piece {
   using Type = Word<Format>;
   using Element = typename Type::Element;
+  using Result = typename Word<Out>::Element;
   static constexpr int WORDS = WIDE ? FIRT_WIDE / 4 : 1;
   static constexpr int PER_WORD = 4 / sizeof(Element);
   static constexpr int FLOATS = WORDS * PER_WORD;
@@ -58,8 +60,12 @@ struct Piece {
     }
   }
 
-  static DEVICE void store(Element *row, i64 piece, i64 stride, const float (&x)[FLOATS]) {
-    if constexpr (WIDE) {
+  static DEVICE void store(Result *row, i64 piece, i64 stride, const float (&x)[FLOATS]) {
+    if constexpr (!SAME<Format, Out> && WIDE) {
+      reinterpret_cast<uint2 *>(row)[piece] = uint2{Word<Out>::pack(x), Word<Out>::pack(x + 2)};
+    } else if constexpr (!SAME<Format, Out>) {
+      row[piece * stride] = Result(pack_pair<Out>(x[0], 0));
+    } else if constexpr (WIDE) {
       reinterpret_cast<uint4 *>(row)[piece] =
           uint4{Type::pack(x), Type::pack(x + PER_WORD), Type::pack(x + 2 * PER_WORD),
                 Type::pack(x + 3 * PER_WORD)};
@@ -105,7 +111,7 @@ template <class Values>
 DEVICE float merge_pair_row(const Row &row, const firt_merge_arguments &arguments) {
   using Element = typename Values::Element;
   const Element *v_a = row.in<Element>(arguments.v[0]), *v_b = row.in<Element>(arguments.v[1]);
-  Element *out = row.in<Element>(arguments.out);
+  auto *out = row.in<typename Values::Result>(arguments.out);
   Values a[FIRT_PAIR_PIECES], b[FIRT_PAIR_PIECES];
   auto load_from = [&](i64 first) {
 #pragma unroll
@@ -137,13 +143,13 @@ DEVICE float merge_pair_row(const Row &row, const firt_merge_arguments &argument
   return merged_lse(largest, total, arguments);
 }
 
-template <class Format, bool WIDE>
+template <class Format, bool WIDE, class Out = Format>
 __global__ void __launch_bounds__(FIRT_THREADS)
     merge_pair(const __grid_constant__ firt_merge_arguments arguments) {
   Row row(arguments);
   wait_for_predecessor();
   release_successor();
-  float lse = row.exists ? merge_pair_row<Piece<Format, WIDE>>(row, arguments) : 0;
+  float lse = row.exists ? merge_pair_row<Piece<Format, Out, WIDE>>(row, arguments) : 0;
   __syncwarp(); // every thread of the row has read the LSEs that this one may replace
   if (row.exists && row.lane == 0) *row.in<float>(arguments.lse) = lse;
 }
@@ -179,13 +185,13 @@ DEVICE float merge_stack_piece(const Row &row, i64 piece, const firt_merge_argum
   }
   for (float &sum : sums) sum *= reciprocal_approx(total);
   if (piece < arguments.pieces)
-    Values::store(row.in<Element>(arguments.out), piece, arguments.out.channel, sums);
+    Values::store(row.in<typename Values::Result>(arguments.out), piece, arguments.out.channel, sums);
   return merged_lse(largest, total, arguments);
 }
 
 // Its results never replace its inputs, so it needs no barrier. Without the second bound ptxas saves
 // registers by making each load wait for the one before.
-template <class Format, bool WIDE>
+template <class Format, bool WIDE, class Out = Format>
 __global__ void __launch_bounds__(FIRT_THREADS, 4)
     merge_stack(const __grid_constant__ firt_merge_arguments arguments) {
   Row row(arguments);
@@ -194,7 +200,7 @@ __global__ void __launch_bounds__(FIRT_THREADS, 4)
   if (!row.exists) return;
   i64 piece = row.lane;
   do { // at least once, since a row of no channels still has an LSE
-    float lse = merge_stack_piece<Piece<Format, WIDE>>(row, piece, arguments);
+    float lse = merge_stack_piece<Piece<Format, Out, WIDE>>(row, piece, arguments);
     if (piece == 0) *row.in<float>(arguments.lse) = lse;
     piece += row.lanes;
   } while (piece < arguments.pieces);

@@ -87,15 +87,19 @@ static firt_status merge_reference(const void *arguments) {
 
 // The launch
 
-// Whether every row of these values is a whole number of aligned, wide pieces.
-static bool has_wide_rows(const firt_tensor *values) {
+static int wide_piece(const merge_operands *merge) {
+  return FIRT_WIDE / firt_dtype_size(merge->v[0]->layout.dtype);
+}
+
+// Whether every row of these values is a whole number of aligned pieces.
+static bool has_wide_rows(const firt_tensor *values, int per_piece) {
   if (!values) return true;
   const firt_layout *layout = &values->layout;
-  int channel = layout->dims - 1, per_piece = FIRT_WIDE / firt_dtype_size(layout->dtype);
+  int channel = layout->dims - 1, piece_bytes = per_piece * firt_dtype_size(layout->dtype);
   for (int dim = 0; dim < channel; dim++)
     if (layout->shape[dim] > 1 && layout->strides[dim] % per_piece != 0) return false;
   return layout->strides[channel] == 1 && layout->shape[channel] % per_piece == 0 &&
-         (uintptr_t)values->data % FIRT_WIDE == 0;
+         (uintptr_t)values->data % piece_bytes == 0;
 }
 
 // As few threads as cover a row in one pass, but no more than a warp.
@@ -109,7 +113,7 @@ static int lane_bits_for(int64_t pieces, int64_t pieces_per_thread) {
 static firt_merge_arguments kernel_arguments(const merge_operands *merge, bool wide) {
   const firt_layout *out = &merge->out->layout;
   bool stacked = is_stack(merge), natural = merge->options.natural_log;
-  int64_t pieces = wide ? out->shape[2] / (FIRT_WIDE / firt_dtype_size(out->dtype)) : out->shape[2];
+  int64_t pieces = wide ? out->shape[2] / wide_piece(merge) : out->shape[2];
   return (firt_merge_arguments){.v = {states_of(merge->v[0], stacked), states_of(merge->v[1], stacked)},
                                 .s = {states_of(merge->s[0], stacked), states_of(merge->s[1], stacked)},
                                 .out = states_of(merge->out, false),
@@ -126,10 +130,13 @@ static firt_merge_arguments kernel_arguments(const merge_operands *merge, bool w
 static firt_status merge_on_gpu(const merge_operands *merge, firt_stream *stream) {
   static const char *const formats[] = {
       [FIRT_F16] = "format::f16", [FIRT_BF16] = "format::bf16", [FIRT_F32] = "float"};
-  bool wide = has_wide_rows(merge->v[0]) && has_wide_rows(merge->v[1]) && has_wide_rows(merge->out);
-  char kernel[48];
-  (void)snprintf(kernel, sizeof kernel, "merge_%s<%s, %s>", is_stack(merge) ? "stack" : "pair",
-                 formats[merge->out->layout.dtype], wide ? "true" : "false");
+  int piece = wide_piece(merge);
+  bool wide = has_wide_rows(merge->v[0], piece) && has_wide_rows(merge->v[1], piece) &&
+              has_wide_rows(merge->out, piece);
+  char kernel[64];
+  (void)snprintf(kernel, sizeof kernel, "merge_%s<%s, %s, %s>", is_stack(merge) ? "stack" : "pair",
+                 formats[merge->v[0]->layout.dtype], wide ? "true" : "false",
+                 formats[merge->out->layout.dtype]);
   firt_merge_arguments arguments = kernel_arguments(merge, wide);
   firt_use uses[] = {{merge->v[0], false}, {merge->s[0], false}, {merge->v[1], false},
                      {merge->s[1], false}, {merge->out, true},   {merge->lse, true}};
@@ -204,10 +211,18 @@ static firt_status check_overlap(const char *name, const firt_tensor *result, co
   return FIRT_OK;
 }
 
+// States that are kept in f32 can be rounded once, by the last merge.
+static firt_dtype result_dtype(const merge_operands *merge) {
+  firt_dtype states = merge->v[0]->layout.dtype;
+  if (states != FIRT_F32 || !firt_is_handle(merge->out, FIRT_TENSOR)) return states;
+  firt_dtype given = merge->out->layout.dtype;
+  return given == FIRT_F16 || given == FIRT_BF16 ? given : states;
+}
+
 static firt_status prepare_results(merge_operands *merge, firt_stream *stream) {
   const firt_layout *v = &merge->v[0]->layout;
   firt_layout wanted = {.device = v->device,
-                        .dtype = v->dtype,
+                        .dtype = result_dtype(merge),
                         .dims = 3,
                         .shape = {v->shape[0], v->shape[v->dims - 2], v->shape[v->dims - 1]}};
   FIRT_TRY(firt_tensor_result("out", &wanted, stream, &merge->out));
