@@ -96,8 +96,10 @@ $(B)/libfirt.so $(B)/libfirt-lua.so: %: %.$(ABI)
 $(B)/fi.so: $(BIND_OBJECTS) $(B)/libfirt.a $(B)/firt_lua.map
 	$(call show,link) $(LINK_SHARED) -o $@ $(filter-out %.map,$^) $(SYSTEM_LIBS)
 
-$(B)/%.map: scripts/exports.sh runtime/include/%.h
-	$(call show,list) $^ >$@
+$(B)/firt.map: $(filter-out %/firt_lua.h,$(wildcard runtime/include/*.h))
+$(B)/firt_lua.map: runtime/include/firt_lua.h
+$(B)/firt.map $(B)/firt_lua.map: scripts/exports.sh
+	$(call show,list) $< $(filter %.h,$^) >$@
 
 $(B)/obj/%.o: %.c $(B)/flags.txt
 	$(call show,compile) $(COMPILE) -MMD -MP -c -o $@ $<

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Prints a version script for the linker that exports the functions which HEADER declares, and nothing else.
+# Prints a version script for the linker that exports the functions which the headers declare, and nothing else.
 #
-# usage: exports.sh HEADER
+# usage: exports.sh HEADER...
 set -euo pipefail
 
+mapfile -t parts < <(sed -n 's|^#include "\(firt_.*\)"|\1|p' "$1")
+
 echo '{ global:'
-sed 's|//.*||; /^typedef/d' "$1" | grep -oE '\b(firt|luaopen)_\w+\(' | sort -u | tr '(' ';'
+sed 's|//.*||; /^typedef/d' "$@" | grep -oE '\b(firt|luaopen)_\w+\(' | sort -u | tr '(' ';'
 echo 'local: *; };'

@@ -40,7 +40,7 @@ static firt_tensor *read_array(firt_call *call, firt_option option, firt_array_f
                                firt_device device) {
   int index = firt_option_index(call, option);
   if (!index) return NULL;
-  const char *name = firt_option_name(option);
+  const char *name = firt_option_name(call, option);
   if (firt_handle_kind(call, index) == FIRT_TENSOR) return firt_arg_tensor(call, index, name);
   if (!lua_istable(call->L, index)) firt_call_reject(call, index, name, "an array or a tensor");
   firt_tensor *host = firt_array_to_tensor(call, index, name, form);
@@ -120,7 +120,7 @@ static firt_number read_window(firt_call *call, firt_option option) {
 
 static void refuse_unsupported(firt_call *call, firt_option option) {
   if (firt_option_index(call, option))
-    firt_call_fail(call, "%s is not supported yet", firt_option_name(option));
+    firt_call_fail(call, "%s is not supported yet", firt_option_name(call, option));
 }
 
 static void read_planning(firt_call *call, firt_device device, planning *p) {
@@ -214,7 +214,7 @@ static void refuse_arrays(firt_call *call) {
   for (firt_option table = FIRT_OPTION_QO_INDPTR; table <= FIRT_OPTION_MASK; table++) {
     int index = firt_option_index(call, table);
     if (index && firt_handle_kind(call, index) != FIRT_TENSOR)
-      firt_call_reject(call, index, firt_option_name(table),
+      firt_call_reject(call, index, firt_option_name(call, table),
                        "a tensor on the plan's device (on_device is true)");
   }
 }

@@ -18,7 +18,7 @@ void firt_call_begin(firt_call *call, lua_State *L, const char *name, int argume
   call->failure = NULL;
   call->frees = call->state->frees;
   call->retried = false;
-  call->options = 0;
+  call->options = call->own_options = 0;
   if (arguments != LUA_MULTRET) lua_settop(L, arguments);
 }
 

@@ -17,8 +17,9 @@ typedef struct firt_call {
   firt_status *failure; // if not NULL, where the status of a failed FIRT_CALL goes
   uint64_t frees;       // the state's count when this call's handles were last seen alive
   bool retried;
-  uint64_t options;                 // a bit for each option that was given
+  uint64_t options, own_options;    // a bit for each common option, and each own one, that was given
   int option_at[FIRT_OPTION_COUNT]; // where on the stack its value is
+  const char *own_names[FIRT_OWN_OPTIONS];
 } firt_call;
 
 #define FIRT_DTYPE_NAMES "f16, bf16, f32, f64, e4m3, e5m2, i32, i64, u8 or bool"

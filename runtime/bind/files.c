@@ -17,7 +17,7 @@ static bool is_npy(const char *path) {
 static int call_format(firt_call *call, const char *path, int arguments) {
   lua_State *L = call->L;
   lua_settop(L, arguments);
-  firt_push_lua_function(L, is_npy(path) ? "fi.npy" : "fi.safetensors", call->name);
+  firt_push_lua_function(L, is_npy(path) ? "fi.internal.npy" : "fi.internal.safetensors", call->name);
   for (int i = 1; i <= arguments; i++) lua_pushvalue(L, i);
   if (lua_pcall(L, arguments, LUA_MULTRET, 0) == LUA_OK) return lua_gettop(L) - arguments;
   if (lua_type(L, -1) == LUA_TSTRING) lua_pushfstring(L, "%s: %s", path, lua_tostring(L, -1));
@@ -128,15 +128,6 @@ static int native_replacement(lua_State *L) {
   return 2;
 }
 
-static void set_option_names(lua_State *L) {
-  lua_createtable(L, FIRT_OPTION_COUNT, 0);
-  for (firt_option option = FIRT_OPTION_OUT; option < FIRT_OPTION_COUNT; option++) {
-    lua_pushstring(L, firt_option_name(option));
-    lua_rawseti(L, -2, option + 1);
-  }
-  lua_setfield(L, -2, "options");
-}
-
 static int load_native(lua_State *L) {
   static const luaL_Reg native[] = {
       {"get_bytes", native_get_bytes},
@@ -148,7 +139,7 @@ static int load_native(lua_State *L) {
   lua_newtable(L);
   lua_pushvalue(L, lua_upvalueindex(1));
   luaL_setfuncs(L, native, 1);
-  set_option_names(L);
+  firt_options_list(L, lua_upvalueindex(1));
   return 1;
 }
 

@@ -7,9 +7,13 @@ enum { KIND = 2, DESCRIBE = 3 };
 static const struct {
   const char *name, *with_article;
 } kinds[FIRT_KINDS] = {
-    [FIRT_TENSOR] = {"tensor", "a tensor"}, [FIRT_STREAM] = {"stream", "a stream"},
-    [FIRT_EVENT] = {"event", "an event"},   [FIRT_GRAPH] = {"graph", "a graph"},
+    [FIRT_TENSOR] = {"tensor", "a tensor"},
+    [FIRT_STREAM] = {"stream", "a stream"},
+    [FIRT_EVENT] = {"event", "an event"},
+    [FIRT_GRAPH] = {"graph", "a graph"},
     [FIRT_PLAN] = {"plan", "a plan"},
+    [FIRT_KERNEL] = {"kernel", "a kernel"},
+    [FIRT_TENSOR_MAP] = {"tensor map", "a tensor map"},
 };
 
 const char *firt_kind_name(firt_kind kind) { return kinds[kind].name; }
@@ -90,7 +94,10 @@ void firt_handle_release(firt_state *state, firt_handle *handle, firt_kind kind)
   case FIRT_STREAM: release_stream(state, handle); break;
   case FIRT_EVENT: firt_event_release(handle->event); break;
   case FIRT_GRAPH: firt_graph_release(handle->graph); break;
-  default: firt_plan_release(handle->plan); break;
+  case FIRT_PLAN: firt_plan_release(handle->plan); break;
+  default:
+    if (handle->object) handle->release(handle->object);
+    break;
   }
   handle->freed = true;
   state->frees++;

@@ -52,7 +52,7 @@ static int load_embedded(lua_State *L) {
   return 1;
 }
 
-// Lets `require "fi.npy"` find fi/npy.lua. Nothing is parsed before it is required.
+// Lets `require "fi.cascade"` find fi/cascade.lua. Nothing is parsed before it is required.
 static void preload_embedded(lua_State *L) {
   luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
   int preload = lua_gettop(L);
@@ -67,6 +67,38 @@ static void preload_embedded(lua_State *L) {
     lua_settop(L, preload);
   }
   lua_pop(L, 1);
+}
+
+// The module's __index. Its upvalue maps fields to the names of modules.
+static int load_field(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  lua_settop(L, 2);
+  lua_getglobal(L, "require");
+  lua_pushvalue(L, 2);
+  if (lua_rawget(L, lua_upvalueindex(1)) == LUA_TNIL) return 1;
+  lua_call(L, 1, 1);
+  lua_pushvalue(L, 2);
+  lua_pushvalue(L, -2);
+  lua_rawset(L, 1);
+  return 1;
+}
+
+// Makes fi.NAME whatever fi/NAME.lua returns, once it is first read. Tools find the names in `modules`.
+static void offer_lua_modules(lua_State *L) {
+  lua_newtable(L);
+  lua_newtable(L);
+  for (const firt_embedded_file *file = firt_lua_files; file->name; file++) {
+    if (strncmp(file->name, "fi/", strlen("fi/")) != 0) continue;
+    const char *name = file->name + strlen("fi/");
+    if (strchr(name, '/')) continue;
+    lua_pushfstring(L, "fi.%s", lua_pushlstring(L, name, strlen(name) - strlen(".lua")));
+    lua_rawset(L, -3);
+  }
+  lua_pushvalue(L, -1);
+  lua_setfield(L, -3, "modules");
+  lua_pushcclosure(L, load_field, 1);
+  lua_setfield(L, -2, "__index");
+  lua_setmetatable(L, FIRT_MODULE_INDEX);
 }
 
 static void push_state(lua_State *L) {
@@ -98,6 +130,10 @@ int luaopen_fi(lua_State *L) {
   firt_open_files(L);
   firt_open_attention(L);
   firt_open_lse(L);
+  firt_open_jit(L);
+  firt_open_kernels(L);
+  firt_open_map(L);
+  offer_lua_modules(L);
 
   lua_pushliteral(L, FIRT_VERSION);
   lua_setfield(L, FIRT_MODULE_INDEX, "version");

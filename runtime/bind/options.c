@@ -7,7 +7,7 @@
 #define LONGEST_NAME 32
 #define LONGEST_INHERITANCE 16
 
-_Static_assert(FIRT_OPTION_COUNT < 64, "a set of options is one word");
+_Static_assert(FIRT_OPTION_COUNT - FIRT_OWN_OPTIONS < 64, "a set of common options is one word");
 
 static const char *const names[FIRT_OPTION_COUNT] = {
     [FIRT_OPTION_OUT] = "out",
@@ -18,6 +18,7 @@ static const char *const names[FIRT_OPTION_COUNT] = {
     [FIRT_OPTION_V_SCALE] = "v_scale",
     [FIRT_OPTION_SINKS] = "sinks",
     [FIRT_OPTION_ALIBI_SLOPES] = "alibi_slopes",
+    [FIRT_OPTION_PARAMS] = "params",
     [FIRT_OPTION_PDL] = "pdl",
     [FIRT_OPTION_QO_INDPTR] = "qo_indptr",
     [FIRT_OPTION_KV_INDPTR] = "kv_indptr",
@@ -62,14 +63,47 @@ static const char *const names[FIRT_OPTION_COUNT] = {
     [FIRT_OPTION_ATOL] = "atol",
 };
 
-const char *firt_option_name(firt_option option) { return names[option]; }
+// What one table may hold.
+typedef struct table_form {
+  const char *name;
+  uint64_t allowed;
+  const char *const *own; // or NULL
+} table_form;
+
+const char *firt_option_name(const firt_call *call, firt_option option) {
+  return option < FIRT_OWN_OPTIONS ? call->own_names[option] : names[option];
+}
 
 void firt_open_options(lua_State *L) {
   firt_state *state = lua_touserdata(L, FIRT_STATE_INDEX);
-  for (int option = 0; option < FIRT_OPTION_COUNT; option++) {
+  for (firt_option option = FIRT_OPTION_OUT; option < FIRT_OPTION_COUNT; option++) {
     state->option_names[option] = lua_pushstring(L, names[option]);
     firt_state_anchor(L, FIRT_STATE_INDEX, state->option_names[option]);
   }
+  lua_newtable(L);
+  firt_state_anchor(L, FIRT_STATE_INDEX, (const void *)names); // the list of own options
+}
+
+static void append_names(lua_State *L, const char *const *list, int count) {
+  for (int i = 0; i < count; i++) {
+    if (!list[i]) continue;
+    lua_pushstring(L, list[i]);
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+  }
+}
+
+void firt_options_declare(lua_State *L, const firt_own_options own) {
+  firt_state_fetch(L, FIRT_STATE_INDEX, (const void *)names);
+  append_names(L, own, FIRT_OWN_OPTIONS);
+  lua_pop(L, 1);
+}
+
+void firt_options_list(lua_State *L, int index) {
+  lua_newtable(L);
+  append_names(L, names, FIRT_OPTION_COUNT);
+  lua_setfield(L, -2, "options");
+  firt_state_fetch(L, index, (const void *)names);
+  lua_setfield(L, -2, "own_options");
 }
 
 // Unknown options
@@ -98,12 +132,19 @@ static int distance(const char *typed, const char *name) {
   return strstr(typed, name) || strstr(name, typed) ? smaller(edits, 2) : edits;
 }
 
-static const char *nearest(const char *typed, uint64_t allowed) {
+// NULL if the table does not take the option.
+static const char *name_in(const table_form *form, firt_option option) {
+  if (option < FIRT_OWN_OPTIONS) return form->own ? form->own[option] : NULL;
+  return form->allowed & FIRT_OPTION_BIT(option) ? names[option] : NULL;
+}
+
+static const char *nearest(const char *typed, const table_form *form) {
   const char *best = "";
   int least = INT_MAX;
-  for (int option = 0; option < FIRT_OPTION_COUNT; option++) {
-    if (!((allowed >> option) & 1) || distance(typed, names[option]) >= least) continue;
-    best = names[option];
+  for (firt_option option = 0; option < FIRT_OPTION_COUNT; option++) {
+    const char *name = name_in(form, option);
+    if (!name || distance(typed, name) >= least) continue;
+    best = name;
     least = distance(typed, best);
   }
   return best;
@@ -111,7 +152,7 @@ static const char *nearest(const char *typed, uint64_t allowed) {
 
 // Where an option belongs that this call does not take, for those that are easily misplaced.
 static const char *advice(firt_option option, uint64_t allowed) {
-  uint64_t bit = UINT64_C(1) << option;
+  uint64_t bit = FIRT_OPTION_BIT(option);
   bool plans = allowed & FIRT_ONLY(CAUSAL), runs = !plans && allowed & FIRT_ONLY(SCALE);
   bool updates = !plans && allowed & FIRT_ONLY(QO_INDPTR);
   if (plans && bit & FIRT_RANGE(OUT, LSE)) return "; it is an option of plan:run";
@@ -125,11 +166,11 @@ static const char *advice(firt_option option, uint64_t allowed) {
   return "";
 }
 
-static _Noreturn void fail_unknown(firt_call *call, const char *table, firt_option option, uint64_t allowed) {
+static _Noreturn void fail_unknown(firt_call *call, const table_form *form, firt_option option) {
   if (lua_type(call->L, -2) != LUA_TSTRING) firt_call_reject(call, -2, "an option's name", "a string");
-  const char *typed = lua_tostring(call->L, -2);
+  const char *typed = lua_tostring(call->L, -2), *table = form->name;
   firt_call_fail(call, "unknown option '%.64s'%s%s (did you mean '%s'?)%s", typed, table ? " in " : "",
-                 table ? table : "", nearest(typed, allowed), advice(option, allowed));
+                 table ? table : "", nearest(typed, form), advice(option, form->allowed));
 }
 
 // Reading
@@ -143,26 +184,46 @@ static firt_option find(const firt_call *call, int index) {
   return option;
 }
 
-static void read_own(firt_call *call, int index, const char *name, uint64_t allowed) {
+static bool take_own(firt_call *call, const table_form *form) {
+  if (!form->own || lua_type(call->L, -2) != LUA_TSTRING) return false;
+  const char *typed = firt_arg_string(call, -2, "an option's name");
+  for (firt_option option = 0; option < FIRT_OWN_OPTIONS; option++) {
+    if (!form->own[option] || strcmp(typed, form->own[option]) != 0) continue;
+    if (!firt_option_index(call, option)) call->option_at[option] = lua_gettop(call->L);
+    call->own_options |= UINT64_C(1) << option;
+    call->own_names[option] = form->own[option];
+    return true;
+  }
+  return false;
+}
+
+static void take_common(firt_call *call, const table_form *form) {
+  firt_option option = find(call, -2);
+  uint64_t bit = FIRT_OPTION_BIT(option);
+  if (!(form->allowed & bit)) fail_unknown(call, form, option);
+  if (!(call->options & bit)) call->option_at[option] = lua_gettop(call->L);
+  call->options |= bit;
+}
+
+static void read_entries(firt_call *call, int index, const table_form *form) {
   lua_State *L = call->L;
   lua_pushnil(L);
   while (lua_next(L, index)) {
-    firt_option option = find(call, -2);
-    if (!((allowed >> option) & 1)) fail_unknown(call, name, option, allowed);
-    if (!firt_option_index(call, option)) call->option_at[option] = lua_gettop(L);
-    call->options |= UINT64_C(1) << option;
+    if (!take_own(call, form)) take_common(call, form);
     luaL_checkstack(L, LUA_MINSTACK, NULL);
     lua_pushvalue(L, -2);
   }
 }
 
 // Defaults that a table inherits through __index count too, since none may be ignored.
-void firt_options_read(firt_call *call, int index, const char *name, uint64_t allowed) {
+void firt_options_read_own(firt_call *call, int index, const char *name, uint64_t allowed,
+                           const firt_own_options own) {
   lua_State *L = call->L;
+  const table_form form = {name, allowed, own};
   if (!index || lua_isnil(L, index)) return;
   firt_arg_expect(call, index, name ? name : "options", LUA_TTABLE);
   for (int depth = 0; depth < LONGEST_INHERITANCE; depth++) {
-    read_own(call, index, name, allowed);
+    read_entries(call, index, &form);
     int inherited = luaL_getmetafield(L, index, "__index");
     if (inherited == LUA_TNIL) return;
     if (inherited != LUA_TTABLE) firt_call_reject(call, -1, "the __index of a table of options", "a table");
@@ -171,21 +232,26 @@ void firt_options_read(firt_call *call, int index, const char *name, uint64_t al
   firt_call_fail(call, "options may inherit through at most %d tables", LONGEST_INHERITANCE - 1);
 }
 
+void firt_options_read(firt_call *call, int index, const char *name, uint64_t allowed) {
+  firt_options_read_own(call, index, name, allowed, NULL);
+}
+
 // Values
 
 bool firt_option_boolean(firt_call *call, firt_option option, bool absent) {
   int index = firt_option_index(call, option);
-  return index ? firt_arg_boolean(call, index, names[option]) : absent;
+  return index ? firt_arg_boolean(call, index, firt_option_name(call, option)) : absent;
 }
 
 firt_number firt_option_number(firt_call *call, firt_option option) {
   int index = firt_option_index(call, option);
-  return (firt_number){.given = index != 0, .value = index ? firt_arg_number(call, index, names[option]) : 0};
+  return (firt_number){.given = index != 0,
+                       .value = index ? firt_arg_number(call, index, firt_option_name(call, option)) : 0};
 }
 
 int64_t firt_option_integer(firt_call *call, firt_option option, int64_t low, int64_t high) {
   int index = firt_option_index(call, option);
-  return index ? firt_arg_integer(call, index, names[option], low, high) : 0;
+  return index ? firt_arg_integer(call, index, firt_option_name(call, option), low, high) : 0;
 }
 
 firt_device firt_option_device(firt_call *call) {
@@ -196,13 +262,14 @@ firt_device firt_option_device(firt_call *call) {
 int firt_option_either(firt_call *call, firt_option option, const char *first, const char *second) {
   int index = firt_option_index(call, option);
   if (!index) return 0;
-  const char *word =
-      lua_type(call->L, index) == LUA_TSTRING ? firt_arg_string(call, index, names[option]) : "";
+  const char *word = lua_type(call->L, index) == LUA_TSTRING
+                         ? firt_arg_string(call, index, firt_option_name(call, option))
+                         : "";
   if (strcmp(word, first) == 0) return 1;
   if (strcmp(word, second) == 0) return 2;
   char wanted[2 * LONGEST_NAME];
   (void)snprintf(wanted, sizeof wanted, "\"%s\" or \"%s\"", first, second);
-  firt_call_reject(call, index, names[option], wanted);
+  firt_call_reject(call, index, firt_option_name(call, option), wanted);
 }
 
 bool firt_option_natural_log(firt_call *call) {
@@ -215,5 +282,5 @@ firt_tensor **firt_option_push_result(firt_call *call, firt_option option) {
   int index = firt_option_index(call, option);
   if (!index) return &firt_handle_push(call, FIRT_TENSOR)->tensor;
   lua_pushvalue(call->L, index);
-  return &firt_arg_handle(call, index, names[option], FIRT_TENSOR)->tensor;
+  return &firt_arg_handle(call, index, firt_option_name(call, option), FIRT_TENSOR)->tensor;
 }

@@ -1,22 +1,42 @@
 // Tables of options.
+//
+// A call takes some of the common options, which bind/state.h lists, and any that its binding declares:
+//
+//   enum { GRID, BLOCK };
+//   static const firt_own_options launching = {[GRID] = "grid", [BLOCK] = "block"};
+//   firt_options_declare(L, launching); // in firt_open_*
+//   firt_options_read_own(&call, 2, NULL, FIRT_ONLY(STREAM), launching);
+//   firt_option_integer(&call, GRID, 1, INT_MAX);
 #ifndef FIRT_BIND_OPTIONS_H
 #define FIRT_BIND_OPTIONS_H
 
 #include "bind/handle.h"
 
-// Sets of options: one, and all from `first` to `last`.
-#define FIRT_ONLY(name) (UINT64_C(1) << FIRT_OPTION_##name)
+// Sets of common options: one, and all from `first` to `last`.
+#define FIRT_OPTION_BIT(option) (UINT64_C(1) << ((option)-FIRT_OWN_OPTIONS))
+#define FIRT_ONLY(name) FIRT_OPTION_BIT(FIRT_OPTION_##name)
 #define FIRT_RANGE(first, last) ((FIRT_ONLY(last) << 1) - FIRT_ONLY(first))
 
 // Takes the options of the table at `index`, or none if it is nil, and leaves their values on the stack.
 // `name` is NULL for a call's own options, and otherwise names the table.
 void firt_options_read(firt_call *call, int index, const char *name, uint64_t allowed);
 
-const char *firt_option_name(firt_option option);
+// Names by number. Tables that one call reads must not share a number.
+typedef const char *firt_own_options[FIRT_OWN_OPTIONS];
+void firt_options_read_own(firt_call *call, int index, const char *name, uint64_t allowed,
+                           const firt_own_options own);
+// Lists the names in fi.native, by which the specs check the annotations and the manual.
+void firt_options_declare(lua_State *L, const firt_own_options own);
+// Sets `options` and `own_options` in the table at the top; the state is at `index`.
+void firt_options_list(lua_State *L, int index);
+
+const char *firt_option_name(const firt_call *call, firt_option option); // of one that was given
 
 // Where the option's value is on the stack; 0 if it was not given.
 static inline int firt_option_index(const firt_call *call, firt_option option) {
-  return (call->options >> option) & 1 ? call->option_at[option] : 0;
+  bool given =
+      option < FIRT_OWN_OPTIONS ? (call->own_options >> option) & 1 : call->options & FIRT_OPTION_BIT(option);
+  return given ? call->option_at[option] : 0;
 }
 
 // Each gives `absent`, zero or the default if the option was not given.

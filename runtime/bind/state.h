@@ -10,11 +10,24 @@
 #define FIRT_LUA_GPUS 32
 #define FIRT_STATE_KEY "fi.state" // in the registry
 
-typedef enum firt_kind { FIRT_TENSOR, FIRT_STREAM, FIRT_EVENT, FIRT_GRAPH, FIRT_PLAN, FIRT_KINDS } firt_kind;
+typedef enum firt_kind {
+  FIRT_TENSOR,
+  FIRT_STREAM,
+  FIRT_EVENT,
+  FIRT_GRAPH,
+  FIRT_PLAN,
+  FIRT_KERNEL,
+  FIRT_TENSOR_MAP,
+  FIRT_KINDS
+} firt_kind;
+
+// An option is one of a binding's own (see bind/options.h), numbered from 0, or one of the common ones below.
+typedef int firt_option;
+#define FIRT_OWN_OPTIONS 32 // for each call
 
 // Those of plan:run come first, because a name is found by a scan.
-typedef enum firt_option {
-  FIRT_OPTION_OUT,
+enum {
+  FIRT_OPTION_OUT = FIRT_OWN_OPTIONS,
   FIRT_OPTION_LSE,
   FIRT_OPTION_STREAM,
   FIRT_OPTION_SCALE,
@@ -22,6 +35,7 @@ typedef enum firt_option {
   FIRT_OPTION_V_SCALE,
   FIRT_OPTION_SINKS,
   FIRT_OPTION_ALIBI_SLOPES,
+  FIRT_OPTION_PARAMS,
   FIRT_OPTION_PDL,
 
   FIRT_OPTION_QO_INDPTR,
@@ -71,9 +85,9 @@ typedef enum firt_option {
   FIRT_OPTION_ATOL,
 
   FIRT_OPTION_COUNT
-} firt_option;
+};
 
-// The userdata behind a tensor, stream, event, graph or plan. It is made empty, and filled afterwards.
+// The userdata behind a tensor, a stream or another kind. It is made empty, and filled afterwards.
 typedef struct firt_handle {
   union {
     firt_tensor *tensor;
@@ -81,10 +95,12 @@ typedef struct firt_handle {
     firt_event *event;
     firt_graph *graph;
     firt_plan *plan;
+    void *object; // of any other kind
   };
-  firt_device device; // of all but tensors, whose layout has it
-  int holds;          // reasons why a stream is current
-  bool borrowed;      // a stream that the host owns
+  void (*release)(void *object); // which its binding sets
+  firt_device device;            // of all but tensors, whose layout has it
+  int holds;                     // reasons why a stream is current
+  bool borrowed;                 // a stream that the host owns
   bool freed;
 } firt_handle;
 
@@ -126,10 +142,14 @@ void firt_open_constructors(lua_State *L);
 void firt_open_files(lua_State *L);
 void firt_open_attention(lua_State *L);
 void firt_open_lse(lua_State *L);
+void firt_open_jit(lua_State *L);
+void firt_open_kernels(lua_State *L);
+void firt_open_map(lua_State *L);
 
 // Sets `functions` in the table at `index`, with the state as their upvalue.
 void firt_state_register(lua_State *L, int index, const luaL_Reg *functions);
-// Pushes a function of one of the modules in lua/, which is loaded on first use.
+// Pushes a function of one of the modules in lua/, which is loaded on first use. What lua/fi/NAME.lua returns
+// is also fi.NAME, so modules that are no part of the API are in lua/fi/internal/.
 void firt_push_lua_function(lua_State *L, const char *module, const char *name);
 
 #endif

@@ -106,7 +106,7 @@ static int tensor_describe(lua_State *L) {
   firt_call_begin(&call, L, "tostring", 1);
   bool withdrawn =
       firt_tensor_validate(firt_arg_handle(&call, 1, SELF, FIRT_TENSOR)->tensor, SELF) != FIRT_OK;
-  firt_push_lua_function(L, "fi.print",
+  firt_push_lua_function(L, "fi.internal.print",
                          withdrawn               ? "withdrawn"
                          : call.state->capturing ? "heading"
                                                  : "tensor");

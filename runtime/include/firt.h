@@ -363,4 +363,9 @@ void firt_set_last_error(const char *message);
 #ifdef __cplusplus
 }
 #endif
+
+#include "firt_jit.h"
+#include "firt_kernel.h"
+#include "firt_map.h"
+
 #endif

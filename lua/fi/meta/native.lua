@@ -4,9 +4,13 @@
 
 local native = {}
 
----The name of every option that any call takes.
+---The names of the common options.
 ---@type string[]
 native.options = {}
+
+---The names of the options that single bindings declare.
+---@type string[]
+native.own_options = {}
 
 ---The elements in row-major order, little-endian.
 ---@param tensor fi.Tensor

@@ -1,5 +1,5 @@
 -- The safetensors format: the length of a JSON header, the header, and then the tensors' bytes with no gaps.
-local file = require "fi.file"
+local file = require "fi.internal.file"
 local json = require "dkjson"
 local native = require "fi.native"
 

@@ -1,5 +1,5 @@
 -- NumPy's .npy format: a signature, a version, a header that is a Python dict, and one array's bytes.
-local file = require "fi.file"
+local file = require "fi.internal.file"
 
 local npy = {}
 

@@ -1,0 +1,4 @@
+// fi.map.
+#include "bind/state.h"
+
+void firt_open_map(lua_State *L) { (void)L; }
