@@ -16,14 +16,14 @@ struct firt_entry {
   firt_digest checksum; // of all that follows
   firt_digest key, nvrtc_build;
   int32_t nvrtc_version, cccl_version;
-  uint64_t cubin_size, symbol_size, log_size;
-  char data[]; // those three; the strings end with NUL
+  uint64_t cubin_size, symbol_size, log_size, ptx_size;
+  char data[]; // those four; the strings end with NUL
 };
 
 // Entries
 
 static size_t size_of(const firt_entry *entry) {
-  return sizeof *entry + entry->cubin_size + entry->symbol_size + entry->log_size;
+  return sizeof *entry + entry->cubin_size + entry->symbol_size + entry->log_size + entry->ptx_size;
 }
 
 static firt_digest checksum_of(const firt_entry *entry, size_t size) {
@@ -40,13 +40,15 @@ firt_status firt_entry_create(firt_digest key, const firt_toolchain *toolchain, 
                      .cccl_version = toolchain->cccl_version,
                      .cubin_size = binary->size,
                      .symbol_size = strlen(binary->symbol) + 1,
-                     .log_size = strlen(binary->log) + 1};
+                     .log_size = strlen(binary->log) + 1,
+                     .ptx_size = strlen(binary->ptx) + 1};
   firt_entry *made = malloc(size_of(&head));
   if (!made) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compiled kernel");
   *made = head;
   char *end = mempcpy(made->data, binary->cubin, head.cubin_size);
   end = mempcpy(end, binary->symbol, head.symbol_size);
-  memcpy(end, binary->log, head.log_size);
+  end = mempcpy(end, binary->log, head.log_size);
+  memcpy(end, binary->ptx, head.ptx_size);
   made->checksum = checksum_of(made, size_of(made));
   *entry = made;
   return FIRT_OK;
@@ -58,6 +60,7 @@ firt_binary firt_entry_binary(const firt_entry *entry) {
                        .size = entry->cubin_size,
                        .symbol = symbol,
                        .log = symbol + entry->symbol_size,
+                       .ptx = symbol + entry->symbol_size + entry->log_size,
                        .nvrtc_version = entry->nvrtc_version};
 }
 

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "jit/dump.h"
 #include "jit/nvrtc.h"
+#include "jit/profile.h"
 #include "jit/progress.h"
 #include "jit/settings.h"
 
@@ -40,6 +41,12 @@ firt_source firt_stub_source(const char *stub, const char *name, int arch) {
   return (firt_source){.text = stub, .name = name, .arch = arch, .options = options};
 }
 
+firt_source firt_plan_source(const char *stub, const char *name, int arch) {
+  // Users' score expressions divide, and an exact quotient would put a call in the main loop.
+  static const char *const options[] = {"--minimal", "--prec-div=false", NULL};
+  return (firt_source){.text = stub, .name = name, .arch = arch, .options = options};
+}
+
 firt_status firt_jit_count(firt_jit_counts *counts) {
   firt_jit_counts now = {.compiled = compiles, .cache_hits = cache_hits};
   return firt_write_info("counts", &now, counts, sizeof now);
@@ -61,6 +68,8 @@ static firt_status make_job(const firt_source *source, firt_job *job) {
   if (!source->text) return firt_refuse("the source is NULL");
   if (!source->name || !*source->name) return firt_refuse("the kernel's name is missing");
   *job = (firt_job){.source = *source, .kernel_path = firt_setting("FIRT_KERNEL_PATH")};
+  FIRT_TRY(firt_profile_resolve(&job->source.profile));
+  job->in_file = source->file && firt_is_file(source->file);
   if (!source->options) job->source.options = none;
   if (!source->folders) job->source.folders = none;
   for (const char *const *option = job->source.options; *option; option++)

@@ -13,6 +13,11 @@ typedef struct firt_source {
   // toolkit, in that order.
   const char *const *options;
   const char *const *folders;
+  // NULL, or the name that errors and line tables show. If a file has that name, quoted includes are looked
+  // for beside it. If none has, the debugging profiles write `text` to one under the cache, and show that.
+  const char *file;
+  firt_profile profile;
+  bool wants_ptx;
 } firt_source;
 
 typedef struct firt_binary {
@@ -20,6 +25,7 @@ typedef struct firt_binary {
   size_t size;
   const char *symbol; // the kernel's name in the cubin
   const char *log;    // the compiler's warnings, and ptxas's report of registers and spills
+  const char *ptx;    // empty unless the source wants it
   int nvrtc_version;  // such as 12040
 } firt_binary;
 
@@ -29,6 +35,8 @@ firt_status firt_compile(const firt_source *source, const firt_binary **binary);
 
 // A built-in kernel's source, with the options that firt_kernel_get() gives it.
 firt_source firt_stub_source(const char *stub, const char *name, int arch);
+// The same for firt_kernel_get_fresh().
+firt_source firt_plan_source(const char *stub, const char *name, int arch);
 
 typedef struct firt_target {
   char name[16];

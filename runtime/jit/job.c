@@ -12,7 +12,7 @@
 #include "core/error.h"
 
 // Raise it when the layout of an entry, or an option that nvrtc.c adds, changes.
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 2 };
 
 typedef struct header {
   const firt_embedded_file *embedded; // or else:
@@ -53,7 +53,7 @@ static bool find_beside(const header *includer, const char *name, header *found)
   return find_in(folder.text, name, includer->system, found);
 }
 
-// `quoted_by` is the includer if the name is in quotes, and NULL for the source itself.
+// `quoted_by` is the includer if the name is in quotes, and NULL for a source that is in no file.
 static bool find_header(const firt_job *job, const header *quoted_by, const char *name, header *found) {
   if (!job->kernel_path && find_embedded(name, found)) return true;
   if (name[0] == '/') return find_in("/", name, false, found);
@@ -208,7 +208,10 @@ firt_status firt_job_key(const firt_job *job, firt_key *key) {
   firt_digest_add_string(&scan.key.digest, job->source.name);
   for (const char *const *option = job->source.options; *option; option++)
     firt_digest_add_string(&scan.key.digest, *option);
-  add_text(&scan, NULL, job->source.text, strlen(job->source.text));
+  firt_digest_add_number(&scan.key.digest, job->source.profile);
+  firt_digest_add_number(&scan.key.digest, job->source.wants_ptx);
+  header own = {.path = (char *)job->source.file};
+  add_text(&scan, job->in_file ? &own : NULL, job->source.text, strlen(job->source.text));
   for (size_t i = 0; i < scan.count; i++) add_header(&scan, scan.headers[i]);
 
   for (size_t i = 0; i < scan.count; i++) free(scan.headers[i].path);

@@ -6,9 +6,10 @@
 #include "jit/toolchain.h"
 
 typedef struct firt_job {
-  firt_source source; // its lists are never NULL
+  firt_source source; // its lists are never NULL, and its profile is never the default
   const firt_toolchain *toolchain;
   const char *kernel_path; // stands in for the embedded kernels; or NULL
+  bool in_file;            // whether the source's `file` exists
 } firt_job;
 
 typedef struct firt_key {

@@ -11,12 +11,12 @@
 #include "jit/digest.h"
 #include "jit/settings.h"
 
-enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90 };
+enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90, ANY_SHARED = -1 };
 
 struct firt_kernel {
   CUfunction function;
   firt_device device;
-  unsigned shared;
+  int shared;        // dynamic, in bytes; ANY_SHARED if each launch says
   bool has_clusters; // and programmatic dependent launch, which came with them
   const firt_binary *binary;
   firt_kernel *older; // from earlier sources; plans and graphs may still launch it
@@ -36,14 +36,25 @@ static request *requests[BUCKETS];
 static _Atomic int64_t generation;
 
 void firt_jit_refresh(void) { generation++; }
+int64_t firt_jit_generation(void) { return generation; }
 
 // Loading
+
+static firt_status allow_all_shared(const firt_kernel *kernel) {
+  const firt_device_info *info = NULL;
+  int fixed = 0;
+  FIRT_TRY(firt_device_lookup(kernel->device, &info));
+  FIRT_TRY(FIRT_CUDA(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel->function));
+  return FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                   info->shared_per_block - fixed);
+}
 
 static firt_status prepare_function(CUmodule module, firt_kernel *kernel) {
   FIRT_TRY(FIRT_CUDA(cuModuleGetFunction, &kernel->function, module, kernel->binary->symbol));
   if (kernel->shared == 0) return FIRT_OK;
+  if (kernel->shared == ANY_SHARED) return allow_all_shared(kernel);
   FIRT_TRY(FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                     (int)kernel->shared));
+                     kernel->shared));
   return FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                    CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
 }
@@ -77,8 +88,8 @@ static firt_status adopt(request *request, firt_kernel wanted) {
   return FIRT_OK;
 }
 
-static firt_status renew(request *request, firt_device device, const char *stub, const char *name,
-                         int shared) {
+static firt_status renew(request *request, firt_device device, firt_source source, int shared) {
+  const char *name = source.name;
   if (device == FIRT_CPU) return firt_refuse("%s is a CUDA kernel, which the CPU cannot run", name);
   const firt_device_info *info = NULL;
   FIRT_TRY(firt_device_lookup(device, &info));
@@ -86,10 +97,10 @@ static firt_status renew(request *request, firt_device device, const char *stub,
     return firt_fail(FIRT_UNSUPPORTED,
                      "%s needs %d bytes of shared memory, but a block on %s can have 0 to %d", name, shared,
                      firt_device_name(device), info->shared_per_block);
-  firt_source source = firt_stub_source(stub, name, info->arch);
+  source.arch = info->arch;
   source.driver = firt_cuda.version;
   firt_kernel wanted = {
-      .device = device, .shared = (unsigned)shared, .has_clusters = info->arch >= FIRST_WITH_CLUSTERS};
+      .device = device, .shared = shared, .has_clusters = info->arch >= FIRST_WITH_CLUSTERS};
   FIRT_TRY(firt_compile(&source, &wanted.binary));
   return adopt(request, wanted);
 }
@@ -107,18 +118,18 @@ static request *find_request(firt_digest digest) {
   return found;
 }
 
-static firt_status get(firt_device device, const char *stub, const char *name, int shared, bool hash_again,
+static firt_status get(firt_device device, const firt_source *source, int shared, bool hash_again,
                        firt_kernel **kernel) {
-  firt_digest digest = {(uint64_t)device, (uint64_t)shared};
-  firt_digest_add_string(&digest, stub);
-  firt_digest_add_string(&digest, name);
+  firt_digest digest = {(uint64_t)device << 32 | (uint32_t)shared, (uintptr_t)source->options};
+  firt_digest_add_string(&digest, source->text);
+  firt_digest_add_string(&digest, source->name);
   request *request = find_request(digest);
   if (!request) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a kernel");
 
   pthread_mutex_lock(&request->lock);
   int64_t now = generation;
   bool known = request->generation == now && !hash_again;
-  firt_status status = known ? FIRT_OK : renew(request, device, stub, name, shared);
+  firt_status status = known ? FIRT_OK : renew(request, device, *source, shared);
   if (status == FIRT_OK) {
     request->generation = now;
     *kernel = request->current;
@@ -129,48 +140,82 @@ static firt_status get(firt_device device, const char *stub, const char *name, i
 
 firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
                             firt_kernel **kernel) {
-  return get(device, stub, name, shared, false, kernel);
+  firt_source source = firt_stub_source(stub, name, 0);
+  return get(device, &source, shared, false, kernel);
 }
 
 firt_status firt_kernel_get_fresh(firt_device device, const char *stub, const char *name, int shared,
                                   firt_kernel **kernel) {
-  return get(device, stub, name, shared, firt_setting("FIRT_KERNEL_PATH") != NULL, kernel);
+  firt_source source = firt_plan_source(stub, name, 0);
+  return get(device, &source, shared, firt_setting("FIRT_KERNEL_PATH") != NULL, kernel);
 }
+
+firt_status firt_kernel_load(firt_device device, const firt_binary *binary, firt_kernel **kernel) {
+  if (device == FIRT_CPU) return firt_refuse("the CPU cannot run a CUDA kernel");
+  const firt_device_info *info = NULL;
+  FIRT_TRY(firt_device_lookup(device, &info));
+  firt_digest digest = {(uint64_t)device, 0};
+  firt_digest_add_number(&digest, (int64_t)(uintptr_t)binary);
+  request *request = find_request(digest);
+  if (!request) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a kernel");
+
+  pthread_mutex_lock(&request->lock);
+  firt_status status = adopt(request, (firt_kernel){.device = device,
+                                                    .shared = ANY_SHARED,
+                                                    .has_clusters = info->arch >= FIRST_WITH_CLUSTERS,
+                                                    .binary = binary});
+  if (status == FIRT_OK) *kernel = request->current;
+  pthread_mutex_unlock(&request->lock);
+  return status;
+}
+
+void *firt_kernel_function(const firt_kernel *kernel) { return kernel->function; }
 
 // Launching
 
-static unsigned list_attributes(const firt_launch *launch, CUlaunchAttribute attributes[2]) {
+static unsigned list_attributes(const firt_geometry *geometry, CUlaunchAttribute attributes[2]) {
+  const unsigned *cluster = geometry->cluster;
   unsigned count = 0;
-  if (launch->pdl)
+  if (geometry->pdl)
     attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                               .value.programmaticStreamSerializationAllowed = 1};
-  if (launch->cluster > 0)
+  if (cluster[0] > 0)
     attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                              .value.clusterDim = {launch->cluster, 1, 1}};
+                                              .value.clusterDim = {cluster[0], cluster[1], cluster[2]}};
   return count;
+}
+
+firt_status firt_kernel_launch_any(const firt_kernel *kernel, const firt_geometry *geometry, void **arguments,
+                                   firt_stream *stream) {
+  const unsigned *grid = geometry->grid, *block = geometry->block, *cluster = geometry->cluster;
+  FIRT_TRY(firt_stream_check(stream, kernel->device));
+  if ((cluster[0] > 1 || cluster[1] > 1 || cluster[2] > 1) && !kernel->has_clusters)
+    return firt_fail(FIRT_UNSUPPORTED, "clusters of blocks need sm_90 or later");
+  if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return FIRT_OK;
+  CUlaunchAttribute attributes[2];
+  CUlaunchConfig config = {.gridDimX = grid[0],
+                           .gridDimY = grid[1],
+                           .gridDimZ = grid[2],
+                           .blockDimX = block[0],
+                           .blockDimY = block[1],
+                           .blockDimZ = block[2],
+                           .sharedMemBytes = geometry->shared,
+                           .hStream = firt_stream_handle(stream),
+                           .attrs = attributes,
+                           .numAttrs = kernel->has_clusters ? list_attributes(geometry, attributes) : 0};
+  firt_scope scope;
+  FIRT_TRY(firt_context_enter(kernel->device, &scope));
+  firt_status status = FIRT_CUDA(cuLaunchKernelEx, &config, kernel->function, arguments, NULL);
+  firt_device_leave(scope);
+  return status;
 }
 
 firt_status firt_kernel_launch(const firt_kernel *kernel, const firt_launch *launch, const void *arguments,
                                firt_stream *stream) {
-  FIRT_TRY(firt_stream_check(stream, kernel->device));
-  if (launch->cluster > 1 && !kernel->has_clusters)
-    return firt_fail(FIRT_UNSUPPORTED, "clusters of blocks need sm_90 or later");
-  if (launch->grid == 0) return FIRT_OK;
-  CUlaunchAttribute attributes[2];
-  CUlaunchConfig config = {.gridDimX = launch->grid,
-                           .gridDimY = 1,
-                           .gridDimZ = 1,
-                           .blockDimX = launch->block,
-                           .blockDimY = 1,
-                           .blockDimZ = 1,
-                           .sharedMemBytes = kernel->shared,
-                           .hStream = firt_stream_handle(stream),
-                           .attrs = attributes,
-                           .numAttrs = kernel->has_clusters ? list_attributes(launch, attributes) : 0};
-  void *parameters[] = {(void *)arguments};
-  firt_scope scope;
-  FIRT_TRY(firt_context_enter(kernel->device, &scope));
-  firt_status status = FIRT_CUDA(cuLaunchKernelEx, &config, kernel->function, parameters, NULL);
-  firt_device_leave(scope);
-  return status;
+  firt_geometry geometry = {.grid = {launch->grid, 1, 1},
+                            .block = {launch->block, 1, 1},
+                            .cluster = {launch->cluster, 1, 1},
+                            .shared = (unsigned)kernel->shared,
+                            .pdl = launch->pdl};
+  return firt_kernel_launch_any(kernel, &geometry, (void *[]){(void *)arguments}, stream);
 }

@@ -2,7 +2,7 @@
 #ifndef FIRT_JIT_KERNEL_H
 #define FIRT_JIT_KERNEL_H
 
-#include "firt.h"
+#include "jit/compile.h"
 
 typedef struct firt_kernel firt_kernel; // lives as long as the process
 
@@ -12,8 +12,16 @@ typedef struct firt_kernel firt_kernel; // lives as long as the process
 firt_status firt_kernel_get(firt_device device, const char *stub, const char *name, int shared,
                             firt_kernel **kernel);
 // The same for a plan, which must see every edit made before it: sources on disk are hashed by each call.
+// Its divisions are approximate.
 firt_status firt_kernel_get_fresh(firt_device device, const char *stub, const char *name, int shared,
                                   firt_kernel **kernel);
+
+// Any binary, which is loaded once for each device. A launch may ask for all the shared memory that is left.
+firt_status firt_kernel_load(firt_device device, const firt_binary *binary, firt_kernel **kernel);
+void *firt_kernel_function(const firt_kernel *kernel); // its CUfunction
+
+// Grows at each firt_jit_refresh(), after which sources are to be hashed again.
+int64_t firt_jit_generation(void);
 
 typedef struct firt_launch {
   unsigned grid, block;
@@ -24,5 +32,16 @@ typedef struct firt_launch {
 // Every built-in kernel takes one struct by value. Declare its tensors with firt_queue_uses() first.
 firt_status firt_kernel_launch(const firt_kernel *kernel, const firt_launch *launch, const void *arguments,
                                firt_stream *stream);
+
+typedef struct firt_geometry {
+  unsigned grid[3], block[3];
+  unsigned cluster[3]; // all 0 for none
+  unsigned shared;     // dynamic, in bytes
+  bool pdl;
+} firt_geometry;
+
+// `arguments` points to each of the kernel's arguments. An empty grid launches nothing.
+firt_status firt_kernel_launch_any(const firt_kernel *kernel, const firt_geometry *geometry, void **arguments,
+                                   firt_stream *stream);
 
 #endif

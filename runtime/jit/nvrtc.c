@@ -9,6 +9,7 @@
 #include "core/embedded.h"
 #include "core/error.h"
 #include "core/library.h"
+#include "jit/text.h"
 
 // clang-format off
 #define FUNCTIONS(X) \
@@ -164,7 +165,8 @@ static firt_status create_program(const compiler *nvrtc, const firt_job *job, nv
     names[i] = firt_kernel_files[i].name;
   }
   nvrtcResult result =
-      nvrtc->nvrtcCreateProgram(program, job->source.text, PROGRAM_NAME, (int)count, texts, names);
+      nvrtc->nvrtcCreateProgram(program, job->source.text, job->source.file ? job->source.file : PROGRAM_NAME,
+                                (int)count, texts, names);
   free(texts);
   return check(nvrtc, result);
 }
@@ -189,7 +191,7 @@ static bool chooses_dialect(const char *const *options) {
 }
 
 static nvrtcResult run(const compiler *nvrtc, const firt_job *job, nvrtcProgram program) {
-  enum { OWN_WORDS = 11 };
+  enum { OWN_WORDS = 12 };
   const firt_source *source = &job->source;
   command command = {
       calloc(OWN_WORDS + length_of(source->options) + 2 * length_of(source->folders), sizeof(char *)), 0};
@@ -198,6 +200,8 @@ static nvrtcResult run(const compiler *nvrtc, const firt_job *job, nvrtcProgram 
   add_word(&command, "-arch");
   add_word(&command, target.name);
   add_word(&command, "--ptxas-options=-v");
+  if (source->profile == FIRT_RELWITHDEBINFO) add_word(&command, "--generate-line-info");
+  if (source->profile == FIRT_DEBUG) add_word(&command, "--device-debug"); // which includes line info
   if (!chooses_dialect(source->options)) add_word(&command, "--std=c++17");
   // NVRTC's own cache would start the driver, and keep a second copy of each kernel in ~/.nv.
   if (nvrtc->version >= FIRST_WITH_OWN_CACHE) add_word(&command, "--no-cache");
@@ -225,14 +229,30 @@ static firt_status fetch(const compiler *nvrtc, nvrtcProgram program,
   return *size ? check(nvrtc, copy(program, *data)) : FIRT_OK;
 }
 
-static firt_status explain_failure(const compiler *nvrtc, const firt_source *source, nvrtcResult result,
+static void list_include_order(const firt_job *job, firt_text *text) {
+  const char *toolkit = job->toolchain->headers.text;
+  firt_text_add(text, "\nheaders are looked for in this order:");
+  if (!job->kernel_path) firt_text_add(text, "\n  the built-in kernels");
+  firt_text_add(text, "\n  the folder of the file that includes them, for names in quotes");
+  if (job->kernel_path) firt_text_add(text, "\n  %s (FIRT_KERNEL_PATH)", job->kernel_path);
+  firt_text_add(text, "\n  %s (CCCL)", job->toolchain->cccl.text);
+  for (const char *const *folder = job->source.folders; *folder; folder++)
+    firt_text_add(text, "\n  %s%s", *folder, firt_is_folder(*folder) ? "" : " (not a folder)");
+  if (*toolkit) firt_text_add(text, "\n  %s (the toolkit)", toolkit);
+}
+
+static firt_status explain_failure(const compiler *nvrtc, const firt_job *job, nvrtcResult result,
                                    const char *log) {
+  const firt_source *source = &job->source;
   if (result == NVRTC_ERROR_OUT_OF_MEMORY) return out_of_memory();
   firt_target target = firt_target_of(source->arch);
   int length = (int)strlen(log);
   while (length > 0 && log[length - 1] == '\n') length--;
-  return firt_fail(FIRT_COMPILE_FAILED, "cannot compile %s for %s (%s):\n%.*s", source->name, target.name,
-                   nvrtc->nvrtcGetErrorString(result), length, log);
+  char data[2048];
+  firt_text order = firt_text_start(data, sizeof data);
+  if (strstr(log, "open source file")) list_include_order(job, &order);
+  return firt_fail(FIRT_COMPILE_FAILED, "cannot compile %s for %s (%s):\n%.*s%s", source->name, target.name,
+                   nvrtc->nvrtcGetErrorString(result), length, log, order.data);
 }
 
 static firt_status build(const compiler *nvrtc, const firt_job *job, nvrtcProgram program, outputs *outputs,
@@ -242,12 +262,15 @@ static firt_status build(const compiler *nvrtc, const firt_job *job, nvrtcProgra
   nvrtcResult result = run(nvrtc, job, program);
   FIRT_TRY(
       fetch(nvrtc, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog, &outputs->log, &size));
-  if (result != NVRTC_SUCCESS) return explain_failure(nvrtc, &job->source, result, outputs->log);
+  if (result != NVRTC_SUCCESS) return explain_failure(nvrtc, job, result, outputs->log);
   FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &outputs->ptx, &size));
   FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetCUBINSize, nvrtc->nvrtcGetCUBIN, &outputs->cubin, &size));
   if (size == 0) return firt_refuse("the options of %s keep NVRTC from making a cubin", job->source.name);
-  *binary = (firt_binary){
-      .cubin = outputs->cubin, .size = size, .log = outputs->log, .nvrtc_version = nvrtc->version};
+  *binary = (firt_binary){.cubin = outputs->cubin,
+                          .size = size,
+                          .log = outputs->log,
+                          .ptx = job->source.wants_ptx ? outputs->ptx : "",
+                          .nvrtc_version = nvrtc->version};
   return check(nvrtc, nvrtc->nvrtcGetLoweredName(program, job->source.name, &binary->symbol));
 }
 

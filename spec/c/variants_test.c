@@ -55,7 +55,7 @@ static firt_tiling choose(const firt_problem *problem, int q_len, const firt_dev
 }
 
 static const firt_binary *compile(const char *text, const char *name, int arch) {
-  firt_source source = firt_stub_source(text, name, arch);
+  firt_source source = firt_plan_source(text, name, arch);
   const firt_binary *binary = NULL;
   jit_ok(firt_compile(&source, &binary));
   return binary;
