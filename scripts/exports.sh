@@ -4,8 +4,6 @@
 # usage: exports.sh HEADER...
 set -euo pipefail
 
-mapfile -t parts < <(sed -n 's|^#include "\(firt_.*\)"|\1|p' "$1")
-
 echo '{ global:'
 sed 's|//.*||; /^typedef/d' "$@" | grep -oE '\b(firt|luaopen)_\w+\(' | sort -u | tr '(' ';'
 echo 'local: *; };'
