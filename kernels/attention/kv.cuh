@@ -31,10 +31,10 @@ DEVICE const char *head_of(const firt_operand &kv, int head) { return kv.data + 
 
 // Keys past the item's last stand for the last, so that no table is read beyond the request.
 DEVICE Place place_of(const Params &p, const Item &item, int key) {
-  key = min(key, item.end_key - 1);
+  key = min(key, key_limit(item) - 1);
   if constexpr (!PAGED) return {0, int(item.kv_begin) + key};
   int entry = key / p.page;
-  return {p.tables[u32(item.kv_begin) + entry], key - entry * p.page.value};
+  return {p.tables[item.kv_begin + entry], key - entry * p.page.value};
 }
 
 DEVICE int own_chunk() { return threadIdx.x % PANEL_CHUNKS; }
@@ -93,7 +93,7 @@ struct TileCopier {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
       copy_row<TILE_KV, ROW_BYTES>(tile + tile_offset<TILE_KV>(row(round), own_chunk()),
-                                   places[round].in(kv, chunk), first_key + row(round) < item.end_key,
+                                   places[round].in(kv, chunk), first_key + row(round) < key_limit(item),
                                    policy);
   }
 };
@@ -101,7 +101,7 @@ struct TileCopier {
 // Asks L2 for an item's first `count` rows of K and V, all its heads counted.
 template <int THREADS>
 DEVICE void prefetch_kv(const Params &p, const Item &item, int count) {
-  if constexpr (__CUDA_ARCH__ >= 900 && K_ROW_BYTES % CHUNK == 0 && V_ROW_BYTES % CHUNK == 0) {
+  if constexpr (__CUDA_ARCH__ >= 900 && !MASK_MOD && K_ROW_BYTES % CHUNK == 0 && V_ROW_BYTES % CHUNK == 0) {
     count = min(count, min(item.end_key - item.first_key, count) * item.heads);
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += THREADS) {

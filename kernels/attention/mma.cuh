@@ -26,7 +26,7 @@ struct Role {
   int head, turn, turns; // the team takes KV head `head` of the item, and one tile in `turns`
 
   DEVICE Role(const Item &item) {
-    int warp = warp_index(), heads = TEAMS > 1 ? item.heads : 1, log2_heads = __ffs(heads) - 1;
+    int warp = warp_index(), heads = TEAMS > 1 ? int(item.heads) : 1, log2_heads = __ffs(heads) - 1;
     team = TEAMS > 1 ? warp / TEAM_WARPS : 0;
     depth = warp % DEPTH;
     first_row = warp % TEAM_WARPS / DEPTH * 16;
@@ -43,14 +43,15 @@ struct Role {
 struct Ring {
   TileCopier<TEAM_THREADS> copier;
   u32 first_buffer;
-  int stage = 0;
+  int stage = 0, place; // of the next tile to load, in the item's keys
   u64 policy;
 
   DEVICE Ring(const Params &p, const Item &item, const Role &role)
       : copier(p, item.first_head + role.head), policy(cache_policy(p.read_once)) {
     first_buffer = pinned(shared_address(shared_memory()) + role.team * STAGES * STAGE_BYTES);
     if (item.first_key == item.end_key) return;
-    copier.locate(p, item, item.first_key + role.turn * TILE_KV);
+    place = item.first_key + role.turn * TILE_KV;
+    copier.locate(p, item, tile_at(p, item, place).key);
 #pragma unroll 1
     for (int i = 0; i < STAGES; i++) refill(p, item, role);
   }
@@ -64,10 +65,11 @@ struct Ring {
   }
 
   DEVICE void refill(const Params &p, const Item &item, const Role &role) {
-    if (copier.first_key < item.end_key) {
+    if (place < item.end_key) {
       copier.copy_k(p, item, k_tile(), policy);
       copier.copy_v(p, item, v_tile(), policy);
-      copier.locate(p, item, copier.first_key + role.turns * TILE_KV);
+      place += role.turns * TILE_KV;
+      copier.locate(p, item, tile_at(p, item, place).key);
     }
     commit_copies();
     stage = stage + 1 < STAGES ? stage + 1 : 0;
@@ -139,14 +141,16 @@ DEVICE void attend(const Params &p, const Item &item) {
 
   Softmax<ProductFormat> softmax;
   Output out;
-  for (int key = item.first_key + role.turn * TILE_KV; key < item.end_key; key += role.turns * TILE_KV) {
+  for (int place = item.first_key + role.turn * TILE_KV; place < item.end_key;
+       place += role.turns * TILE_KV) {
+    KeyTile at = tile_at(p, item, place);
     ring.wait(role);
-    if (TILE_Q == 16 || (role.first_row < item.rows && scorer.sees_any(p, key))) {
+    if (TILE_Q == 16 || (role.first_row < item.rows && scorer.sees_any(p, at.key))) {
       Scores scores;
       Weights weights;
       queries.dot(scores, ring.k_tile(), role.depth);
       if constexpr (DEPTH > 1) add_across_depth(scores, role, unit);
-      if (!scorer.is_plain(p, key)) scorer.apply(p, scores, key);
+      if (!scorer.is_plain(p, at)) scorer.apply(p, scores, at);
       softmax.weigh(p, scorer, scores, weights, [&] { softmax.rescale(out.sums); });
       out.add(weights, ring.v_tile(), role.depth);
     }

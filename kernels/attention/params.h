@@ -6,12 +6,14 @@
 // A KV head's rows are its query heads of token 0, then those of token 1, and so on. An item repeats what
 // it needs of its request, so that a block is one load away from its work.
 typedef struct __attribute__((aligned(16))) firt_item {
-  long long kv_begin;   // the request's first token or, if paged, its first page id's index in `tables`
   long long mask_begin; // the request's first byte of `mask`
-  int q_begin, q_len, kv_len;
-  int first_row, rows; // no rows: the block has no work
-  int first_head, heads;
+  unsigned kv_begin;    // the request's first token or, if paged, its first page id's index in `tables`
+  int request, q_begin, q_len, kv_len;
+  int first_row, first_head;
+  short rows, heads; // no rows: the block has no work
   int first_key, end_key;
+  unsigned
+      list;  // with mask_mod: where in `tables` its tiles are listed. Its keys then count along that list.
   int slot;  // where a partial result goes, or -1 if this item is all of its rows' work
   int merge; // with a slot: the index of the firt_merge that reads it
   int next;  // the block's next item, or 0
@@ -50,6 +52,17 @@ typedef struct firt_operand {
   unsigned page, token, head;
 } firt_operand;
 
+enum { FIRT_MAX_PARAMS = 8, FIRT_MAX_PARAM_DIMS = 4 };
+
+// A param of score_mod or mask_mod.
+typedef struct firt_mod_value {
+  const void *data;
+  union {
+    int shape[FIRT_MAX_PARAM_DIMS], integer;
+    float real;
+  };
+} firt_mod_value;
+
 typedef struct firt_attention_params {
   firt_operand q, k, v, out, lse, sinks, slopes; // sinks.data may be null
   int *tables;
@@ -66,9 +79,11 @@ typedef struct firt_attention_params {
   float v_scale;
   float lse_unit; // 1, or ln 2 for natural logarithms
   int out_is_f32;
-  int read_once;      // no two items read the same keys
-  int device_updates; // a kernel may have written the tables
-  int second_pass;    // this launch runs beside the plan's first one, and shares no rows with it
+  int read_once;                 // no two items read the same keys
+  int device_updates;            // a kernel may have written the tables
+  int second_pass;               // this launch runs beside the plan's first one, and shares no rows with it
+  const firt_mod_value *planned; // the params that mask_mod uses
+  firt_mod_value given[FIRT_MAX_PARAMS]; // the others
 } firt_attention_params;
 
 // The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].

@@ -40,6 +40,8 @@ typedef struct firt_request {
 // A tile of a request's rows, for some KV heads, with the keys that it sees.
 typedef struct firt_unit {
   int first_row, rows, first_head, heads, first_key, end_key;
+  int request;
+  unsigned list; // as an item's
 } firt_unit;
 
 FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b; }
@@ -66,7 +68,8 @@ FIRT_SHARED firt_unit firt_tile_ending_at(const firt_rules *r, const firt_reques
   int end_key = (int)firt_min(request->kv_len, (end_row - 1) / r->group + shift + r->window_right + 1);
   int first_key = (int)firt_max(0, first_row / r->group + shift - r->window_left);
   if (end_key <= first_key) first_key = end_key = 0;
-  firt_unit unit = {first_row, end_row - first_row, 0, 1, first_key - first_key % r->key_alignment, end_key};
+  firt_unit unit = {
+      first_row, end_row - first_row, 0, 1, first_key - first_key % r->key_alignment, end_key, 0, 0};
   return unit;
 }
 
@@ -144,17 +147,19 @@ FIRT_SHARED int firt_equal_piece(const firt_rules *r, const firt_unit *unit, int
 
 // Takes a unit's next `keys` keys.
 FIRT_SHARED firt_item firt_take_piece(const firt_request *request, firt_unit *unit, int keys) {
-  firt_item item = {request->kv_begin,
-                    request->mask_begin,
+  firt_item item = {request->mask_begin,
+                    (unsigned)request->kv_begin,
+                    unit->request,
                     request->q_begin,
                     request->q_len,
                     request->kv_len,
                     unit->first_row,
-                    unit->rows,
                     unit->first_head,
-                    unit->heads,
+                    (short)unit->rows,
+                    (short)unit->heads,
                     unit->first_key,
                     unit->first_key + keys,
+                    unit->list,
                     -1,
                     0,
                     0};

@@ -1,5 +1,6 @@
-// From q.k to scores: the scale, the soft cap, ALiBi, and every rule of visibility.
+// From q.k to scores: the scale, the soft cap, ALiBi, score_mod, and every rule of visibility.
 #pragma once
+#include "attention/mods.cuh"
 #include "attention/work.cuh"
 
 // A warp's 16 rows by 8N columns: [n][2 * half + i] is column 8n + fragment_column() + i of
@@ -16,28 +17,26 @@ DEVICE void for_each(Fragment<N> &tile, Visit visit) {
     for (int e = 0; e < 4; e++) visit(tile[n][e], e / 2, 8 * n + e % 2);
 }
 
-// tanh.approx errs by 2^-11, which a cap of 50 makes visible in the LSE.
-DEVICE float precise_tanh(float x) {
-  float square = x * x;
-  float near_zero = x * fmaf(square, fmaf(square, 2.0f / 15, -1.0f / 3), 1);
-  float elsewhere = fmaf(-2, reciprocal_approx(exp2_approx(2 * LOG2_E * x) + 1), 1);
-  return square < 0.01f ? near_zero : elsewhere;
-}
-
 struct Scorer {
-  int position[2];
+  int position[2], head[2];
   float scale[2], slope[2];
   const u8 *mask[2];
   int end_key;
+  mods::Site site;                   // all but the head and the positions
   int first_position, last_position; // of the warp's rows
 
   // `first` is the warp's first row in the item.
-  DEVICE Scorer(const Params &p, const Item &item, int kv_head, int first) : end_key(uniform(item.end_key)) {
+  DEVICE Scorer(const Params &p, const Item &item, int kv_head, int first)
+      : end_key(uniform(key_limit(item))) {
+    if (SCORE_MOD || MASK_MOD)
+      site = {uniform(item.request), 0, 0, 0, uniform(item.q_begin), uniform(item.q_len),
+              uniform(item.kv_len)};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       Row row = row_of(p, item, kv_head, first + fragment_row(half));
       int query = row.token - item.q_begin;
       position[half] = query + item.kv_len - item.q_len;
+      head[half] = row.head;
       scale[half] = p.scale;
       if (ALIBI) slope[half] = LOG2_E * *row.in<float>(p.slopes);
       if (MASK) mask[half] = p.mask + item.mask_begin + i64(query) * item.kv_len;
@@ -50,32 +49,41 @@ struct Scorer {
     return key <= last_position + p.window_right && key + TILE_KV > first_position - p.window_left;
   }
 
-  DEVICE bool sees_all(const Params &p, int key) const {
-    int last = key + TILE_KV - 1;
-    return !MASK && last < end_key && last <= first_position + p.window_right &&
+  DEVICE bool sees_all(const Params &p, KeyTile at) const {
+    int key = at.key, last = key + TILE_KV - 1;
+    return !MASK && !at.partial && last < end_key && last <= first_position + p.window_right &&
            key >= last_position - p.window_left;
   }
 
   // A plain positive scale is left to the softmax, which gets it for free in a fused multiply-add.
-  static DEVICE bool scales_here(const Params &p) { return SOFT_CAP || ALIBI || !(p.scale > 0); }
-  DEVICE float remaining_scale(const Params &p, int half) const { return scales_here(p) ? 1 : scale[half]; }
+  static DEVICE bool scales_here(const Params &p) { return SOFT_CAP || ALIBI || SCORE_MOD || !(p.scale > 0); }
+  DEVICE float remaining_scale(const Params &p, int half) const {
+    return SCORE_MOD ? LOG2_E : scales_here(p) ? 1 : scale[half];
+  }
 
-  DEVICE bool is_plain(const Params &p, int key) const { return !scales_here(p) && sees_all(p, key); }
+  DEVICE bool is_plain(const Params &p, KeyTile at) const { return !scales_here(p) && sees_all(p, at); }
 
-  // Turns the products of the tile at `key` into base-2 scores, but for remaining_scale(). It does nothing
+  // Turns the products of a tile into base-2 scores, but for remaining_scale(). It does nothing
   // to a tile that is_plain().
   template <int N>
-  DEVICE void apply(const Params &p, Fragment<N> &tile, int key) const {
-    if (scales_here(p)) rewrite(p, tile, key + fragment_column());
-    if (!sees_all(p, key)) hide(p, tile, key + fragment_column());
+  DEVICE void apply(const Params &p, Fragment<N> &tile, KeyTile at) const {
+    if (scales_here(p)) rewrite(p, tile, at.key + fragment_column());
+    if (!sees_all(p, at)) hide(p, tile, at.key + fragment_column());
+  }
+
+  DEVICE mods::Site site_at(int half, int key) const {
+    return {site.request, head[half], position[half], key, site.q_begin, site.q_len, site.kv_len};
   }
 
   template <int N>
   DEVICE void rewrite(const Params &p, Fragment<N> &tile, int key) const {
+    constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
     float inverse_cap = reciprocal_approx(p.soft_cap);
     for_each(tile, [&](float &x, int half, int column) {
-      x = SOFT_CAP ? p.soft_cap * precise_tanh(x * (scale[half] * inverse_cap)) : x * scale[half];
-      if (ALIBI) x -= slope[half] * fabsf(float(position[half] - key) - column);
+      x = SOFT_CAP ? p.soft_cap * UNIT * precise_tanh(x * (scale[half] * inverse_cap))
+                   : x * (scale[half] * UNIT);
+      if (ALIBI) x -= slope[half] * UNIT * fabsf(float(position[half] - key) - column);
+      if constexpr (SCORE_MOD) x = mods::score_mod(x, site_at(half, key + column), {p.given, p.planned});
     });
   }
 
@@ -97,6 +105,7 @@ struct Scorer {
       int bit = column / 8 * 2 + column % 2;
       bool visible = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
       if (MASK && visible) visible = mask[half][key + column];
+      if constexpr (MASK_MOD) visible &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned});
       if (!visible) x = -infinity();
     });
   }

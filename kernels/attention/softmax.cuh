@@ -44,6 +44,7 @@ template <class Format>
 struct Softmax {
   static constexpr float MOST_WEIGHT = 2048; // in one lane's part of a tile; f16 holds it
   static constexpr float MOST_TOP = 256;     // beyond, its rounding would show in a fused x * scale - top
+  static constexpr float LEAST_CORRECTION = 1.0f / 64;
 
   Total totals[2] = {Total::empty(), Total::empty()}; // each lane sums its own columns until finish()
   float correction[2] = {};
@@ -64,8 +65,10 @@ struct Softmax {
     exponentiate(scores, weights, sums,
                  [&](float x, int half) { return __fmul_rn(x, scale[half]) - totals[half].origin(); });
     add(sums);
-    // Under ALiBi the scores climb from tile to tile, so the old top would rarely do.
-    settled = !ALIBI && __all_sync(ALL_LANES, fmaxf(fabsf(totals[0].top), fabsf(totals[1].top)) <= MOST_TOP);
+    // Scores that climb from tile to tile, as under ALiBi, would make each try a waste.
+    bool is_level = was_empty || fminf(correction[0], correction[1]) > LEAST_CORRECTION;
+    settled =
+        __all_sync(ALL_LANES, is_level && fmaxf(fabsf(totals[0].top), fabsf(totals[1].top)) <= MOST_TOP);
     if (!was_empty) correct();
   }
 

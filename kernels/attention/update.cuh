@@ -68,6 +68,7 @@ struct Units {
     firt_unit unit =
         firt_tile_ending_at(&rules, &request, request.q_len * rules.group - within % tiles * rules.tile_q);
     int heads = firt_heads_at_once(&rules, firt_keys(&unit), most_keys);
+    unit.request = low;
     unit.first_head = within / tiles;
     unit.heads = unit.first_head % heads ? 0 : heads;
     return unit;

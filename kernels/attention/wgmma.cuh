@@ -48,14 +48,14 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
     Scorer scorer(p, *item, item->first_head, first_row);
     Softmax<QFormat> softmax;
     Output out = {};
-    int key = uniform(item->first_key);
-    bool is_plain = scorer.is_plain(p, key);
+    int place = uniform(item->first_key), end = MASK_MOD ? uniform(item->end_key) : scorer.end_key;
+    KeyTile at = tile_at(p, *item, place);
+    bool is_plain = scorer.is_plain(p, at);
     wait_for_kv(values);
     while (true) {
-      if (!LIKELY(is_plain)) scorer.apply(p, scores, key);
+      if (!LIKELY(is_plain)) scorer.apply(p, scores, at);
       softmax.weigh(p, scorer, scores, weights, [&] { softmax.rescale(out); });
-      key += TILE_KV;
-      if (key >= scorer.end_key) break;
+      if (place + TILE_KV >= end) break;
 
       turns.wait();
       start_output(out, weights, values.tile());
@@ -64,7 +64,8 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
       turns.pass();
 
       // All that can be done behind the products is: from their end to the next turn, every cycle counts.
-      is_plain = pinned(u32(scorer.is_plain(p, key)));
+      at = tile_at(p, *item, place += TILE_KV);
+      is_plain = pinned(u32(scorer.is_plain(p, at)));
       wait_for_products<1>(out);
       values.release();
       wait_for_kv(values);
@@ -73,7 +74,7 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
     }
 
     queries.ring.release();
-    clear_stale_values(values.tile(), uniform(item->kv_len) - (key - TILE_KV), consumer);
+    clear_stale_values(values.tile(), uniform(item->kv_len) - at.key, consumer);
     turns.wait();
     start_output(out, weights, values.tile());
     const Item *next = skip_keyless(p, next_item(p, *item));

@@ -23,12 +23,12 @@ struct Mail {
 };
 
 // These two return whether the output must be rescaled.
-DEVICE bool compute_weights(const Params &p, const Queries &queries, const Scorer &scorer, u32 tile, int key,
-                            Softmax<QFormat> &softmax, Weights &weights) {
+DEVICE bool compute_weights(const Params &p, const Queries &queries, const Scorer &scorer, u32 tile,
+                            KeyTile at, Softmax<QFormat> &softmax, Weights &weights) {
   Scores scores;
   queries.start_product(scores, tile);
   wait_for_products<0>(scores);
-  scorer.apply(p, scores, key);
+  scorer.apply(p, scores, at);
   bool must_rescale = false;
   softmax.weigh(p, scorer, scores, weights, [&] { must_rescale = true; });
   Mail::open();
@@ -79,14 +79,15 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
     Softmax<QFormat> softmax;
     Output out = {};
     queries.acquire();
-    for (int key = uniform(item->first_key); key < scorer.end_key; key += TILE_KV) {
+    for (int place = uniform(item->first_key), end = uniform(item->end_key); place < end; place += TILE_KV) {
+      KeyTile at = tile_at(p, *item, place);
       Weights weights;
       wait_for_kv(tiles);
-      if (leads ? compute_weights(p, queries, scorer, tiles.tile(), key, softmax, weights)
+      if (leads ? compute_weights(p, queries, scorer, tiles.tile(), at, softmax, weights)
                 : receive_weights(softmax, weights))
         softmax.rescale(out);
       u32 v_tile = tiles.tile() + consumer * OUT_PANELS * TILE_KV * PANEL;
-      clear_stale_values(v_tile, uniform(item->kv_len) - key, consumer);
+      clear_stale_values(v_tile, uniform(item->kv_len) - at.key, consumer);
       start_output(out, weights, v_tile);
       wait_for_products<0>(out);
       tiles.release();

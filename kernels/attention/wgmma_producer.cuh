@@ -38,7 +38,7 @@ DEVICE void load_rows(const Params &p, const firt_operand &kv, const Item &item,
     for (int i = lane_index() / PANEL_CHUNKS; i < min(WARP, TILE_KV - first); i += ROWS_AT_ONCE) {
       const char *from = reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, own_row, i));
       copy_row<TILE_KV, ROW_BYTES>(ring.tile() + tile_offset<TILE_KV>(first + i, own_chunk()),
-                                   from + own_chunk() * CHUNK, key + first + i < item.end_key,
+                                   from + own_chunk() * CHUNK, key + first + i < key_limit(item),
                                    cache_policy(false));
     }
   }
@@ -51,7 +51,8 @@ DEVICE void stream_tiles(const Params &p, const firt_operand &kv, const firt_ten
   Ring ring;
   for (; item; item = next_item(p, *item))
 #pragma unroll 1
-    for (int key = item->first_key; key < item->end_key; key += TILE_KV) {
+    for (int place = item->first_key; place < item->end_key; place += TILE_KV) {
+      int key = tile_at(p, *item, place).key;
       if constexpr (BOX_KEYS > 0)
         load_boxes<divide_up(ROW_BYTES, PANEL)>(p, map, *item, key, ring);
       else

@@ -2,7 +2,7 @@
 //
 // The host's stub defines, for every family: the formats Q_FORMAT and KV_FORMAT; the sizes DIM, V_DIM,
 // TILE_Q, TILE_KV and STAGES; SHARED_BYTES, which it launches with; and the flags PAGED, LATENT (v is the
-// start of k), SOFT_CAP, ALIBI, MASK and HALF_SCORES.
+// start of k), SOFT_CAP, ALIBI, MASK, SCORE_MOD, MASK_MOD and HALF_SCORES.
 #pragma once
 #include "attention/params.h"
 #include "ptx/formats.cuh"
@@ -52,6 +52,21 @@ DEVICE void end_pass(const Params &p) {
   if (p.second_pass && blockIdx.x == 0) wait_for_predecessor();
 }
 
+struct KeyTile {
+  int key;      // its first
+  bool partial; // mask_mod hides some of it
+};
+
+// The tile at `place` in an item's range of keys.
+DEVICE KeyTile tile_at(const Params &p, const Item &item, int place) {
+  if constexpr (!MASK_MOD) return {place, false};
+  int entry = uniform(p.tables[item.list + u32(min(place, item.end_key - 1)) / TILE_KV]);
+  return {entry >> 1, bool(entry & 1)};
+}
+
+// Keys from here on are not the item's.
+DEVICE int key_limit(const Item &item) { return MASK_MOD ? item.kv_len : item.end_key; }
+
 DEVICE u64 offset(int index, u32 stride) { return u64(u32(index)) * stride; }
 
 struct Row {
@@ -66,7 +81,7 @@ struct Row {
 
 // Rows past the item's last stand for the last, so that their addresses and positions are valid.
 DEVICE Row row_of(const Params &p, const Item &item, int kv_head, int index) {
-  int row = item.first_row + min(index, item.rows - 1), token = row / p.group;
+  int row = item.first_row + min(index, int(item.rows) - 1), token = row / p.group;
   return {item.q_begin + token, row + (kv_head - token) * p.group.value};
 }
 

@@ -86,9 +86,7 @@ static firt_problem random_problem(void) {
 static void add_requests(trial *t, int count, int q_len, int kv_len) {
   t->batch.requests = t->requests;
   for (int i = 0; i < count; i++) {
-    // kv_begin names the request in its items.
-    t->requests[t->batch.count] = (firt_request){
-        .q_begin = t->batch.q_end, .q_len = q_len, .kv_len = kv_len, .kv_begin = t->batch.count};
+    t->requests[t->batch.count] = (firt_request){.q_begin = t->batch.q_end, .q_len = q_len, .kv_len = kv_len};
     t->batch.count++;
     t->batch.q_end += q_len;
   }
@@ -105,7 +103,7 @@ static void plan(trial *t, const firt_device_info *card) {
   if (firt_choose_strategy(&t->problem, &t->bounds, &t->batch, card, &t->strategy) != FIRT_OK ||
       firt_schedule_init(&t->schedule, &t->bounds, &t->strategy) != FIRT_OK)
     FAIL("%s", firt_last_error());
-  firt_schedule_batch(&t->schedule, &t->strategy, &t->batch);
+  CHECK_EQUAL(firt_schedule_batch(&t->schedule, &t->strategy, &t->batch, NULL, NULL), FIRT_OK);
 }
 
 typedef void visitor(const trial *t, int pass, int block, const firt_item *item, void *context);
@@ -147,7 +145,7 @@ static bool stands_for_result(const trial *t, const firt_item *item) {
 
 static void record_rows(const trial *t, int pass, int block, const firt_item *item, void *records) {
   (void)block;
-  const firt_request *request = &t->requests[item->kv_begin];
+  const firt_request *request = &t->requests[item->request];
   const firt_pass *own = &t->strategy.passes[pass];
   int group = firt_group(&t->problem);
   CHECK(item->rows <= own->tiling.tile_q && item->rows * item->heads <= own->slot_rows);
@@ -192,7 +190,7 @@ static void record_merges(const trial *t, int pass, int block, const firt_item *
     CHECK(index < t->schedule.size.merges && slot < t->schedule.size.slots[pass]);
     CHECK(slot >= merge->first_slot && slot < merge->first_slot + merge->count);
     if (!record->sample) record->sample = item;
-    CHECK(record->sample->kv_begin == item->kv_begin && record->sample->first_row == item->first_row &&
+    CHECK(record->sample->request == item->request && record->sample->first_row == item->first_row &&
           record->sample->first_head == item->first_head);
     record->slot_sum += slot - merge->first_slot;
     if (++record->arrivals < merge->count) break;
@@ -229,7 +227,7 @@ TEST(each_visible_pair_is_covered_exactly_once) {
       if (!covers_once(&t)) FAIL("round %d leaves a pair out, or counts one twice", round);
       check_merges(&t);
       for (int i = 0; i < t.batch.count; i++) t.requests[i].kv_len = draw(t.bounds.capacity.kv_len + 1);
-      firt_schedule_batch(&t.schedule, &t.strategy, &t.batch);
+      CHECK_EQUAL(firt_schedule_batch(&t.schedule, &t.strategy, &t.batch, NULL, NULL), FIRT_OK);
     }
     for (int i = 0; i < t.strategy.count; i++)
       CHECK(t.strategy.passes[i].tiling.shared <= card->shared_per_block);
@@ -304,7 +302,7 @@ TEST(batch_invariant_slots_hold_one_head) {
 
 static void add_print(const trial *t, int pass, int block, const firt_item *item, void *print) {
   (void)block;
-  if (item->kv_begin != 0) return;
+  if (item->request != 0) return;
   const firt_tiling *tiling = &t->strategy.passes[pass].tiling;
   const firt_merge *merge = item->slot < 0 ? NULL : &t->schedule.merges[item->merge];
   const int facts[] = {(int)tiling->family,      tiling->tile_q,

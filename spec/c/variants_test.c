@@ -74,7 +74,10 @@ static const char *build(const variant *v, const firt_device_info *device) {
   firt_problem problem = completed(v->problem);
   firt_tiling tiling = choose(&problem, v->q_len, device);
   if (tiling.family != v->family) FAIL("%s went to the %s family", v->name, firt_family_name(tiling.family));
-  const char *log = compile(firt_attention_stub(&problem, &tiling).text, "attention", device->arch)->log;
+  char *stub = firt_attention_stub(&problem, &tiling);
+  CHECK(stub);
+  const char *log = compile(stub, "attention", device->arch)->log;
+  free(stub);
   CHECK_CONTAINS(log, firt_target_of(device->arch).name);
   long shared = tiling.shared + reported(log, " bytes smem"), registers = reported(log, " registers");
   if (shared > device->shared_per_block ||

@@ -9,6 +9,7 @@
 #include "core/queue.h"
 #include "core/tensor.h"
 #include "core/transfer.h"
+#include "ops/attention/sieve.h"
 #include "ops/attention/stub.h"
 
 static firt_small_divisor divisor(int value) {
@@ -25,6 +26,7 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
   return (firt_attention_params){
       .tables = (int *)memory,
       .mask = (unsigned char *)memory + workspace->mask,
+      .planned = (firt_mod_value *)(memory + workspace->values),
       .partial_out = (float *)(memory + workspace->partial_out[index]),
       .partial_totals = (float *)(memory + workspace->partial_totals[index]),
       .slot_rows = pass->slot_rows,
@@ -48,8 +50,9 @@ static firt_status choose(firt_gpu_plan *plan, const firt_bounds *bounds, const 
   FIRT_TRY(firt_device_lookup(plan->problem.device, &device));
   FIRT_TRY(firt_choose_strategy(&plan->problem, bounds, batch, device, &plan->strategy));
   FIRT_TRY(firt_schedule_init(&plan->schedule, bounds, &plan->strategy));
-  firt_schedule_batch(&plan->schedule, &plan->strategy, batch);
-  const firt_schedule_size *size = bounds->fixed ? &plan->schedule.size : &plan->schedule.limit;
+  FIRT_TRY(firt_schedule_batch(&plan->schedule, &plan->strategy, batch, NULL, NULL));
+  const firt_schedule_size *size =
+      bounds->fixed && !firt_has_mask_mod(&plan->problem) ? &plan->schedule.size : &plan->schedule.limit;
   return firt_workspace_lay_out(&plan->workspace, &plan->problem, bounds, &plan->strategy, size);
 }
 
@@ -67,25 +70,49 @@ firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds 
   return status;
 }
 
+// Takes over `stub`.
+static firt_status compile(const firt_gpu_plan *plan, char *stub, const char *name, int shared,
+                           firt_kernel **kernel) {
+  firt_status status =
+      stub ? firt_kernel_get_fresh(plan->problem.device, stub, name, shared, kernel) : FIRT_OUT_OF_MEMORY;
+  free(stub);
+  return status;
+}
+
 firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, firt_tensor *lent,
                                 firt_stream *stream) {
   const firt_problem *problem = &plan->problem;
+  if (firt_has_mask_mod(problem) && firt_stream_is_capturing(stream))
+    return firt_refuse("the stream is capturing, but planning with mask_mod waits for the GPU; plan first, "
+                       "and capture the run");
   FIRT_TRY(firt_workspace_acquire(&plan->workspace, problem->device, lent, stream));
+  if (firt_has_mask_mod(problem)) FIRT_TRY(compile(plan, firt_sieve_stub(problem), "sieve", 0, &plan->sieve));
   for (int i = 0; i < plan->strategy.count; i++) {
     const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
-    FIRT_TRY(firt_kernel_get_fresh(problem->device, firt_attention_stub(problem, tiling).text, "attention",
-                                   tiling->shared, &plan->kernels[i]));
+    FIRT_TRY(
+        compile(plan, firt_attention_stub(problem, tiling), "attention", tiling->shared, &plan->kernels[i]));
     plan->params[i] = fixed_params(plan, i);
   }
   if (problem->device_updates)
     FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/update.cuh\"\n", "update", 0,
                                    &plan->updater));
+  if (plan->sieve) return firt_gpu_plan_update(plan, batch, stream);
   return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
 }
 
+static firt_status schedule_sparse(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
+  firt_sieve sieve = {plan, batch, stream, plan->workspace.lists / (int64_t)sizeof(int32_t)};
+  plan->torn = true;
+  FIRT_TRY(firt_workspace_load_params(&plan->workspace, plan->problem.mods, batch->params, stream));
+  return firt_schedule_batch(&plan->schedule, &plan->strategy, batch, firt_sieve_units, &sieve);
+}
+
 firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
-  firt_schedule_batch(&plan->schedule, &plan->strategy, batch);
-  return firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream);
+  FIRT_TRY(plan->sieve ? schedule_sparse(plan, batch, stream)
+                       : firt_schedule_batch(&plan->schedule, &plan->strategy, batch, NULL, NULL));
+  FIRT_TRY(firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream));
+  plan->torn = false;
+  return FIRT_OK;
 }
 
 firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_tables *tables,

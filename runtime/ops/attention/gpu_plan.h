@@ -12,8 +12,9 @@ struct firt_gpu_plan {
   firt_strategy strategy;
   firt_schedule schedule;
   firt_workspace workspace;
-  firt_kernel *kernels[2], *updater;
+  firt_kernel *kernels[2], *updater, *sieve;
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
+  bool torn; // an update failed after it had begun to overwrite mask_mod's params and lists
 };
 
 #endif

@@ -1,5 +1,6 @@
 // A run on a GPU: its tensors as the kernels' arguments, and the launch of each pass.
 #include <math.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "core/queue.h"
@@ -56,6 +57,7 @@ static firt_status complete_params(const firt_problem *problem, const firt_opera
   p->q_tokens = (int)o->q->layout.shape[0];
   p->scale = (float)(o->scale * M_LOG2E);
   p->v_scale = (float)o->v_scale;
+  if (o->params) memcpy(p->given, o->params->values, sizeof p->given);
   return FIRT_OK;
 }
 
@@ -72,17 +74,20 @@ static firt_status prepare_launch(const firt_gpu_plan *plan, int index, const fi
 }
 
 firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
+  if (plan->torn) return firt_refuse("the plan's last update failed midway; update it again");
   firt_mapped_params arguments[2] = {0};
   for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(prepare_launch(plan, i, o, &arguments[i]));
-  const firt_use uses[] = {{o->q, false},
-                           {o->k, false},
-                           {o->v, false},
-                           {o->sinks, false},
-                           {o->alibi_slopes, false},
-                           {o->out, true},
-                           {o->lse, true},
-                           {plan->workspace.memory, true}};
-  FIRT_TRY(firt_queue_uses(stream, uses, sizeof uses / sizeof *uses));
+  firt_use uses[8 + FIRT_MAX_PARAMS] = {{o->q, false},
+                                        {o->k, false},
+                                        {o->v, false},
+                                        {o->sinks, false},
+                                        {o->alibi_slopes, false},
+                                        {o->out, true},
+                                        {o->lse, true},
+                                        {plan->workspace.memory, true}};
+  int count = 8;
+  for (int i = 0; o->params && i < FIRT_MAX_PARAMS; i++) uses[count++].tensor = o->params->tensors[i];
+  FIRT_TRY(firt_queue_uses(stream, uses, count));
   for (int i = 0; i < plan->strategy.count; i++) {
     const firt_pass *pass = &plan->strategy.passes[i];
     firt_launch launch = {

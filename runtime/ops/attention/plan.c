@@ -10,6 +10,7 @@
 static void destroy(firt_object *object) {
   firt_plan *plan = (firt_plan *)object;
   if (plan->gpu) firt_gpu_plan_destroy(plan->gpu);
+  firt_mods_destroy(plan->problem.mods);
   firt_release(plan->layer.sinks);
   firt_release(plan->layer.alibi_slopes);
   firt_tensor_release(plan->mask);
@@ -48,6 +49,8 @@ static firt_plan *new_plan(const firt_problem *problem, const firt_layer *layer)
   if (!plan) return NULL;
   plan->problem = *problem;
   plan->layer = *layer;
+  plan->layer.params = NULL; // the mods keep them
+  plan->layer.param_count = 0;
   firt_retain(layer->sinks);
   firt_retain(layer->alibi_slopes);
   pthread_mutexattr_t recursive;
@@ -58,8 +61,11 @@ static firt_plan *new_plan(const firt_problem *problem, const firt_layer *layer)
   return plan;
 }
 
-static firt_status start(firt_plan *plan, const firt_attention_options *options, firt_stream *stream) {
-  if (plan->gpu) FIRT_TRY(firt_gpu_plan_start(plan->gpu, &plan->spare.batch, options->workspace, stream));
+static firt_status start(firt_plan *plan, const firt_attention_options *options,
+                         const firt_param_values *params, firt_stream *stream) {
+  firt_batch batch = plan->spare.batch;
+  batch.params = params;
+  if (plan->gpu) FIRT_TRY(firt_gpu_plan_start(plan->gpu, &batch, options->workspace, stream));
   return firt_adopt_batch(plan, options->tables, stream);
 }
 
@@ -82,9 +88,12 @@ static firt_status create(firt_tensor *q, firt_tensor *k, firt_tensor *v, const 
 
   firt_plan *plan = new_plan(&problem, &layer);
   if (!plan) return FIRT_OUT_OF_MEMORY;
-  firt_status status =
-      read_first_batch(plan, q->layout.shape[0], k->layout.shape[0], &options, why == TO_RUN_ONCE, stream);
-  if (status == FIRT_OK && why != TO_MEASURE) status = start(plan, &options, stream);
+  firt_param_values params = {0};
+  firt_status status = firt_mods_create(&options, problem.device, &plan->problem.mods, &params);
+  if (status == FIRT_OK)
+    status =
+        read_first_batch(plan, q->layout.shape[0], k->layout.shape[0], &options, why == TO_RUN_ONCE, stream);
+  if (status == FIRT_OK && why != TO_MEASURE) status = start(plan, &options, &params, stream);
   if (status == FIRT_OK)
     *created = plan;
   else

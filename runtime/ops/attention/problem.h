@@ -3,7 +3,7 @@
 #define FIRT_ATTENTION_PROBLEM_H
 
 #include "attention/rules.h"
-#include "firt.h"
+#include "ops/attention/mods.h"
 
 // Positions and their differences must fit the kernels' 32-bit arithmetic.
 #define FIRT_MAX_LENGTH (1 << 29)
@@ -21,7 +21,12 @@ typedef struct firt_problem {
   bool heads_first, natural_log, half_scores, batch_invariant, no_pdl, device_updates;
   int sms; // 0 for all
   firt_config config;
+  firt_mods *mods; // the plan's, or NULL
 } firt_problem;
+
+static inline bool firt_has_mask_mod(const firt_problem *problem) {
+  return problem->mods && problem->mods->mask;
+}
 
 // The batches that a plan must take.
 typedef struct firt_bounds {
@@ -40,6 +45,7 @@ typedef struct firt_batch {
   int64_t page_count;
   int q_begin, q_end; // rows of q outside these are padding
   firt_tensor *mask;  // bool, of any shape, strides and device, with exactly the batch's entries; or NULL
+  const firt_param_values *params; // with mods, while the batch is being loaded
 } firt_batch;
 
 // One run's tensors and scalars. k and v are as the caller gave them: see firt_kv_strides.
@@ -48,6 +54,7 @@ typedef struct firt_operands {
   double scale; // times k_scale
   double v_scale;
   bool pdl;
+  const firt_param_values *params; // NULL without mods
 } firt_operands;
 
 // Strides of k or v in elements, whatever its form. `page` is 0 if KV is not paged.

@@ -57,11 +57,16 @@ static firt_status queue_run(firt_plan *plan, const firt_operands *o, firt_strea
                             sizeof objects / sizeof *objects);
 }
 
-static firt_status run(firt_plan *plan, firt_operands *operands, firt_stream *stream) {
+static firt_status run(firt_plan *plan, const firt_layer *layer, firt_operands *operands,
+                       firt_stream *stream) {
   int64_t q_rows = operands->q->layout.shape[0], kv_size = operands->k->layout.shape[0];
   FIRT_TRY(check_reach(plan, q_rows, kv_size));
   FIRT_TRY(firt_check_results(&plan->problem, operands, stream));
-  FIRT_TRY(queue_run(plan, operands, stream));
+  firt_param_values params;
+  firt_operands complete = *operands;
+  FIRT_TRY(firt_mods_read(plan->problem.mods, layer->params, layer->param_count, false, &params));
+  if (plan->problem.mods) complete.params = &params;
+  FIRT_TRY(queue_run(plan, &complete, stream));
   if (q_rows && firt_stream_was_capturing(stream)) confine(&plan->limits, q_rows, kv_size);
   return FIRT_OK;
 }
@@ -79,7 +84,7 @@ firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_
   FIRT_TRY(firt_check_layer(&plan->problem, &plan->layer, &read, &operands));
 
   pthread_mutex_lock(&plan->mutex);
-  firt_status status = run(plan, &operands, stream);
+  firt_status status = run(plan, &read, &operands, stream);
   pthread_mutex_unlock(&plan->mutex);
   if (status == FIRT_OK) {
     *out = operands.out;

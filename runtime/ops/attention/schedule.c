@@ -161,12 +161,16 @@ static void assign(const balance *b, const firt_request *request, firt_unit unit
 
 // Passes
 
-static void balance_pass(balance *b, const firt_batch *batch, int64_t weight) {
+static firt_status balance_pass(balance *b, const firt_batch *batch, int64_t weight, firt_unit_filter *filter,
+                                void *context) {
   firt_schedule *s = b->schedule;
   b->key_ns = firt_key_ns(b->rules, b->blocks);
   double share = (double)weight * b->key_ns / b->blocks, total = 0;
   int64_t most_keys = (int64_t)((share + firt_slack_ns(b->rules, 0, share)) / b->key_ns);
-  const firt_listed_unit *end = s->units + firt_list_units(b->rules, batch, most_keys, s->order, s->units);
+  int count = firt_list_units(b->rules, batch, most_keys, s->order, s->units);
+  if (filter) FIRT_TRY(filter(context, b->rules, s->units, count));
+  firt_sort_units(b->rules, s->units, count);
+  const firt_listed_unit *end = s->units + count;
   for (const firt_listed_unit *listed = s->units; listed < end; listed++)
     total += FIRT_ITEM_NS + keys_ns(b, &listed->unit, firt_keys(&listed->unit));
   b->share = total / b->blocks;
@@ -175,10 +179,12 @@ static void balance_pass(balance *b, const firt_batch *batch, int64_t weight) {
     s->last_items[block] = -1;
   }
   for (const firt_listed_unit *listed = s->units; listed < end; listed++)
-    assign(b, &batch->requests[listed->request], listed->unit);
+    assign(b, &batch->requests[listed->unit.request], listed->unit);
+  return FIRT_OK;
 }
 
-void firt_schedule_batch(firt_schedule *s, const firt_strategy *strategy, const firt_batch *batch) {
+firt_status firt_schedule_batch(firt_schedule *s, const firt_strategy *strategy, const firt_batch *batch,
+                                firt_unit_filter *filter, void *context) {
   const firt_rules rules[2] = {strategy->passes[0].rules, strategy->passes[1].rules};
   long long weights[2] = {0};
   s->size = (firt_schedule_size){0};
@@ -195,6 +201,7 @@ void firt_schedule_batch(firt_schedule *s, const firt_strategy *strategy, const 
                     .pass = i,
                     .first_item = i ? strategy->passes[0].blocks : 0,
                     .blocks = sms * rules[i].blocks_per_sm};
-    balance_pass(&pass, batch, weights[i]);
+    FIRT_TRY(balance_pass(&pass, batch, weights[i], filter, context));
   }
+  return FIRT_OK;
 }

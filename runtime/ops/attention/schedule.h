@@ -22,8 +22,13 @@ typedef struct firt_schedule {
 
 firt_status firt_schedule_init(firt_schedule *schedule, const firt_bounds *bounds,
                                const firt_strategy *strategy);
-// Allocates nothing, and cannot fail for a batch within the bounds.
-void firt_schedule_batch(firt_schedule *schedule, const firt_strategy *strategy, const firt_batch *batch);
+// Changes the keys of units as they were listed.
+typedef firt_status firt_unit_filter(void *context, const firt_rules *rules, firt_listed_unit *units,
+                                     int count);
+
+// For a batch within the bounds. It allocates nothing, and only `filter`, which may be NULL, can fail.
+firt_status firt_schedule_batch(firt_schedule *schedule, const firt_strategy *strategy,
+                                const firt_batch *batch, firt_unit_filter *filter, void *context);
 void firt_schedule_free(firt_schedule *schedule);
 
 #endif

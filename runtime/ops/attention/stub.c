@@ -1,10 +1,19 @@
 #include "ops/attention/stub.h"
 
-#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/error.h"
 
 const char *firt_family_name(firt_family family) { return family == FIRT_WGMMA ? "wgmma" : "mma"; }
 
-firt_stub firt_attention_stub(const firt_problem *problem, const firt_tiling *tiling) {
+static firt_text new_source(const firt_problem *problem) {
+  size_t capacity = 1024 + firt_mods_size(problem->mods);
+  char *data = malloc(capacity);
+  if (!data) firt_set_error("out of host memory for a kernel's source");
+  return firt_text_start(data, data ? capacity : 0);
+}
+
+char *firt_attention_stub(const firt_problem *problem, const firt_tiling *tiling) {
   const struct {
     const char *name;
     int value;
@@ -16,6 +25,8 @@ firt_stub firt_attention_stub(const firt_problem *problem, const firt_tiling *ti
       {"SOFT_CAP", problem->soft_cap > 0},
       {"ALIBI", problem->has_alibi},
       {"MASK", problem->has_mask},
+      {"SCORE_MOD", problem->mods && problem->mods->score},
+      {"MASK_MOD", firt_has_mask_mod(problem)},
       {"HALF_SCORES", problem->half_scores},
       {"TILE_Q", tiling->tile_q},
       {"TILE_KV", tiling->tile_kv},
@@ -26,12 +37,19 @@ firt_stub firt_attention_stub(const firt_problem *problem, const firt_tiling *ti
       {"BLOCKS_PER_SM", tiling->blocks_per_sm},
       {"SHARED_BYTES", tiling->shared},
   };
-  firt_stub stub;
-  char *at = stub.text, *end = stub.text + sizeof stub.text;
-  at += snprintf(at, (size_t)(end - at), "#define Q_FORMAT %s\n#define KV_FORMAT %s\n",
-                 firt_dtype_name(problem->q_dtype), firt_dtype_name(problem->k_dtype));
+  firt_text source = new_source(problem);
+  firt_text_add(&source, "#define Q_FORMAT %s\n#define KV_FORMAT %s\n", firt_dtype_name(problem->q_dtype),
+                firt_dtype_name(problem->k_dtype));
   for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
-    at += snprintf(at, (size_t)(end - at), "#define %s %d\n", numbers[i].name, numbers[i].value);
-  snprintf(at, (size_t)(end - at), "#include \"attention/%s.cuh\"\n", firt_family_name(tiling->family));
-  return stub;
+    firt_text_add(&source, "#define %s %d\n", numbers[i].name, numbers[i].value);
+  firt_text_add(&source, "#include \"attention/%s.cuh\"\n", firt_family_name(tiling->family));
+  firt_mods_write(problem->mods, true, &source);
+  return source.data;
+}
+
+char *firt_sieve_stub(const firt_problem *problem) {
+  firt_text source = new_source(problem);
+  firt_text_add(&source, "#include \"attention/sieve.cuh\"\n");
+  firt_mods_write(problem->mods, false, &source);
+  return source.data;
 }

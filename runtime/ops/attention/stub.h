@@ -1,14 +1,13 @@
-// The source that the JIT compiles for an attention kernel: its configuration and one #include.
+// The sources that the JIT compiles for a plan: a configuration, one #include, and the user's mods.
 #ifndef FIRT_ATTENTION_STUB_H
 #define FIRT_ATTENTION_STUB_H
 
 #include "ops/attention/strategy.h"
 
-typedef struct firt_stub {
-  char text[768];
-} firt_stub;
+// Each gives text for the caller to free, or NULL with a message if memory is short.
+char *firt_attention_stub(const firt_problem *problem, const firt_tiling *tiling);
+char *firt_sieve_stub(const firt_problem *problem);
 
-firt_stub firt_attention_stub(const firt_problem *problem, const firt_tiling *tiling);
 const char *firt_family_name(firt_family family);
 
 #endif

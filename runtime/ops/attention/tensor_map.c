@@ -19,11 +19,12 @@ firt_status firt_map_kv(const firt_problem *problem, const firt_tensor *kv, cons
                               problem->page ? (cuuint64_t)shape[0] : 1};
   const cuuint64_t strides[] = {stride(operand->token), stride(operand->head), stride(operand->page)};
   const cuuint32_t box[] = {64, (cuuint32_t)box_keys, 1, 1}, steps[] = {1, 1, 1, 1};
-  firt_status status;
-  FIRT_ON_DEVICE(status, problem->device,
-                 FIRT_CUDA(cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                           operand->data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  firt_scope scope;
+  FIRT_TRY(firt_context_enter(problem->device, &scope));
+  firt_status status =
+      FIRT_CUDA(cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, operand->data,
+                sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  firt_device_leave(scope);
   return status;
 }

@@ -145,7 +145,7 @@ static int box_keys(const firt_problem *problem, int tile_kv) {
 // Rewriting scores, and the widest heads, need the registers for other things.
 static int widest_tile_kv(const firt_problem *problem, firt_demand demand) {
   if (problem->v_dim > 192) return 64;
-  bool is_plain = problem->soft_cap == 0 && !problem->has_alibi && !problem->has_mask;
+  bool is_plain = problem->soft_cap == 0 && !problem->has_alibi && !problem->has_mask && !problem->mods;
   return demand.is_long && is_plain && problem->dim <= 128 && box_keys(problem, 160) >= 16 ? 160 : 128;
 }
 

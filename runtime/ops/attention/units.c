@@ -31,7 +31,7 @@ static int compare_units(const void *first, const void *second) {
   const firt_listed_unit *a = first, *b = second;
   if (a->section != b->section) return a->section - b->section;
   if (firt_keys(&a->unit) != firt_keys(&b->unit)) return firt_keys(&b->unit) - firt_keys(&a->unit);
-  if (a->request != b->request) return a->request - b->request;
+  if (a->unit.request != b->unit.request) return a->unit.request - b->unit.request;
   if (a->unit.first_head != b->unit.first_head) return a->unit.first_head - b->unit.first_head;
   return a->unit.first_row - b->unit.first_row;
 }
@@ -61,14 +61,19 @@ int firt_list_units(const firt_rules *rules, const firt_batch *batch, int64_t mo
     const firt_request *request = &batch->requests[index];
     for (int row = firt_rows_in_pass(rules, request); row > 0; row -= rules->tile_q) {
       firt_unit unit = firt_tile_ending_at(rules, request, row);
+      unit.request = index;
       unit.heads = firt_heads_at_once(rules, firt_keys(&unit), most_keys);
       for (; unit.first_head < rules->kv_heads; unit.first_head += unit.heads) {
         double middle = (double)keys_before + (unit.first_head + 0.5) * request->kv_len;
-        units[count++] = (firt_listed_unit){unit, index, (int)(middle * sections_per_key)};
+        units[count++] = (firt_listed_unit){unit, (int)(middle * sections_per_key)};
       }
     }
     keys_before += (int64_t)request->kv_len * rules->kv_heads;
   }
-  if (!rules->streams) qsort(units, (size_t)count, sizeof *units, compare_units);
   return count;
+}
+
+// The order of the requests is near enough for decode, whose updates must be quick.
+void firt_sort_units(const firt_rules *rules, firt_listed_unit *units, int count) {
+  if (!rules->streams) qsort(units, (size_t)count, sizeof *units, compare_units);
 }

@@ -6,7 +6,6 @@
 
 typedef struct firt_listed_unit {
   firt_unit unit;
-  int request;
   int section; // units of one section read the same few megabytes
 } firt_listed_unit;
 
@@ -20,5 +19,8 @@ int64_t firt_total_weight(const firt_rules *rules, const firt_batch *batch);
 // `order` is scratch for each request.
 int firt_list_units(const firt_rules *rules, const firt_batch *batch, int64_t most_keys, uint64_t *order,
                     firt_listed_unit *units);
+
+// Puts listed units in their final order.
+void firt_sort_units(const firt_rules *rules, firt_listed_unit *units, int count);
 
 #endif

@@ -44,7 +44,12 @@ static firt_status check_form(const firt_plan *plan, const firt_tables *tables) 
 static firt_status update(firt_plan *plan, const firt_tables *tables, firt_stream *stream) {
   FIRT_TRY(check_form(plan, tables));
   FIRT_TRY(firt_read_tables(tables, &plan->limits, stream, &plan->spare));
-  if (plan->gpu) FIRT_TRY(firt_gpu_plan_update(plan->gpu, &plan->spare.batch, stream));
+  firt_param_values params;
+  FIRT_TRY(firt_mods_read(plan->problem.mods, tables->params, tables->param_count, true, &params));
+  firt_batch batch = plan->spare.batch;
+  batch.params = &params;
+  if (plan->gpu) FIRT_TRY(firt_gpu_plan_update(plan->gpu, &batch, stream));
+  firt_mods_keep(plan->problem.mods, &params);
   FIRT_TRY(firt_adopt_batch(plan, tables, stream));
   if (!plan->update_captured) plan->unseen_q_rows = plan->unseen_kv_size = 0;
   return FIRT_OK;
@@ -108,6 +113,8 @@ static firt_status update_on_device(firt_plan *plan, const firt_tables *tables, 
     return firt_refuse("the plan was made without device_updates, which an update on the device needs");
   if (!firt_tables_have_lengths(tables))
     return firt_refuse("an update on the device needs kv_indptr or kv_lens");
+  if (tables->param_count)
+    return firt_refuse("params cannot change in an update on the device; give them to the run");
   FIRT_TRY(check_form(plan, tables));
   firt_update_params located = {0};
   FIRT_TRY(firt_locate_tables(tables, &plan->limits, plan->problem.device, &located));

@@ -23,6 +23,29 @@ static int64_t reserve(firt_workspace *workspace, int64_t bytes) {
   return offset;
 }
 
+static firt_status reserve_for_mask_mod(firt_workspace *workspace, const firt_mods *mods,
+                                        const firt_capacity *capacity, const firt_strategy *strategy) {
+  int64_t entries = 0;
+  for (int i = 0; i < strategy->count; i++) {
+    const firt_rules *rules = &strategy->passes[i].rules;
+    int64_t lists = firt_unit_limit(rules, capacity) / (mods->mask_by_head ? 1 : rules->kv_heads);
+    entries += lists * firt_divide_up(capacity->kv_len, rules->tile_kv);
+  }
+  if (entries > 1 << 30)
+    return firt_fail(FIRT_UNSUPPORTED,
+                     "mask_mod would need lists of %lld tiles, which is too many: lower the capacity",
+                     (long long)entries);
+  workspace->lists = reserve(workspace, entries * (int64_t)sizeof(int32_t));
+  workspace->values = reserve(workspace, sizeof mods->planned.values);
+  for (int i = 0; i < mods->count; i++) {
+    const firt_param_kind *kind = &mods->kinds[i];
+    int64_t bytes = kind->in_mask && kind->dtype ? firt_dtype_size(kind->dtype) : 0;
+    for (int dim = 0; dim < kind->dims; dim++) bytes *= mods->planned.values[i].shape[dim];
+    workspace->tensors[i] = reserve(workspace, bytes);
+  }
+  return FIRT_OK;
+}
+
 firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem *problem,
                                    const firt_bounds *bounds, const firt_strategy *strategy,
                                    const firt_schedule_size *size) {
@@ -31,6 +54,8 @@ firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem
                      (long long)bounds->pages);
   *workspace = (firt_workspace){0};
   reserve(workspace, firt_pages_offset(size) + bounds->pages * (int64_t)sizeof(int32_t));
+  if (firt_has_mask_mod(problem))
+    FIRT_TRY(reserve_for_mask_mod(workspace, problem->mods, &bounds->capacity, strategy));
   if (problem->device_updates)
     workspace->records =
         reserve(workspace, (bounds->capacity.requests + 1) * (int64_t)sizeof(firt_request_record));
@@ -75,18 +100,41 @@ static firt_status send_bytes(firt_tensor *to, const void *from, size_t bytes, f
   return firt_staging_send(staging, bytes, to, stream);
 }
 
-firt_status firt_workspace_load_mask(const firt_workspace *workspace, firt_tensor *mask,
-                                     firt_stream *stream) {
-  if (!mask || firt_tensor_count(mask) == 0) return FIRT_OK;
+static firt_status load_copy(const firt_workspace *workspace, int64_t offset, firt_tensor *tensor,
+                             firt_stream *stream) {
+  if (!tensor || firt_tensor_count(tensor) == 0) return FIRT_OK;
   firt_layout dense;
   firt_tensor *copy = NULL;
-  FIRT_TRY(firt_dense_layout(workspace->memory->layout.device, FIRT_BOOL, mask->layout.dims,
-                             mask->layout.shape, &dense));
-  FIRT_TRY(firt_tensor_alias(workspace->memory, workspace->mask, &dense, &copy));
-  firt_status status = mask->layout.device == FIRT_CPU && firt_tensor_is_dense(mask)
-                           ? send_bytes(copy, mask->data, (size_t)firt_tensor_count(mask), stream)
-                           : firt_copy(copy, mask, stream);
+  FIRT_TRY(firt_dense_layout(workspace->memory->layout.device, tensor->layout.dtype, tensor->layout.dims,
+                             tensor->layout.shape, &dense));
+  FIRT_TRY(firt_tensor_alias(workspace->memory, offset, &dense, &copy));
+  firt_status status =
+      tensor->layout.device == FIRT_CPU && firt_tensor_is_dense(tensor)
+          ? send_bytes(copy, tensor->data,
+                       (size_t)firt_tensor_count(tensor) * (size_t)firt_dtype_size(dense.dtype), stream)
+          : firt_copy(copy, tensor, stream);
   firt_tensor_release(copy);
+  return status;
+}
+
+firt_status firt_workspace_load_mask(const firt_workspace *workspace, firt_tensor *mask,
+                                     firt_stream *stream) {
+  return load_copy(workspace, workspace->mask, mask, stream);
+}
+
+firt_status firt_workspace_load_params(const firt_workspace *workspace, const firt_mods *mods,
+                                       const firt_param_values *params, firt_stream *stream) {
+  firt_param_values copied = *params;
+  for (int i = 0; i < mods->count; i++) {
+    if (!mods->kinds[i].in_mask) continue;
+    FIRT_TRY(load_copy(workspace, workspace->tensors[i], params->tensors[i], stream));
+    copied.values[i].data = workspace->memory->data + workspace->tensors[i];
+  }
+  firt_tensor *values = NULL;
+  FIRT_TRY(
+      firt_tensor_reinterpret(workspace->memory, workspace->values, FIRT_U8, sizeof copied.values, &values));
+  firt_status status = send_bytes(values, copied.values, sizeof copied.values, stream);
+  firt_tensor_release(values);
   return status;
 }
 
@@ -100,7 +148,7 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
   int64_t first_page = problem->page ? firt_pages_offset(size) / (int64_t)sizeof(int32_t) : 0;
   for (int64_t i = 0; i < size->items; i++) {
     items[i] = schedule->items[i];
-    items[i].kv_begin += first_page;
+    items[i].kv_begin += (unsigned)first_page;
   }
   memcpy(to + firt_merges_offset(size), schedule->merges, (size_t)size->merges * sizeof(firt_merge));
   if (batch->page_count)

@@ -8,6 +8,7 @@ typedef struct firt_workspace {
   firt_tensor *memory;
   int64_t bytes;
   int64_t records, mask, partial_out[2], partial_totals[2]; // offsets; the tables come first
+  int64_t lists, values, tensors[FIRT_MAX_PARAMS];          // likewise, for mask_mod
 } firt_workspace;
 
 // Where merges and page ids start in the tables, in bytes.
@@ -22,6 +23,9 @@ firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem
 firt_status firt_workspace_acquire(firt_workspace *workspace, firt_device device, firt_tensor *lent,
                                    firt_stream *stream);
 
+// Copies the params of mask_mod: every number, and the tensors that `params` has.
+firt_status firt_workspace_load_params(const firt_workspace *workspace, const firt_mods *mods,
+                                       const firt_param_values *params, firt_stream *stream);
 firt_status firt_workspace_load_mask(const firt_workspace *workspace, firt_tensor *mask, firt_stream *stream);
 
 // Sends a batch and its schedule, in one copy but for the mask.

@@ -1,0 +1,50 @@
+// Finds the tiles of keys in which mask_mod shows anything, so that attention skips the others.
+//
+// A block takes one unit, and each of its warps a tile at a time. The tiles that remain become the unit's
+// list, each marked if the mod also hides something in it.
+#include "attention/mods.cuh"
+#include "attention/sieve.h"
+
+constexpr int WARPS = FIRT_SIEVE_THREADS / WARP, HIDDEN = -1;
+
+DEVICE int classify(const firt_sieve_params &s, const firt_item &unit, int first_key) {
+  mods::Site site = {unit.request, 0, 0, 0, unit.q_begin, unit.q_len, unit.kv_len};
+  int shift = unit.kv_len - unit.q_len, end_key = min(first_key + s.tile_kv, unit.kv_len);
+  int end_row = unit.first_row + unit.rows;
+  bool shows = false, hides = false;
+  for (int kv_head = unit.first_head; kv_head < unit.first_head + (s.by_head ? unit.heads : 1); kv_head++)
+    for (int row = unit.first_row; row < end_row;) {
+      int token = row / s.group;
+      site.head = kv_head * s.group + row % s.group;
+      site.q_pos = token + shift;
+      int end = min(end_key, site.q_pos + s.window_right + 1);
+      for (site.kv_pos = max(first_key, site.q_pos - s.window_left) + threadIdx.x % WARP; site.kv_pos < end;
+           site.kv_pos += WARP)
+        (mods::mask_mod(site, {nullptr, s.planned}) ? shows : hides) = true;
+      row = s.by_head ? row + 1 : (token + 1) * s.group;
+    }
+  shows = __any_sync(ALL_LANES, shows), hides = __any_sync(ALL_LANES, hides);
+  return shows ? 2 * first_key + hides : HIDDEN;
+}
+
+extern "C" __global__ void __launch_bounds__(FIRT_SIEVE_THREADS)
+    sieve(const __grid_constant__ firt_sieve_params s) {
+  const firt_item unit = s.units[blockIdx.x];
+  int *list = s.tables + unit.list, tiles = (unit.end_key - unit.first_key + s.tile_kv - 1) / s.tile_kv;
+  int lane = threadIdx.x % WARP;
+  for (int tile = threadIdx.x / WARP; tile < tiles; tile += WARPS) {
+    int entry = classify(s, unit, unit.first_key + tile * s.tile_kv);
+    if (lane == 0) list[tile] = entry;
+  }
+  __syncthreads();
+  if (threadIdx.x >= WARP) return;
+  int kept = 0;
+  for (int first = 0; first < tiles; first += WARP) {
+    int entry = first + lane < tiles ? list[first + lane] : HIDDEN;
+    u32 keeps = __ballot_sync(ALL_LANES, entry != HIDDEN);
+    __syncwarp();
+    if (entry != HIDDEN) list[kept + __popc(keeps & ((1u << lane) - 1))] = entry;
+    kept += __popc(keeps);
+  }
+  if (lane == 0) s.units[blockIdx.x].end_key = kept * s.tile_kv;
+}
