@@ -83,7 +83,9 @@ struct Scorer {
       x = SOFT_CAP ? p.soft_cap * UNIT * precise_tanh(x * (scale[half] * inverse_cap))
                    : x * (scale[half] * UNIT);
       if (ALIBI) x -= slope[half] * UNIT * fabsf(float(position[half] - key) - column);
-      if constexpr (SCORE_MOD) x = mods::score_mod(x, site_at(half, key + column), {p.given, p.planned});
+#if SCORE_MOD
+      x = mods::score_mod(x, site_at(half, key + column), {p.given, p.planned});
+#endif
     });
   }
 
@@ -105,7 +107,9 @@ struct Scorer {
       int bit = column / 8 * 2 + column % 2;
       bool visible = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
       if (MASK && visible) visible = mask[half][key + column];
-      if constexpr (MASK_MOD) visible &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned});
+#if MASK_MOD
+      visible &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned});
+#endif
       if (!visible) x = -infinity();
     });
   }
