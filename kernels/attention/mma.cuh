@@ -88,7 +88,7 @@ DEVICE void add_across_depth(Fragment<N> &tile, const Role &role, const float (&
 #pragma unroll
   for (int n = 0; n < N; n++)
     cell(RINGS_BYTES, n, threadIdx.x) = {tile[n][0], tile[n][1], tile[n][2], tile[n][3]};
-  sync_threads<DEPTH * WARP>(1 + TEAMS + threadIdx.x / (DEPTH * WARP));
+  role.sync_team();
   for_each(tile, [](float &x, int, int) { x = 0; });
 #pragma unroll
   for (int i = 0; i < N * DEPTH; i++) {
@@ -145,7 +145,7 @@ DEVICE void attend(const Params &p, const Item &item) {
        place += role.turns * TILE_KV) {
     KeyTile at = tile_at(p, item, place);
     ring.wait(role);
-    if (TILE_Q == 16 || (role.first_row < item.rows && scorer.sees_any(p, at.key))) {
+    if (TILE_Q == 16 || DEPTH > 1 || (role.first_row < item.rows && scorer.sees_any(p, at.key))) {
       Scores scores;
       Weights weights;
       queries.dot(scores, ring.k_tile(), role.depth);

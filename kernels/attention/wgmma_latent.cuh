@@ -6,8 +6,6 @@
 #pragma once
 #include "attention/wgmma_consumer.cuh"
 
-constexpr int MAIL_SENT = FIRST_TURN_BARRIER, MAIL_READ = FIRST_TURN_BARRIER + 1;
-
 // A thread writes to, or reads from, the thread in the same place of the other warpgroup.
 struct Mail {
   static DEVICE uint4 &cell(int index) {
@@ -16,10 +14,9 @@ struct Mail {
   }
   static DEVICE float4 &note() { return reinterpret_cast<float4 &>(cell(KEY_STEPS)); }
 
-  static DEVICE void open() { sync_threads<CONSUMER_THREADS>(MAIL_READ); }
-  static DEVICE void send() { signal_threads<CONSUMER_THREADS>(MAIL_SENT); }
-  static DEVICE void receive() { sync_threads<CONSUMER_THREADS>(MAIL_SENT); }
-  static DEVICE void close() { signal_threads<CONSUMER_THREADS>(MAIL_READ); }
+  // Both consumers meet before the leader writes, and again before the follower reads.
+  static DEVICE void meet() { sync_threads<CONSUMER_THREADS>(FIRST_TURN_BARRIER); }
+  static DEVICE void receive() { meet(), meet(); }
 };
 
 // These two return whether the output must be rescaled.
@@ -31,12 +28,12 @@ DEVICE bool compute_weights(const Params &p, const Queries &queries, const Score
   scorer.apply(p, scores, at);
   bool must_rescale = false;
   softmax.weigh(p, scorer, scores, weights, [&] { must_rescale = true; });
-  Mail::open();
+  Mail::meet();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++)
     Mail::cell(i) = {weights[i][0], weights[i][1], weights[i][2], weights[i][3]};
   Mail::note() = {softmax.correction[0], softmax.correction[1], float(must_rescale)};
-  Mail::send();
+  Mail::meet();
   return must_rescale;
 }
 
@@ -48,7 +45,6 @@ DEVICE bool receive_weights(Softmax<QFormat> &softmax, Weights &weights) {
     weights[i][0] = cell.x, weights[i][1] = cell.y, weights[i][2] = cell.z, weights[i][3] = cell.w;
   }
   float4 note = Mail::note();
-  Mail::close();
   softmax.correction[0] = note.x, softmax.correction[1] = note.y;
   return note.z != 0;
 }
@@ -57,14 +53,13 @@ DEVICE void share_totals(bool leads, Softmax<QFormat> &softmax) {
   Total(&totals)[2] = softmax.totals;
   if (leads) {
     softmax.finish();
-    Mail::open();
+    Mail::meet();
     Mail::note() = {totals[0].top, totals[0].sum, totals[1].top, totals[1].sum};
-    Mail::send();
+    Mail::meet();
   } else {
     Mail::receive();
     float4 note = Mail::note();
     totals[0] = {note.x, note.y}, totals[1] = {note.z, note.w};
-    Mail::close();
   }
 }
 
@@ -73,7 +68,6 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
   bool leads = consumer == 0;
   Queries queries = {};
   KRing tiles;
-  if (!leads) Mail::close();
   for (item = skip_keyless(p, item); item; item = skip_keyless(p, next_item(p, *item))) {
     Scorer scorer(p, *item, item->first_head, first_row);
     Softmax<QFormat> softmax;

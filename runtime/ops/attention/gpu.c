@@ -110,9 +110,11 @@ static firt_status schedule_sparse(firt_gpu_plan *plan, const firt_batch *batch,
 firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
   FIRT_TRY(plan->sieve ? schedule_sparse(plan, batch, stream)
                        : firt_schedule_batch(&plan->schedule, &plan->strategy, batch, NULL, NULL));
-  FIRT_TRY(firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream));
-  plan->torn = false;
-  return FIRT_OK;
+  firt_status status; // one entry to the context serves all the driver's calls
+  FIRT_ON_DEVICE(status, plan->problem.device,
+                 firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream));
+  plan->torn &= status != FIRT_OK;
+  return status;
 }
 
 firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_tables *tables,

@@ -76,19 +76,21 @@ typedef struct balance {
   firt_schedule *schedule;
   const firt_rules *rules;
   int pass, first_item, blocks; // the blocks that get work
+  int untouched;                // the last of them, which have none yet
   double key_ns;                // for a block to take one key of one head
   double share;                 // of the time, for each block
 } balance;
 
-static double room_of_emptiest(const balance *b) {
-  return b->share - (double)(b->schedule->heap[0] >> BLOCK_BITS);
+static uint64_t emptiest(const balance *b) {
+  return b->schedule->heap[b->untouched ? b->blocks - b->untouched : 0];
 }
 
-static void load_emptiest(const balance *b, double ns) {
-  uint64_t *heap = b->schedule->heap, entry = heap[0] + ((uint64_t)ns << BLOCK_BITS);
-  int at = 0;
-  for (int child = 1; child < b->blocks; child = 2 * at + 1) {
-    child += child + 1 < b->blocks && heap[child + 1] < heap[child];
+static double room_of_emptiest(const balance *b) { return b->share - (double)(emptiest(b) >> BLOCK_BITS); }
+
+static void sift_down(uint64_t *heap, int count, int at) {
+  uint64_t entry = heap[at];
+  for (int child = 2 * at + 1; child < count; child = 2 * at + 1) {
+    child += child + 1 < count && heap[child + 1] < heap[child];
     if (entry < heap[child]) break;
     heap[at] = heap[child];
     at = child;
@@ -96,14 +98,24 @@ static void load_emptiest(const balance *b, double ns) {
   heap[at] = entry;
 }
 
+// The loads become a heap only once every block has one, which most decode batches never reach.
+static void load_emptiest(balance *b, double ns) {
+  uint64_t *heap = b->schedule->heap;
+  heap[b->untouched ? b->blocks - b->untouched : 0] += (uint64_t)ns << BLOCK_BITS;
+  if (b->untouched == 0)
+    sift_down(heap, b->blocks, 0);
+  else if (--b->untouched == 0)
+    for (int at = b->blocks / 2; at >= 0; at--) sift_down(heap, b->blocks, at);
+}
+
 static double keys_ns(const balance *b, const firt_unit *unit, int keys) {
   return (double)firt_whole_tiles(b->rules, keys) * unit->heads * b->key_ns;
 }
 
 // Returns the item's index.
-static int give_to_emptiest(const balance *b, firt_item item, double ns) {
+static int give_to_emptiest(balance *b, firt_item item, double ns) {
   firt_schedule *s = b->schedule;
-  int block = (int)(s->heap[0] & ((1 << BLOCK_BITS) - 1)), last = s->last_items[block];
+  int block = (int)(emptiest(b) & ((1 << BLOCK_BITS) - 1)), last = s->last_items[block];
   int index = last < 0 ? b->first_item + block : (int)s->size.items++;
   if (last >= 0) s->items[last].next = index;
   s->items[index] = item;
@@ -146,13 +158,13 @@ static bool can_afford(const balance *b, int pieces) {
 
 // What a cut itself costs is left out of the loads: the share could not have counted it, so the last unit
 // would find every block full. A block rarely has more than two pieces.
-static void assign(const balance *b, const firt_request *request, firt_unit unit) {
+static void assign(balance *b, const firt_request *request, firt_unit unit) {
   int pieces[FIRT_MAX_PIECES], count = 0;
   int fixed = firt_fixed_pieces(b->rules, request->q_len * b->rules->group, firt_keys(&unit));
   do {
     int keys =
         fixed ? firt_equal_piece(b->rules, &unit, fixed - count) : balanced_piece(b, &unit, count == 0);
-    if (!fixed && !can_afford(b, count + 2)) keys = firt_keys(&unit);
+    if (!fixed && keys < firt_keys(&unit) && !can_afford(b, count + 2)) keys = firt_keys(&unit);
     double ns = (fixed || count == 0 ? FIRT_ITEM_NS : 0) + keys_ns(b, &unit, keys);
     pieces[count++] = give_to_emptiest(b, firt_take_piece(request, &unit, keys), ns);
   } while (unit.first_key < unit.end_key);
@@ -174,6 +186,7 @@ static firt_status balance_pass(balance *b, const firt_batch *batch, int64_t wei
   for (const firt_listed_unit *listed = s->units; listed < end; listed++)
     total += FIRT_ITEM_NS + keys_ns(b, &listed->unit, firt_keys(&listed->unit));
   b->share = total / b->blocks;
+  b->untouched = b->blocks;
   for (int block = 0; block < b->blocks; block++) {
     s->heap[block] = (uint64_t)block;
     s->last_items[block] = -1;

@@ -316,25 +316,43 @@ static firt_status check_mask(const firt_owned_batch *owned, bool loose) {
 
 // An update spends its time here, so it has no branch: an id outside 0 to `last` sets the top bit of itself
 // or of `last - id`. The vectors are spelled out because gcc splits the plain loop into a copy and a check.
-typedef uint32_t quad __attribute__((vector_size(16), aligned(4), may_alias));
+enum { LANES = 8 };
+typedef uint32_t lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-static bool copy_quads(quad *to, const quad *from, int64_t count, uint32_t last) {
-  quad signs = {0};
+__attribute__((always_inline)) static inline bool copy_lanes(lanes *to, const lanes *from, int64_t count,
+                                                             uint32_t last) {
+  lanes signs = {0};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; i++) {
-    quad ids = from[i];
+    lanes ids = from[i];
     to[i] = ids;
     signs |= ids | (last - ids);
   }
-  return (signs[0] | signs[1] | signs[2] | signs[3]) >> 31 == 0;
+  uint32_t any = 0;
+  for (int i = 0; i < LANES; i++) any |= signs[i];
+  return any >> 31 == 0;
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static bool copy_with_avx2(lanes *to, const lanes *from, int64_t count,
+                                                           uint32_t last) {
+  return copy_lanes(to, from, count, last);
+}
+#endif
+
+static bool copy_vectors(lanes *to, const lanes *from, int64_t count, uint32_t last) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return copy_with_avx2(to, from, count, last);
+#endif
+  return copy_lanes(to, from, count, last);
 }
 
 // Copies `count` ids from entry `first`, and says whether all were below `pool`.
 static bool copy_ids(int32_t *to, const table *ids, int64_t first, int64_t count, int64_t pool) {
-  int64_t quads = !ids->wide && ids->step == sizeof *to ? count / 4 : 0;
-  bool good =
-      copy_quads((quad *)to, (const quad *)(ids->data + first * ids->step), quads, (uint32_t)(pool - 1));
-  for (int64_t i = 4 * quads; i < count; i++) {
+  int64_t vectors = !ids->wide && ids->step == sizeof *to ? count / LANES : 0;
+  bool good = copy_vectors((lanes *)to, (const lanes *)(ids->data + first * ids->step), vectors,
+                           (uint32_t)(pool - 1));
+  for (int64_t i = LANES * vectors; i < count; i++) {
     int64_t id = entry(ids, first + i);
     to[i] = (int32_t)id;
     good &= (uint64_t)id < (uint64_t)pool;

@@ -40,13 +40,15 @@ static int compare_units(const void *first, const void *second) {
 static int order_requests(const firt_rules *rules, const firt_batch *batch, uint64_t *order,
                           int64_t *total_keys) {
   int count = 0;
+  bool in_order = true;
   for (int i = 0; i < batch->count; i++) {
     const firt_request *request = &batch->requests[i];
     if (!firt_rows_in_pass(rules, request)) continue;
     order[count++] = (uint64_t)(INT32_MAX - request->kv_len) << 32 | (uint64_t)i;
+    in_order &= count == 1 || order[count - 2] < order[count - 1];
     *total_keys += (int64_t)request->kv_len * rules->kv_heads;
   }
-  qsort(order, (size_t)count, sizeof *order, compare_numbers);
+  if (!in_order) qsort(order, (size_t)count, sizeof *order, compare_numbers);
   return count;
 }
 
