@@ -1,4 +1,4 @@
--- The host's time for running and updating a plan, for a decode batch of 64 requests of 4,096 tokens.
+-- The host's time for running and updating a plan, for decode batches of 64 requests.
 local fi = require "fi"
 local inputs = require "bench.inputs"
 local processes = require "limits.processes"
@@ -9,6 +9,7 @@ local host = {}
 
 -- As in bare_launch.c. A burst is far shorter than the driver's queue, so no launch has to wait.
 local BURSTS, LAUNCHES = 101, 100
+local ROUNDS = 5
 
 local BATCH =
   { name = "decode", q_heads = 32, kv_heads = 8, head_dim = 128, page_size = 16, requests = { { 64, 1, 4096 } } }
@@ -39,14 +40,21 @@ end
 
 ---@return string
 function host.run()
-  local plan, set = plan_row(BATCH)
+  local plan, set = plan_row(inputs.merge(BATCH, { requests = { { 64, 1, 512 } } })) -- as in bare_launch.c
   local q, k, v, out, lse = set.q, set.k, set.v, set.out, set.lse
-  local us = time_bursts(LAUNCHES, function(calls)
+  local function burst(calls)
     for _ = 1, calls do
       plan:run(q, k, v, { out = out, lse = lse })
     end
-  end)
-  local bare = processes.bare_launch()
+  end
+  -- The baseline is another process, and a core's speed drifts by more than the difference that is sought.
+  local runs, launches = {}, {}
+  for round = 1, ROUNDS do
+    runs[round] = time_bursts(LAUNCHES, burst)
+    fi.sync()
+    launches[round] = processes.bare_launch()
+  end
+  local us, bare = timing.median(runs), timing.median(launches)
   return ("plan:run %.2f us, a bare cuLaunchKernel %.2f us: %.2f us more"):format(us, bare, us - bare)
 end
 

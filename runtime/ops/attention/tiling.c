@@ -46,10 +46,9 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
 
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, int team_warps) {
-  int most = problem->dim + problem->v_dim > 320                             ? 32
-             : problem->dim + problem->v_dim > 256 || team_warps < MAX_WARPS ? 64
-                                                                             : 128,
-      keys = 16;
+  int channels = problem->dim + problem->v_dim, keys = 16;
+  int most = channels <= 256 && team_warps == MAX_WARPS ? 128 : 64;
+  if (channels > 320) most = 32;
   while (keys < most && 2 * keys * key_bytes(problem) <= 8192 * team_warps) keys *= 2;
   return (int)firt_max(keys, problem->latent ? 32 : 4 * team_warps);
 }
@@ -155,9 +154,8 @@ static firt_status choose_wgmma(const firt_problem *problem, const firt_device_i
   static const int WIDTHS[] = {176, 160, 128, 96, 80, 64};
   const firt_config *config = &problem->config;
   *t = (firt_tiling){.family = FIRT_WGMMA, .teams = 1, .depth = problem->latent ? 2 : 1, .blocks_per_sm = 1};
-  t->tile_q = given_or(config->tile_q, problem->latent                              ? 64
-                                       : problem->dim <= 64 && problem->v_dim <= 64 ? 192
-                                                                                    : 128);
+  int consumers = problem->dim <= 64 && problem->v_dim <= 64 ? 3 : 2;
+  t->tile_q = given_or(config->tile_q, consumers / t->depth * (int64_t)WARPGROUP_ROWS);
   t->threads = (t->tile_q / WARPGROUP_ROWS * t->depth + 1) * WARPGROUP;
   t->stages = given_or(config->stages, 2);
   if (t->stages < 2 || t->stages > 6)
