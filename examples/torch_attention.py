@@ -42,6 +42,8 @@ class Tables(Structure):
         ("kv_lens", c_void_p),
         ("mask", c_void_p),
         ("origin", c_int),
+        ("param_count", c_int),
+        ("params", c_void_p),
     )
 
 
@@ -64,6 +66,8 @@ class Options(Structure):
         ("batch_invariant", c_bool),
         ("device_updates", c_bool),
         ("workspace", c_void_p),
+        ("score_mod", c_char_p),
+        ("mask_mod", c_char_p),
     )
 
 

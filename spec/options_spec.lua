@@ -63,9 +63,7 @@ describe("options", function()
       for _, call in ipairs(homes) do
         local ok, message = pcall(call, { [name] = print })
         assert.is_false(ok, name)
-        if message:find(name .. " must be") or message:find(name .. " is not supported yet") then
-          refusals = refusals + 1
-        end
+        if message:find(name .. " must be") then refusals = refusals + 1 end
       end
       assert.is_true(refusals > 0, name)
     end
@@ -161,75 +159,18 @@ describe("a plan", function()
   end)
 end)
 
-describe("the annotations and the manual", function()
-  local function read(path)
-    local file <close> = assert(io.open(path))
-    return file:read "a"
-  end
-  local handles = {
-    Tensor = q,
-    Stream = fi.stream(CPU),
-    Event = fi.stream(CPU):record(),
-    Graph = fi.capture(os.time),
-    Plan = fi.plan(q, kv, kv),
-  }
+describe("params", function()
+  local function with(params) return attend { score_mod = "score", params = params } end
 
-  -- Sets of "fi.zeros" and "Tensor:view", and of the names of fields and options.
-  local functions, fields = {}, { version = true }
-  for name, value in pairs(fi) do
-    functions["fi." .. name] = type(value) == "function" or nil
-  end
-  for class, handle in pairs(handles) do
-    for name in pairs(getmetatable(handle).methods) do
-      functions[class .. ":" .. name] = true
-    end
-    fields = merge(fields, getmetatable(handle).fields)
-  end
-  fields = merge(fields, fi.device_info "cpu")
-  for _, name in ipairs(native.options) do
-    fields[name] = true
-  end
-
-  local function names_in(text, pattern)
-    local names = {}
-    for name in text:gmatch(pattern) do
-      names[name] = true
-    end
-    return names
-  end
-
-  it("annotate exactly what the bindings have", function()
-    local annotations = read "lua/fi/meta/fi.lua"
-    assert.same(functions, names_in(annotations, "\nfunction ([%w_.:]+)"))
-    local annotated = names_in(annotations, "@field ([%w_]+)")
-    for name in pairs(merge(fields, annotated)) do
-      assert.is_true(fields[name] and annotated[name], name)
-    end
-  end)
-
-  it("document all of it", function()
-    local manual = read "docs/api.md"
-    local receivers = { Tensor = "t", Stream = "s", Event = "e", Graph = "g", Plan = "plan" }
-    local calls, words = names_in(manual, "%f[%w](%a+[.:][%w_]+)"), names_in(manual, "`%a+%.([%w_]+)`")
-    words = merge(words, names_in(manual, "`([%w_]+)[` ]"))
-    for name in pairs(functions) do
-      assert.is_true(calls[name:gsub("^%u%l+", receivers)], name)
-    end
-    for name in pairs(fields) do
-      assert.is_true(words[name], name)
-    end
-  end)
-
-  it("have examples that run", function()
-    local count, env = 0, setmetatable({ print = tostring }, { __index = _G })
-    local path = os.tmpname()
-    finally(function() os.remove(path) end)
-    for code in read("docs/api.md"):gmatch "```lua\n(.-)```" do
-      assert(
-        load(code:gsub('"kv.safetensors"', function() return ("%q"):format(path) end), code:match "[^\n]*", "t", env)
-      )()
-      count = count + 1
-    end
-    assert.is_true(count > 0)
+  it("are refused if they cannot be converted", function()
+    refuses('params.w must be a number, a boolean, an array or a tensor, but it is "1"', with, { w = "1" })
+    refuses("a name in params must be a string, but it is 1", with, { 5 })
+    refuses("params.w[2] must be an integer that fits i32", with, { w = { 1, 1 << 40 } })
+    refuses('params.w[2][1] must be a number, but it is "x"', with, { w = { { 0.5 }, { "x" } } })
+    refuses("params must be a plain table", with, setmetatable({}, { __index = { w = 1 } }))
+    refuses("at most 8 entries", with, { a = 1, b = 1, c = 1, d = 1, e = 1, f = 1, g = 1, h = 1, i = 1 })
+    local loop = {}
+    loop[1] = loop
+    refuses("params.w is nested more than 8 deep", with, { w = loop })
   end)
 end)

@@ -27,6 +27,9 @@ int firt_arg_shape(firt_call *call, int index, int64_t least, int64_t shape[FIRT
 // The array (or bare value) at `index`, as a dense CPU tensor that lasts until the call ends. It is written
 // at once, even inside a capture.
 firt_tensor *firt_array_to_tensor(firt_call *call, int index, const char *name, firt_array_form form);
+// A tensor as it is, or an array as a tensor on `device` that lasts until the call ends.
+firt_tensor *firt_arg_array(firt_call *call, int index, const char *name, firt_array_form form,
+                            firt_device device);
 // Pushes the values of `tensor`, an argument of the call.
 void firt_array_push(firt_call *call, firt_tensor *tensor);
 void firt_array_push_integers(lua_State *L, const int64_t *values, int count);

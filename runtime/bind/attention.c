@@ -2,8 +2,8 @@
 #include <limits.h>
 
 #include "bind/array.h"
+#include "bind/params.h"
 #include "bind/stream.h"
-#include "bind/tensor.h"
 
 #define RESULTS FIRT_RANGE(OUT, LSE)
 #define LAYER FIRT_RANGE(STREAM, PDL)
@@ -24,6 +24,7 @@ typedef struct planning {
   firt_tables tables;
   firt_layer layer;
   firt_config config;
+  firt_param params[FIRT_LUA_PARAMS];
 } planning;
 
 static inputs read_inputs(firt_call *call, int index) {
@@ -35,19 +36,10 @@ static inputs read_inputs(firt_call *call, int index) {
   return in;
 }
 
-// A tensor as it is, or a Lua array as a tensor on `device`.
 static firt_tensor *read_array(firt_call *call, firt_option option, firt_array_form form,
                                firt_device device) {
   int index = firt_option_index(call, option);
-  if (!index) return NULL;
-  const char *name = firt_option_name(call, option);
-  if (firt_handle_kind(call, index) == FIRT_TENSOR) return firt_arg_tensor(call, index, name);
-  if (!lua_istable(call->L, index)) firt_call_reject(call, index, name, "an array or a tensor");
-  firt_tensor *host = firt_array_to_tensor(call, index, name, form);
-  if (device == FIRT_CPU) return host;
-  firt_tensor *uploaded = firt_push_upload(call, host, device);
-  lua_toclose(call->L, -1);
-  return uploaded;
+  return index ? firt_arg_array(call, index, firt_option_name(call, option), form, device) : NULL;
 }
 
 static firt_tensor *read_indices(firt_call *call, firt_option option) {
@@ -68,7 +60,7 @@ static firt_tables read_tables(firt_call *call) {
   return tables;
 }
 
-static firt_layer read_layer(firt_call *call, firt_device device) {
+static firt_layer read_layer(firt_call *call, firt_device device, firt_param params[FIRT_LUA_PARAMS]) {
   firt_array_form per_head = {.dtype = FIRT_F32, .no_booleans = true};
   firt_layer layer = {.size = sizeof layer};
   if (!(call->options & FIRT_RANGE(SCALE, PDL))) return layer; // as in most runs
@@ -78,6 +70,8 @@ static firt_layer read_layer(firt_call *call, firt_device device) {
   layer.no_pdl = !firt_option_boolean(call, FIRT_OPTION_PDL, true);
   layer.sinks = read_array(call, FIRT_OPTION_SINKS, per_head, device);
   layer.alibi_slopes = read_array(call, FIRT_OPTION_ALIBI_SLOPES, per_head, device);
+  layer.param_count = firt_option_params(call, device, params);
+  layer.params = params;
   return layer;
 }
 
@@ -118,14 +112,7 @@ static firt_number read_window(firt_call *call, firt_option option) {
   return (firt_number){.given = firt_option_index(call, option) != 0, .value = (double)keys};
 }
 
-static void refuse_unsupported(firt_call *call, firt_option option) {
-  if (firt_option_index(call, option))
-    firt_call_fail(call, "%s is not supported yet", firt_option_name(call, option));
-}
-
 static void read_planning(firt_call *call, firt_device device, planning *p) {
-  refuse_unsupported(call, FIRT_OPTION_SCORE_MOD);
-  refuse_unsupported(call, FIRT_OPTION_MASK_MOD);
   int out_dtype = firt_option_index(call, FIRT_OPTION_OUT_DTYPE);
   int workspace = firt_option_index(call, FIRT_OPTION_WORKSPACE);
   p->options = (firt_attention_options){
@@ -145,11 +132,13 @@ static void read_planning(firt_call *call, firt_device device, planning *p) {
       .batch_invariant = firt_option_boolean(call, FIRT_OPTION_BATCH_INVARIANT, false),
       .device_updates = firt_option_boolean(call, FIRT_OPTION_DEVICE_UPDATES, false),
       .workspace = workspace ? firt_arg_tensor(call, workspace, "workspace") : NULL,
+      .score_mod = firt_option_string(call, FIRT_OPTION_SCORE_MOD),
+      .mask_mod = firt_option_string(call, FIRT_OPTION_MASK_MOD),
   };
   p->options.capacity = read_capacity(call);
   p->config = read_config(call);
   p->tables = read_tables(call);
-  p->layer = read_layer(call, device);
+  p->layer = read_layer(call, device, p->params);
 }
 
 static int fi_attention(lua_State *L) {
@@ -201,7 +190,8 @@ static int plan_run(lua_State *L) {
   firt_options_read(&call, 5, NULL, LAYER | RESULTS);
   const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
   inputs in = read_inputs(&call, 2);
-  firt_layer layer = read_layer(&call, plan->device);
+  firt_param params[FIRT_LUA_PARAMS];
+  firt_layer layer = read_layer(&call, plan->device, params);
   firt_stream *stream = firt_call_stream(&call, plan->device);
   firt_tensor **out = firt_option_push_result(&call, FIRT_OPTION_OUT);
   firt_tensor **lse = firt_option_push_result(&call, FIRT_OPTION_LSE);
@@ -224,11 +214,14 @@ static int plan_update(lua_State *L) {
   firt_call_begin(&call, L, "plan:update", 3);
   const firt_handle *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN);
   firt_arg_expect(&call, 2, "tables", LUA_TTABLE);
-  firt_options_read(&call, 2, "tables", TABLES);
+  firt_options_read(&call, 2, "tables", TABLES | FIRT_ONLY(PARAMS));
   firt_options_read(&call, 3, NULL, FIRT_ONLY(STREAM) | FIRT_ONLY(ON_DEVICE));
   bool on_device = firt_option_boolean(&call, FIRT_OPTION_ON_DEVICE, false);
   if (on_device) refuse_arrays(&call);
   firt_tables tables = read_tables(&call);
+  firt_param params[FIRT_LUA_PARAMS];
+  tables.param_count = firt_option_params(&call, plan->device, params);
+  tables.params = params;
   firt_stream *stream = firt_call_stream(&call, plan->device);
   FIRT_CALL(&call, (on_device ? firt_plan_update_on_device : firt_plan_update)(plan->plan, &tables, stream));
   return 0;

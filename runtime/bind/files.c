@@ -128,6 +128,16 @@ static int native_replacement(lua_State *L) {
   return 2;
 }
 
+static void list_metatables(lua_State *L) {
+  const firt_state *state = lua_touserdata(L, lua_upvalueindex(1));
+  lua_newtable(L);
+  for (firt_kind kind = FIRT_TENSOR; kind < FIRT_KINDS; kind++) {
+    firt_state_fetch(L, lua_upvalueindex(1), state->metatables[kind]);
+    lua_setfield(L, -2, firt_kind_name(kind));
+  }
+  lua_setfield(L, -2, "metatables");
+}
+
 static int load_native(lua_State *L) {
   static const luaL_Reg native[] = {
       {"get_bytes", native_get_bytes},
@@ -140,6 +150,7 @@ static int load_native(lua_State *L) {
   lua_pushvalue(L, lua_upvalueindex(1));
   luaL_setfuncs(L, native, 1);
   firt_options_list(L, lua_upvalueindex(1));
+  list_metatables(L);
   return 1;
 }
 

@@ -254,6 +254,11 @@ int64_t firt_option_integer(firt_call *call, firt_option option, int64_t low, in
   return index ? firt_arg_integer(call, index, firt_option_name(call, option), low, high) : 0;
 }
 
+const char *firt_option_string(firt_call *call, firt_option option) {
+  int index = firt_option_index(call, option);
+  return index ? firt_arg_string(call, index, firt_option_name(call, option)) : NULL;
+}
+
 firt_device firt_option_device(firt_call *call) {
   int index = firt_option_index(call, FIRT_OPTION_DEVICE);
   return index ? firt_arg_device(call, index, "device") : firt_call_default_device(call);

@@ -7,6 +7,7 @@
 ---@alias fi.Device "cpu"|"cuda"|"cuda:0"|string
 ---@alias fi.Indices integer[]|fi.Tensor an array, or an i32 or i64 tensor on any device
 ---@alias fi.LseBase "e"|"2"|2
+---@alias fi.Params table<string, number|boolean|table|fi.Tensor> by the names that score_mod and mask_mod use
 
 ---@class fi
 ---@field version string
@@ -59,6 +60,7 @@ local fi = {}
 ---@field v_scale? number 1
 ---@field sinks? number[]|fi.Tensor f32 [Hq]
 ---@field alibi_slopes? number[]|fi.Tensor f32 [Hq]
+---@field params? fi.Params a run takes only those that mask_mod does not use
 
 ---Overrides of the planner.
 ---@class fi.Config
@@ -83,8 +85,8 @@ local fi = {}
 ---@field window_left? integer negative is off
 ---@field window_right? integer negative is off
 ---@field soft_cap? number 0 is off
----@field score_mod? string not supported yet
----@field mask_mod? string not supported yet
+---@field score_mod? string a CUDA expression that gives the new score
+---@field mask_mod? string a CUDA expression that is true where a key is visible
 ---@field layout? "NHD"|"HND" of a page
 ---@field lse_base? fi.LseBase 2
 ---@field out_dtype? fi.Dtype q's, or "f32"
@@ -99,6 +101,9 @@ local fi = {}
 ---@class fi.PlanOptions: fi.Problem
 ---@field device_updates? boolean the plan will take updates with on_device
 ---@field workspace? fi.Tensor dense memory, of fi.workspace_size() bytes or more, that the plan borrows
+
+---@class fi.Update: fi.Tables
+---@field params? fi.Params new values for some or all
 
 ---@class fi.UpdateOptions: fi.StreamOptions
 ---@field on_device? boolean the tables are tensors on the plan's device, read when the stream gets to them
@@ -369,7 +374,7 @@ function fi.workspace_size(q, k, v, options) end
 function Plan:run(q, k, v, options) end
 
 ---Takes new lengths and pages in place, so that graphs stay valid.
----@param tables fi.Tables
+---@param tables fi.Update
 ---@param options? fi.UpdateOptions
 function Plan:update(tables, options) end
 
@@ -378,6 +383,8 @@ function Plan:update(tables, options) end
 function Plan:check(options) end
 
 function Plan:free() end
+
+fi.cascade = require "fi.cascade"
 
 -- LSE ops
 

@@ -12,6 +12,10 @@ native.options = {}
 ---@type string[]
 native.own_options = {}
 
+---Those of each kind of handle, by its name.
+---@type table<string, { methods: table<string, function>, fields: table<string, function> }>
+native.metatables = {}
+
 ---The elements in row-major order, little-endian.
 ---@param tensor fi.Tensor
 ---@return string

@@ -1,0 +1,431 @@
+-- Attention for a batch whose requests share prefixes. One plan attends to each request's own keys. Another takes
+-- all the queries of a group as one request, and so reads the group's prefix once. A merge joins the two states.
+local fi = require "fi"
+
+---The shared keys, in any KV form, with one entry for each group of consecutive requests.
+---@class fi.Prefixes: fi.Tables
+---@field requests? fi.Indices how many share each prefix; with one prefix, the default is all
+
+---@class fi.CascadeTables: fi.Tables
+---@field prefix fi.Prefixes
+
+---@class fi.CascadeCapacity: fi.Capacity
+---@field prefixes? integer
+---@field prefix_len? integer keys in one prefix; kv_len counts only a request's own
+
+---@class fi.CascadeOptions: fi.Problem, fi.CascadeTables
+---@field capacity? fi.CascadeCapacity
+
+---@class fi.Cascade
+---@field kernels string what the planner chose, in words
+---@field workspace integer bytes
+---@field package own fi.Plan
+---@field package shared fi.Plan
+---@field package shared_tables table the current ones, to return to if an update fails
+---@field package memory fi.Tensor the partial states, then the workspace of `shared`
+---@field package states table the options that each of the three launches gets, for `rows` rows of q
+---@field package rows integer
+---@field package most_rows integer
+---@field package heads integer
+---@field package v_dim integer
+---@field package page integer?
+---@field package causal boolean?
+---@field package dtype fi.Dtype
+---@field package lse_base fi.LseBase?
+---@field package pdl boolean?
+local Cascade = { __name = "fi.cascade" }
+Cascade.__index = Cascade
+
+local KV_TABLES = { kv_indptr = true, kv_indices = true, kv_last_page_len = true, block_table = true, kv_lens = true }
+local SHARED_RUN_OPTIONS = { "stream", "pdl", "scale", "k_scale", "v_scale", "params" }
+local ALIGNMENT = 64 -- floats in the 256 bytes that a workspace is aligned to
+local NO_OPTIONS = {}
+
+-- The prefix's plan sees other requests and positions than the caller does.
+local POSITIONS = { "request", "q_pos", "kv_pos", "q_idx", "q_len", "kv_len" }
+local BY_POSITION = "it depends on positions within a request, which the pass over a prefix does not have"
+local REFUSED = {
+  window_left = BY_POSITION,
+  window_right = BY_POSITION,
+  alibi_slopes = BY_POSITION,
+  mask = BY_POSITION,
+  mask_mod = BY_POSITION,
+  batch_invariant = "the pass over a prefix depends on the whole group",
+  device_updates = "the groups are worked out on the host",
+  workspace = "a cascade owns its memory",
+}
+
+---@param format string
+---@param ... any
+local function refuse(format, ...) error(format:format(...), 0) end
+
+---Turns a pcall's failure into an error of the call `name`, at its caller's line.
+---@param name string
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function finish(name, ok, ...)
+  if ok then return ... end
+  local message = tostring((...)):gsub("^fi/cascade%.lua:%d+: [%w_:]+: ", "")
+  error(("%s: %s"):format(name, message), 2) -- a tail call has taken the place of `name`'s frame
+end
+
+---Calls `fn`, and says in any error that it is about the prefixes.
+---@param fn function
+---@param ... any
+---@return any
+local function for_prefix(fn, ...)
+  local ok, result = pcall(fn, ...)
+  if not ok then refuse("in prefix, %s", (tostring(result):gsub("^[%w_:]+: ", ""))) end
+  return result
+end
+
+---A copy of a table of options, with those that it inherits.
+---@param options any
+---@param name string
+---@return table
+local function flatten(options, name)
+  if type(options) ~= "table" then refuse("%s must be a table, but it is %s", name, type(options)) end
+  local flat, seen = {}, {}
+  while options do
+    if type(options) ~= "table" or seen[options] then refuse("%s may inherit only through a chain of tables", name) end
+    for key, value in next, options do
+      if flat[key] == nil then flat[key] = value end
+    end
+    seen[options], options = true, (getmetatable(options) or NO_OPTIONS).__index
+  end
+  return flat
+end
+
+---@param options table
+---@param name string
+---@return any value which `options` no longer has
+local function take(options, name)
+  local value = options[name]
+  options[name] = nil
+  return value
+end
+
+-- Tables
+
+---A table's contents as they are now, on the host.
+---@param entries any
+---@param depth integer
+---@return any
+local function snapshot(entries, depth)
+  if type(entries) == "userdata" and entries.to then return entries:to("cpu") end
+  if type(entries) ~= "table" or depth == 0 then return entries end
+  local copy = {}
+  for key, entry in pairs(entries) do
+    copy[key] = snapshot(entry, depth - 1)
+  end
+  return copy
+end
+
+---@param tables table
+---@param name string
+---@return integer[]?
+local function integers(tables, name)
+  local entries = tables[name]
+  if entries == nil then return nil end
+  if type(entries) == "userdata" and entries.totable then entries = entries:totable() end
+  if type(entries) ~= "table" then refuse("%s must be an array or a tensor, but it is %s", name, entries) end
+  for i = 1, #entries do
+    local whole = type(entries[i]) == "number" and math.tointeger(entries[i])
+    if not whole then refuse("%s[%d] must be an integer, but it is %s", name, i, entries[i]) end
+  end
+  return entries
+end
+
+---@param tables table
+---@param page integer?
+---@return integer[] keys of each request
+local function kv_lengths(tables, page)
+  local lengths = integers(tables, "kv_lens")
+  if lengths then return lengths end
+  local indptr, last = integers(tables, "kv_indptr"), integers(tables, "kv_last_page_len")
+  if not indptr then refuse("kv_indptr or kv_lens is missing") end
+  ---@cast indptr -nil
+  lengths = {}
+  for i = 1, #indptr - 1 do
+    local count = indptr[i + 1] - indptr[i]
+    lengths[i] = page and count > 0 and (count - 1) * page + (last and last[i] or page) or count
+  end
+  return lengths
+end
+
+---@param tables table
+---@param requests integer
+---@return integer[] starts in rows of q, of each request and of the end
+local function query_starts(tables, requests)
+  local starts = integers(tables, "qo_indptr")
+  if not starts then
+    starts = {}
+    for i = 0, requests do
+      starts[i + 1] = i
+    end
+  end
+  if #starts ~= requests + 1 then
+    refuse("qo_indptr has a length of %d, but must have %d for %d requests", #starts, requests + 1, requests)
+  end
+  return starts
+end
+
+---The pass over a prefix hides nothing, so no query may lie before the prefix's last key.
+---@param starts integer[]
+---@param lengths integer[]
+local function check_causal(starts, lengths)
+  for i, keys in ipairs(lengths) do
+    local queries = starts[i + 1] - starts[i]
+    if keys >= 0 and queries > keys + 1 then
+      refuse("request %d has %d queries and %d keys of its own, so causal would hide some of its prefix", i, queries, keys)
+    end
+  end
+end
+
+---@param prefix table
+---@param starts integer[] of the requests
+---@return integer[] starts of the groups
+local function group_starts(prefix, starts)
+  local groups, requests = #for_prefix(kv_lengths, prefix), #starts - 1
+  local counts = for_prefix(integers, prefix, "requests") or groups == 1 and { requests } or {}
+  if #counts ~= groups then
+    refuse("prefix.requests has %d entries, but must have one for each of the %d prefixes", #counts, groups)
+  end
+  local indptr, total = { starts[1] }, 0
+  for i, count in ipairs(counts) do
+    if count < 0 or count > requests then refuse("prefix.requests[%d] is %d, but must be from 0 to %d", i, count, requests) end
+    total = total + count
+    indptr[i + 1] = starts[total + 1]
+  end
+  if total ~= requests then refuse("prefix.requests adds up to %d, but the batch has %d requests", total, requests) end
+  return indptr
+end
+
+---@param self fi.Cascade
+---@param prefix any
+---@param tables table of the own keys
+---@return table tables of the plan for the prefixes
+local function shared_tables(self, prefix, tables)
+  local shared = flatten(prefix, "prefix")
+  for name, entries in pairs(shared) do
+    if not KV_TABLES[name] and name ~= "requests" then
+      refuse("prefix takes requests and the tables of a KV form, but it has '%s'", name)
+    end
+    shared[name] = snapshot(entries, 2)
+  end
+  local lengths = kv_lengths(tables, self.page)
+  local starts = query_starts(tables, #lengths)
+  if self.causal then check_causal(starts, lengths) end
+  shared.qo_indptr, shared.requests = group_starts(shared, starts), nil
+  return shared
+end
+
+-- Planning
+
+---@param options table
+local function check_options(options)
+  for name, why in pairs(REFUSED) do
+    local value = options[name]
+    local is_off = not value or name:find("^window") and type(value) == "number" and value < 0
+    if not is_off then refuse("%s is not supported: %s", name, why) end
+  end
+  for _, name in ipairs(type(options.score_mod) == "string" and POSITIONS or NO_OPTIONS) do
+    if options.score_mod:find("%f[%w_]" .. name .. "%f[^%w_]") then
+      refuse("score_mod uses %s, which the pass over a prefix does not have", name)
+    end
+  end
+end
+
+---@param options table those of the plan for the own keys
+---@param tables table
+---@return table
+local function shared_options(options, tables)
+  local shared = flatten(options, "options")
+  for name in pairs(KV_TABLES) do
+    shared[name] = tables[name]
+  end
+  shared.qo_indptr = tables.qo_indptr
+  shared.causal, shared.sinks = nil, nil -- a sink counts once, with the own keys
+  return shared
+end
+
+---@param floats integer
+---@return integer
+local function aligned(floats) return (floats + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT end
+
+---@param self fi.Cascade
+---@return integer floats of one partial state
+---@return integer floats of its `out`, which its `lse` follows
+local function state_size(self)
+  local out_size = aligned(self.most_rows * self.heads * self.v_dim)
+  return out_size + aligned(self.most_rows * self.heads), out_size
+end
+
+---@param self fi.Cascade
+local function free_states(self)
+  for _, state in ipairs { self.states.own, self.states.shared } do
+    state.out:free()
+    state.lse:free()
+  end
+end
+
+---@param self fi.Cascade
+---@param rows integer
+local function lay_out_states(self, rows)
+  if rows > self.most_rows then
+    refuse("q has %d rows, but the cascade takes at most %d; plan with a larger capacity.q_tokens", rows, self.most_rows)
+  end
+  local size, out_size = state_size(self)
+  local function state(first)
+    local out <close> = self.memory:narrow(1, first, rows * self.heads * self.v_dim)
+    local lse <close> = self.memory:narrow(1, first + out_size, rows * self.heads)
+    return { out = out:view { rows, self.heads, self.v_dim }, lse = lse:view { rows, self.heads } }
+  end
+  if self.states then free_states(self) end
+  self.states = { own = setmetatable(state(1), {}), shared = state(size + 1), merge = {} }
+  self.rows = rows
+end
+
+---Work on a workspace's memory is ordered across streams. The partial states share that of this plan, so that runs
+---on different streams cannot race for them.
+---@param self fi.Cascade
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options table
+local function plan_prefixes(self, q, k, v, options)
+  local states, floats = 2 * state_size(self), (for_prefix(fi.workspace_size, q, k, v, options) + 3) // 4
+  self.memory = fi.empty({ states + floats }, "f32", { device = q.device, stream = options.stream })
+  local workspace <close> = floats > 0 and self.memory:narrow(1, states + 1, floats) or nil
+  options.workspace = workspace
+  self.shared = for_prefix(fi.plan, q, k, v, options)
+end
+
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param given fi.CascadeOptions
+---@return fi.Cascade
+local function create(q, k, v, given)
+  local options = flatten(given, "options")
+  check_options(options)
+  options.capacity = flatten(options.capacity == nil and NO_OPTIONS or options.capacity, "capacity")
+  local declared = next(options.capacity) ~= nil
+  local capacity = { requests = take(options.capacity, "prefixes"), kv_len = take(options.capacity, "prefix_len") }
+  local prefix, dtype = take(options, "prefix"), take(options, "out_dtype")
+  if prefix == nil then refuse("prefix is missing; it holds the tables of the shared keys") end
+
+  options.out_dtype = "f32"
+  local self = setmetatable({ own = fi.plan(q, k, v, options) }, Cascade) -- which checks all that is used below
+  if dtype ~= nil and dtype ~= "f32" and dtype ~= q.dtype then
+    refuse("out_dtype is %s, but must be f32 or q's %s", dtype, q.dtype)
+  end
+  self.heads, self.v_dim, self.dtype = q.shape[2], v.shape[#v.shape], dtype or q.dtype
+  self.most_rows = math.max(self.own.capacity.q_tokens, q.shape[1])
+  self.page = #k.shape == 4 and k.shape[options.layout == "HND" and 3 or 2] or nil
+  self.causal, self.lse_base, self.pdl = options.causal, options.lse_base, options.pdl
+  self.shared_tables = shared_tables(self, prefix, options)
+
+  if declared and self.most_rows > 0 then -- a later batch may be one group
+    capacity.q_tokens, capacity.q_len = self.most_rows, self.most_rows
+  end
+  options.capacity = capacity
+  plan_prefixes(self, q, k, v, shared_options(options, self.shared_tables))
+  lay_out_states(self, q.shape[1])
+  self.kernels = ("prefix: %s; own keys: %s"):format(self.shared.kernels, self.own.kernels)
+  self.workspace = 4 * self.memory.shape[1] + self.own.workspace
+  return self
+end
+
+-- Running and updating
+
+---@param self fi.Cascade
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options fi.RunOptions
+---@return fi.Tensor out
+---@return fi.Tensor lse
+local function run(self, q, k, v, options)
+  if type(options) ~= "table" then refuse("options must be a table, but it is %s", type(options)) end
+  if not self.states then refuse("the cascade has been freed") end
+  local shape = type(q) == "userdata" and q.shape
+  if shape and #shape == 3 and shape[1] ~= self.rows then lay_out_states(self, shape[1]) end
+  local own, shared, merge = self.states.own, self.states.shared, self.states.merge
+  local out = options.out
+  if type(out) == "userdata" and out.dtype ~= self.dtype then
+    refuse("out is %s, but the cascade was planned for %s", out.dtype, self.dtype)
+  end
+
+  getmetatable(own).__index = options -- so that this run checks them all
+  self.own:run(q, k, v, own)
+  for _, name in ipairs(SHARED_RUN_OPTIONS) do
+    shared[name] = options[name]
+  end
+  self.shared:run(q, k, v, shared)
+
+  if out == nil then
+    out = fi.empty({ self.rows, self.heads, self.v_dim }, self.dtype, { device = q.device, stream = options.stream })
+  end
+  merge.out, merge.lse, merge.stream = out, options.lse, options.stream
+  merge.lse_base, merge.pdl = self.lse_base, self.pdl ~= false and options.pdl
+  return fi.merge_state(shared.out, shared.lse, own.out, own.lse, merge)
+end
+
+---@param self fi.Cascade
+---@param given fi.CascadeTables
+---@param options? fi.StreamOptions
+local function update(self, given, options)
+  if not self.states then refuse("the cascade has been freed") end
+  local tables = flatten(given, "tables")
+  if tables.params ~= nil then refuse("params go to fi.cascade or cascade:run") end
+  local shared = shared_tables(self, take(tables, "prefix"), tables)
+  for_prefix(self.shared.update, self.shared, shared, options)
+  local ok, problem = pcall(self.own.update, self.own, tables, options)
+  if not ok then
+    self.shared:update(self.shared_tables, options)
+    refuse("%s", (tostring(problem):gsub("^plan:update: ", "")))
+  end
+  self.shared_tables = shared
+end
+
+---Given `out` and `lse`, it allocates no tensor.
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options? fi.RunOptions
+---@return fi.Tensor out
+---@return fi.Tensor lse
+function Cascade:run(q, k, v, options)
+  return finish("cascade:run", pcall(run, self, q, k, v, options == nil and NO_OPTIONS or options))
+end
+
+---Takes a new batch in place, so that graphs stay valid. If it fails, the cascade is as it was.
+---@param tables fi.CascadeTables
+---@param options? fi.StreamOptions
+function Cascade:update(tables, options) return finish("cascade:update", pcall(update, self, tables, options)) end
+
+function Cascade:free()
+  if not self.states then return end
+  free_states(self)
+  self.own:free()
+  self.shared:free()
+  self.memory:free()
+  self.states = nil
+end
+
+Cascade.__close = Cascade.free
+
+---@return string
+function Cascade:__tostring() return self.states and "cascade, " .. self.kernels or "cascade (freed)" end
+
+---Plans attention over each request's prefix and then its own keys, both in `k` and `v`.
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options fi.CascadeOptions
+---@return fi.Cascade
+local function cascade(q, k, v, options) return finish("cascade", pcall(create, q, k, v, options)) end
+
+return cascade
