@@ -22,12 +22,12 @@ constexpr int V_TILE_BYTES = LATENT ? 0 : V_PANELS * TILE_KV * PANEL;
 struct Place {
   int page, token;
 
-  DEVICE const char *in(const firt_operand &kv, const char *head) const {
+  DEVICE const char *in(const firt_strided &kv, const char *head) const {
     return head + offset(token, kv.token) + (PAGED ? offset(page, kv.page) : 0);
   }
 };
 
-DEVICE const char *head_of(const firt_operand &kv, int head) { return kv.data + offset(head, kv.head); }
+DEVICE const char *head_of(const firt_strided &kv, int head) { return kv.data + offset(head, kv.head); }
 
 // Keys past the item's last stand for the last, so that no table is read beyond the request.
 DEVICE Place place_of(const Params &p, const Item &item, int key) {
@@ -89,7 +89,7 @@ struct TileCopier {
   }
 
   template <int ROW_BYTES>
-  DEVICE void copy(const firt_operand &kv, const char *chunk, const Item &item, u32 tile, u64 policy) const {
+  DEVICE void copy(const firt_strided &kv, const char *chunk, const Item &item, u32 tile, u64 policy) const {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
       copy_row<TILE_KV, ROW_BYTES>(tile + tile_offset<TILE_KV>(row(round), own_chunk()),

@@ -47,10 +47,10 @@ typedef struct firt_small_divisor {
 } firt_small_divisor;
 
 // Strides are in bytes, and channels are dense. With 32-bit strides a 64-bit offset is one instruction.
-typedef struct firt_operand {
+typedef struct firt_strided {
   char *data;
   unsigned page, token, head;
-} firt_operand;
+} firt_strided;
 
 enum { FIRT_MAX_PARAMS = 8, FIRT_MAX_PARAM_DIMS = 4 };
 
@@ -64,7 +64,7 @@ typedef struct firt_mod_value {
 } firt_mod_value;
 
 typedef struct firt_attention_params {
-  firt_operand q, k, v, out, lse, sinks, slopes; // sinks.data may be null
+  firt_strided q, k, v, out, lse, sinks, slopes; // sinks.data may be null
   int *tables;
   const unsigned char *mask;
   float *partial_out;    // [slots, slot_rows, Dv], not normalised

@@ -26,7 +26,7 @@ DEVICE void load_boxes(const Params &p, const firt_tensor_map &map, const Item &
 
 // A tile by cp.async, for pages of any size. Each lane looks up a row, and eight lanes copy it.
 template <int ROW_BYTES, class Ring>
-DEVICE void load_rows(const Params &p, const firt_operand &kv, const Item &item, int key, const Ring &ring) {
+DEVICE void load_rows(const Params &p, const firt_strided &kv, const Item &item, int key, const Ring &ring) {
   constexpr int ROWS_AT_ONCE = WARP / PANEL_CHUNKS;
   Place next = place_of(p, item, key + lane_index());
   ring.wait_until_empty();
@@ -46,7 +46,7 @@ DEVICE void load_rows(const Params &p, const firt_operand &kv, const Item &item,
 }
 
 template <int ROW_BYTES, class Ring>
-DEVICE void stream_tiles(const Params &p, const firt_operand &kv, const firt_tensor_map &map,
+DEVICE void stream_tiles(const Params &p, const firt_strided &kv, const firt_tensor_map &map,
                          const Item *item) {
   Ring ring;
   for (; item; item = next_item(p, *item))

@@ -74,7 +74,7 @@ struct Row {
   int head;  // of q
 
   template <class T>
-  DEVICE T *in(const firt_operand &tensor) const {
+  DEVICE T *in(const firt_strided &tensor) const {
     return reinterpret_cast<T *>(tensor.data + offset(token, tensor.token) + offset(head, tensor.head));
   }
 };

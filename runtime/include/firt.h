@@ -335,6 +335,10 @@ typedef struct firt_jit_settings {
   const char *nvrtc;       // FIRT_NVRTC
   const char *cccl;        // FIRT_CCCL
   const char *kernel_path; // FIRT_KERNEL_PATH
+  const char *profile;     // FIRT_PROFILE
+  const char *kernels;     // FIRT_KERNELS
+  const char *record;      // FIRT_RECORD
+  const char *cache_limit; // FIRT_CACHE_LIMIT
 } firt_jit_settings;
 
 firt_status firt_jit_configure(const firt_jit_settings *settings);
@@ -367,5 +371,6 @@ void firt_set_last_error(const char *message);
 #include "firt_jit.h"
 #include "firt_kernel.h"
 #include "firt_map.h"
+#include "firt_tune.h"
 
 #endif

@@ -46,9 +46,8 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
 }
 
 static firt_status choose(firt_gpu_plan *plan, const firt_bounds *bounds, const firt_batch *batch) {
-  const firt_device_info *device = NULL;
-  FIRT_TRY(firt_device_lookup(plan->problem.device, &device));
-  FIRT_TRY(firt_choose_strategy(&plan->problem, bounds, batch, device, &plan->strategy));
+  FIRT_TRY(firt_device_lookup(plan->problem.device, &plan->device));
+  FIRT_TRY(firt_choose_strategy(&plan->problem, bounds, batch, plan->device, &plan->strategy));
   FIRT_TRY(firt_schedule_init(&plan->schedule, bounds, &plan->strategy));
   FIRT_TRY(firt_schedule_batch(&plan->schedule, &plan->strategy, batch, NULL, NULL));
   const firt_schedule_size *size =

@@ -8,6 +8,7 @@
 
 struct firt_gpu_plan {
   firt_problem problem;
+  const firt_device_info *device;
   firt_capacity capacity;
   firt_strategy strategy;
   firt_schedule schedule;

@@ -28,15 +28,15 @@ bool firt_gpu_can_address(const firt_tensor *tensor) {
 
 // Each of `page`, `token` and `head` is a dimension of the tensor, or -1 for none.
 static firt_status locate(const char *name, const firt_tensor *tensor, int page, int token, int head,
-                          firt_operand *operand) {
-  *operand = (firt_operand){0};
+                          firt_strided *operand) {
+  *operand = (firt_strided){0};
   if (!tensor) return FIRT_OK;
   uint64_t page_bytes = page < 0 ? 0 : (uint64_t)stride_bytes(tensor, page);
   uint64_t token_bytes = token < 0 ? 0 : (uint64_t)stride_bytes(tensor, token);
   uint64_t head_bytes = (uint64_t)stride_bytes(tensor, head);
   if ((page_bytes | token_bytes | head_bytes) > UINT32_MAX)
     return firt_fail(FIRT_UNSUPPORTED, "%s has a stride of 4 GiB or more, which a GPU does not take", name);
-  *operand = (firt_operand){tensor->data, (unsigned)page_bytes, (unsigned)token_bytes, (unsigned)head_bytes};
+  *operand = (firt_strided){tensor->data, (unsigned)page_bytes, (unsigned)token_bytes, (unsigned)head_bytes};
   return FIRT_OK;
 }
 

@@ -12,6 +12,7 @@ struct firt_plan {
   firt_problem problem;
   firt_layer layer; // as planned, with its tensors retained
   firt_bounds bounds;
+  bool tuned;            // its config came from a tuning result
   pthread_mutex_t mutex; // guards the rest; recursive, since a CPU run takes it whether called or replayed
   firt_table_limits limits;
   firt_owned_batch current, spare; // an update reads into the spare one, so a failure changes nothing

@@ -45,6 +45,9 @@ typedef struct firt_demand {
 firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device,
                                firt_demand demand, firt_tiling *tiling);
 
+// Why the wgmma family cannot take the problem, or NULL.
+const char *firt_wgmma_obstacle(const firt_problem *problem, const firt_device_info *device);
+
 // The most rows for which attention is bound by memory, and takes a kernel that is built for that.
 int firt_short_rows(const firt_problem *problem);
 

@@ -10,7 +10,7 @@ _Static_assert(sizeof(firt_tensor_map) == sizeof(CUtensorMap), "kernels take the
 // A dimension of one element has no stride here, but the driver wants one.
 static cuuint64_t stride(unsigned bytes) { return bytes ? bytes : 16; }
 
-firt_status firt_map_kv(const firt_problem *problem, const firt_tensor *kv, const firt_operand *operand,
+firt_status firt_map_kv(const firt_problem *problem, const firt_tensor *kv, const firt_strided *operand,
                         int box_keys, firt_tensor_map *map) {
   if (firt_tensor_count(kv) == 0) return FIRT_OK;
   const int64_t *shape = kv->layout.shape;

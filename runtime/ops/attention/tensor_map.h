@@ -6,7 +6,7 @@
 #include "ops/attention/problem.h"
 
 // Boxes are 128 bytes of `box_keys` keys. An empty tensor, which no item reads, leaves `map` as it is.
-firt_status firt_map_kv(const firt_problem *problem, const firt_tensor *kv, const firt_operand *operand,
+firt_status firt_map_kv(const firt_problem *problem, const firt_tensor *kv, const firt_strided *operand,
                         int box_keys, firt_tensor_map *map);
 
 #endif

@@ -108,8 +108,7 @@ static firt_status choose_mma(const firt_problem *problem, const firt_device_inf
 
 enum { WARPGROUP = 128, WARPGROUP_ROWS = 64, BARRIER_BYTES = 256, SWIZZLE_ROWS = 8 };
 
-// Why this family cannot take the problem, or NULL.
-static const char *wgmma_obstacle(const firt_problem *problem, const firt_device_info *device) {
+const char *firt_wgmma_obstacle(const firt_problem *problem, const firt_device_info *device) {
   const firt_config *config = &problem->config;
   if (device->arch != 90) return "it needs a Hopper GPU (sm_90)";
   if (problem->k_dtype != problem->q_dtype) return "k and v are FP8";
@@ -177,7 +176,7 @@ static firt_status choose_wgmma(const firt_problem *problem, const firt_device_i
 
 firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_info *device,
                                firt_demand demand, firt_tiling *tiling) {
-  const char *obstacle = wgmma_obstacle(problem, device);
+  const char *obstacle = firt_wgmma_obstacle(problem, device);
   firt_family family = problem->config.family;
   if (family == FIRT_WGMMA && obstacle)
     return firt_fail(FIRT_UNSUPPORTED, "the wgmma family cannot take this problem: %s", obstacle);
