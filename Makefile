@@ -2,14 +2,32 @@
 # make run        runs examples/attention.lua
 # make test       runs the specs; SPECS='spec/cli_spec.lua --filter exit' chooses some
 # make lint       runs the formatters' checks, the linters and the type checkers
+# make kernels    compiles kernels ahead of time into KERNELS (build/kernels), for ARCHS="80 90a", from LIST
 # make install    installs under PREFIX (/usr/local) and DESTDIR; make uninstall undoes it
 # make archive    packs the sources; make rockspec URL=... writes a rockspec for a git URL
 # make dist       fills dist/, which runs scripts and specs on a machine with no Lua and no network
 # make setup      only gets what is missing
 # make clean      removes what was built, and keeps .deps/
 #
+# BUILD=Release, RelWithDebInfo or Debug picks the host's flags and the kernels' default profile.
 # SANITIZE=1 builds with ASan and UBSan, and SANITIZE=thread with TSan, each in a folder of its own.
 # B=folder chooses the build folder. V=1 shows the commands.
+
+quote = '$(subst ','\'',$1)'
+
+PROFILES := release relwithdebinfo debug
+PROFILE := $(filter $(PROFILES),$(shell printf %s $(call quote,$(or $(BUILD),release)) | tr 'A-Z ' 'a-z_'))
+ifeq ($(PROFILE)$(origin BUILD),environment) # where cross compilers keep a machine's name
+PROFILE := release
+else ifeq ($(PROFILE),)
+$(error BUILD is '$(BUILD)', but must be Release, RelWithDebInfo or Debug)
+endif
+ifeq ($(filter release,$(PROFILE))$(strip $(ARCHS))$(filter kernels,$(MAKECMDGOALS)),kernels)
+$(error BUILD=$(BUILD) needs ARCHS, such as ARCHS="80 90a": debug code for every target is huge)
+endif
+CFLAGS_release := -O2
+CFLAGS_relwithdebinfo := -O2 -g
+CFLAGS_debug := -O0 -g
 
 ifeq ($(SANITIZE),1)
 B ?= build/sanitize
@@ -19,21 +37,21 @@ B ?= build/thread
 SANITIZERS := -fsanitize=thread
 endif
 B ?= build
-CFLAGS ?= $(if $(SANITIZERS),-O1,-O2) -g
+CFLAGS ?= $(if $(SANITIZERS),-O1 -g,$(CFLAGS_$(PROFILE)))
+KERNELS ?= $(B)/kernels
 JOBS ?= $(shell nproc)
 
 VERSION := $(shell sed -n 's/^.define FIRT_VERSION "\(.*\)"/\1/p' runtime/include/firt.h)
 # The number in the sonames. Raise it when a program built against the last release would break.
 ABI := 0
 
-quote = '$(subst ','\'',$1)'
 files = $(sort $(shell find $1 -type f -name '$2' 2>/dev/null))
 objects = $(patsubst %.c,$(B)/obj/%.o,$(call files,$1,*.c))
 show = $(if $(V),,@echo '  $1 $@';) mkdir -p $(@D);
 
 # clang-tidy and clangd read compile_flags.txt too. The prefix map keeps this folder's name out of the results.
 export PWD := $(CURDIR)
-SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-ffile-prefix-map=$(CURDIR)=.)
+SOURCE_FLAGS := $(shell cat compile_flags.txt) $(call quote,-ffile-prefix-map=$(CURDIR)=.) -DFIRT_BUILD_PROFILE=$(PROFILE)
 COMPILE := $(CC) $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition -pthread $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 LINK := $(CC) -pthread $(SANITIZERS) $(CFLAGS) $(LDFLAGS)
 # A library exports what its .map lists. It is never unloaded, since the driver and threads hold its callbacks.
@@ -52,7 +70,7 @@ BIND_OBJECTS := $(call objects,runtime/bind) $(B)/embedded/lua.o
 CLI_OBJECTS := $(call objects,runtime/cli)
 LIBRARIES := $(addprefix $(B)/,libfirt.a libfirt.so libfirt-lua.a libfirt-lua.so fi.so)
 
-.PHONY: all setup run lint clean FORCE
+.PHONY: all setup run kernels lint clean FORCE
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-builtin-rules
 
@@ -68,6 +86,10 @@ setup:
 
 run: all
 	$(B)/fi examples/attention.lua
+
+kernels: $(B)/fi
+	$(B)/fi --profile $(PROFILE) --compile-kernels $(call quote,$(KERNELS)) \
+	  $(if $(strip $(ARCHS)),--archs $(call quote,$(ARCHS))) $(if $(LIST),-- $(call quote,$(LIST)))
 
 lint:
 	@scripts/lint.sh

@@ -4,7 +4,7 @@
 #   .deps/cccl           the header trees of the pinned CCCL, and its licence
 #   .deps/cuda           NVRTC and the CUDA headers from NVIDIA's wheels, where there is no usable toolkit
 #   .deps/cuda-include   a link to the CUDA headers that the build uses
-#   .deps/include        DLPack's header
+#   .deps/include        DLPack's header, and NVTX's where the CUDA headers lack them
 #   .deps/lua            links to the system's Lua modules that are embedded in fi
 #   .deps/rocks          with the argument "specs": busted, where the system has none for Lua 5.4
 #
@@ -17,6 +17,7 @@ source scripts/packages.sh
 readonly CCCL_WHEEL=nvidia-cuda-cccl==13.3.3.3.1
 readonly CUDA_WHEELS=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88)
 readonly DLPACK_WHEEL=apache-tvm-ffi==0.1.16
+readonly NVTX_WHEEL=nvidia-nvtx==13.0.85
 readonly BUSTED_ROCK=(busted 2.2.0)
 readonly OLDEST_CUDA=12040
 readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
@@ -62,6 +63,14 @@ stage_dlpack() {
   fetch_wheels "$DLPACK_WHEEL"
   mv .deps/staging/wheels/tvm_ffi/include/dlpack .deps/staging/tree
   publish include "$DLPACK_WHEEL"
+}
+
+stage_nvtx() {
+  [[ ! -d .deps/cuda-include/nvtx3 ]] || return 0
+  is_staged include/nvtx3 "$NVTX_WHEEL" && return
+  fetch_wheels "$NVTX_WHEEL"
+  mv .deps/staging/wheels/nvidia/cu13/include/nvtx3/* .deps/staging/tree
+  publish include/nvtx3 "$NVTX_WHEEL"
 }
 
 stage_cuda() {
@@ -139,4 +148,5 @@ link_lua_module dkjson
 stage_cccl
 choose_cuda
 stage_dlpack
+stage_nvtx
 [[ ${1:-} != specs ]] || stage_busted

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/ahead.h"
+#include "cli/cache.h"
 #include "cli/call.h"
 #include "cli/options.h"
 #include "cli/repl.h"
@@ -64,6 +66,7 @@ static bool require_module(lua_State *L, const char *request) {
 static bool run_options(lua_State *L, const firt_cli_options *options) {
   for (int i = 1; i < options->end; i++) {
     char letter = options->argv[i][1];
+    if (firt_cli_takes_next(options->argv[i])) i++;
     if (letter == 'e' && !run_code(L, firt_cli_argument(options, &i))) return false;
     if (letter == 'l' && !require_module(L, firt_cli_argument(options, &i))) return false;
     if (letter == 'W') lua_warning(L, "@on", 0);
@@ -91,8 +94,21 @@ static bool run_stdin(lua_State *L) {
   return firt_cli_check(L, luaL_loadfile(L, NULL), PREFIX) && call(L, 0, 0);
 }
 
+static bool succeeded(firt_status status) {
+  if (status != FIRT_OK) fprintf(stderr, PREFIX "%s\n", firt_last_error());
+  return status == FIRT_OK;
+}
+
+static bool rehearse(lua_State *L, const firt_cli_options *options) {
+  firt_cli_open_records(L);
+  if (!run_options(L, options)) return false;
+  if (has_script(options)) return run_script(L, options);
+  return options->has_code || run_code(L, "require 'fi.lists.common'");
+}
+
 static bool run(lua_State *L, const firt_cli_options *options) {
-  bool has_task = has_script(options) || options->has_code || options->version || options->info;
+  bool has_task = has_script(options) || options->has_code || options->version || options->info ||
+                  options->list_cache || options->clear_cache;
   bool interactive = options->interactive || (!has_task && isatty(STDIN_FILENO));
   if (options->version || options->info || interactive) print_version();
   if (options->info) print_info();
@@ -109,8 +125,34 @@ static int start(lua_State *L) {
   luaL_requiref(L, "fi", luaopen_fi, true);
   lua_pop(L, 1);
   set_arg(L, options);
-  lua_pushboolean(L, run(L, options));
+  lua_pushboolean(L, options->compile_kernels ? rehearse(L, options) : run(L, options));
   return 1;
+}
+
+static bool run_in_new_state(const firt_cli_options *options) {
+  lua_State *L = luaL_newstate();
+  if (!L) {
+    fputs(PREFIX "not enough memory\n", stderr);
+    return false;
+  }
+  lua_pushcfunction(L, start);
+  lua_pushlightuserdata(L, (void *)options);
+  bool ran = firt_cli_check(L, lua_pcall(L, 1, 1, 0), PREFIX) && lua_toboolean(L, -1);
+  lua_close(L);
+  return ran;
+}
+
+// A bad FIRT_PROFILE is refused now and not at the first kernel, unless --info is to show it.
+static bool prepare(const firt_cli_options *options) {
+  firt_jit_settings settings = {.size = sizeof settings,
+                                .profile = options->profile,
+                                .kernels = options->kernels,
+                                .record = options->record};
+  firt_profile profile;
+  return succeeded(firt_jit_configure(&settings)) &&
+         (options->info || succeeded(firt_default_profile(&profile))) &&
+         (!options->clear_cache || succeeded(firt_cli_clear_cache())) &&
+         (!options->list_cache || succeeded(firt_cli_list_cache()));
 }
 
 int main(int argc, char **argv) {
@@ -121,14 +163,8 @@ int main(int argc, char **argv) {
     return EXIT_SUCCESS;
   }
   firt_set_log(write_notice, NULL);
-  lua_State *L = luaL_newstate();
-  if (!L) {
-    fputs(PREFIX "not enough memory\n", stderr);
-    return EXIT_FAILURE;
-  }
-  lua_pushcfunction(L, start);
-  lua_pushlightuserdata(L, &options);
-  bool succeeded = firt_cli_check(L, lua_pcall(L, 1, 1, 0), PREFIX) && lua_toboolean(L, -1);
-  lua_close(L);
-  return succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
+  if (!prepare(&options)) return EXIT_FAILURE;
+  bool ran = options.compile_kernels ? firt_cli_compile_ahead(&options, run_in_new_state)
+                                     : run_in_new_state(&options);
+  return ran ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -11,7 +11,9 @@ typedef struct firt_cli_options {
   int end;         // the index after the last option: the script's, if that is less than argc
   bool from_stdin; // the script is "-"
   bool has_code;   // there is an -e
-  bool interactive, version, help, info;
+  bool interactive, version, help, info, list_cache, clear_cache;
+  // NULL if not given.
+  const char *profile, *kernels, *record, *compile_kernels, *archs;
 } firt_cli_options;
 
 // If the options are bad, says why on stderr and returns false.
@@ -20,6 +22,9 @@ bool firt_cli_parse(int argc, char **argv, firt_cli_options *options);
 // The argument of the -e or -l at `*index`, which moves on if that is a word of its own. NULL if it is
 // missing.
 const char *firt_cli_argument(const firt_cli_options *options, int *index);
+
+// Whether the word after this option is its value.
+bool firt_cli_takes_next(const char *word);
 
 void firt_cli_usage(FILE *file);
 

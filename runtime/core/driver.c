@@ -68,8 +68,23 @@ static void open_once(void) {
   if (open_status != FIRT_OK) snprintf(open_error, sizeof open_error, "%s", firt_last_error());
 }
 
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static _Thread_local const firt_driver *replacement; // NULL again once it is taken
+
+static void replace_once(void) {
+  firt_cuda = *replacement;
+  replacement = NULL;
+}
+
+firt_status firt_driver_replace(const firt_driver *driver) {
+  replacement = driver;
+  pthread_once(&once, replace_once);
+  bool late = replacement != NULL;
+  replacement = NULL;
+  return late ? firt_refuse("this process has already looked for a GPU") : FIRT_OK;
+}
+
 firt_status firt_driver_open(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, open_once);
   return open_status == FIRT_OK ? FIRT_OK : firt_fail(open_status, "%s", open_error);
 }

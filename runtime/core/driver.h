@@ -92,6 +92,8 @@ extern firt_driver firt_cuda;
 
 // Opens and starts the driver, once; a failure is repeated, with its message, on each call.
 firt_status firt_driver_open(void);
+// Makes a copy of `driver` the open one, unless it is too late for that.
+firt_status firt_driver_replace(const firt_driver *driver);
 
 // Whether the driver is in this process already, by anyone's doing.
 bool firt_driver_is_loaded(void);

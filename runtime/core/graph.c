@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "core/order.h"
+#include "core/range.h"
 
 struct firt_recorded_op {
   firt_recorded_op *next;
@@ -86,6 +87,7 @@ static firt_status launch(firt_graph *graph, firt_stream *stream) {
 }
 
 firt_status firt_graph_replay(firt_graph *graph, firt_stream *stream) {
+  FIRT_MARK("replay");
   FIRT_TRY(firt_check_handle("graph", graph, FIRT_GRAPH));
   FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
   for (const firt_recorded_op *op = graph->first_op; op; op = op->next)

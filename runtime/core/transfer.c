@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/memory.h"
 #include "core/order.h"
+#include "core/range.h"
 
 // Smaller uploads go through pinned memory, and so never wait. Larger ones would pin too much of it.
 enum { LARGEST_STAGED = 256 << 10 };
@@ -74,6 +75,7 @@ static bool may_hold_writes(const firt_stream *stream, const firt_tensor *tensor
 }
 
 firt_status firt_download(void *to, firt_tensor *from, size_t bytes, firt_stream *stream) {
+  FIRT_MARK("copy to the host");
   FIRT_TRY(firt_tensor_check_bytes(from, bytes));
   if (bytes == 0) return FIRT_OK;
   if (firt_stream_is_capturing(stream)) return refuse_host_read();
@@ -96,6 +98,7 @@ static firt_status copy_and_sync_up(firt_tensor *to, const void *from, size_t by
 }
 
 firt_status firt_upload(firt_tensor *to, const void *from, size_t bytes, firt_stream *stream) {
+  FIRT_MARK("copy to the GPU");
   FIRT_TRY(check_destination(to, bytes, stream));
   if (bytes == 0) return FIRT_OK;
   if (firt_stream_is_capturing(stream))
@@ -123,6 +126,7 @@ static firt_status transfer_through_host(firt_tensor *to, firt_tensor *from, siz
 }
 
 firt_status firt_transfer(firt_tensor *to, firt_tensor *from, size_t bytes, firt_stream *stream) {
+  FIRT_MARK("copy");
   FIRT_TRY(check_destination(to, bytes, stream));
   FIRT_TRY(firt_tensor_check_bytes(from, bytes));
   if (bytes == 0) return FIRT_OK;
@@ -148,6 +152,7 @@ static firt_status repeat(CUdeviceptr to, const void *element, int size, size_t 
 
 firt_status firt_memset(firt_tensor *to, const void *element, int element_size, size_t bytes,
                         firt_stream *stream) {
+  FIRT_MARK("fill");
   FIRT_TRY(check_destination(to, bytes, stream));
   CUdeviceptr target = firt_gpu_address(to->data);
   size_t size = (size_t)element_size;

@@ -1,7 +1,6 @@
 #include "jit/cache.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,72 +8,7 @@
 
 #include "core/error.h"
 #include "jit/settings.h"
-
-#define LARGEST_ENTRY ((size_t)1 << 30)
-
-struct firt_entry {
-  firt_digest checksum; // of all that follows
-  firt_digest key, nvrtc_build;
-  int32_t nvrtc_version, cccl_version;
-  uint64_t cubin_size, symbol_size, log_size, ptx_size;
-  char data[]; // those four; the strings end with NUL
-};
-
-// Entries
-
-static size_t size_of(const firt_entry *entry) {
-  return sizeof *entry + entry->cubin_size + entry->symbol_size + entry->log_size + entry->ptx_size;
-}
-
-static firt_digest checksum_of(const firt_entry *entry, size_t size) {
-  firt_digest checksum = {0};
-  firt_digest_add(&checksum, (const char *)entry + sizeof checksum, size - sizeof checksum);
-  return checksum;
-}
-
-firt_status firt_entry_create(firt_digest key, const firt_toolchain *toolchain, const firt_binary *binary,
-                              firt_entry **entry) {
-  firt_entry head = {.key = key,
-                     .nvrtc_build = toolchain->nvrtc_build,
-                     .nvrtc_version = binary->nvrtc_version,
-                     .cccl_version = toolchain->cccl_version,
-                     .cubin_size = binary->size,
-                     .symbol_size = strlen(binary->symbol) + 1,
-                     .log_size = strlen(binary->log) + 1,
-                     .ptx_size = strlen(binary->ptx) + 1};
-  firt_entry *made = malloc(size_of(&head));
-  if (!made) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compiled kernel");
-  *made = head;
-  char *end = mempcpy(made->data, binary->cubin, head.cubin_size);
-  end = mempcpy(end, binary->symbol, head.symbol_size);
-  end = mempcpy(end, binary->log, head.log_size);
-  memcpy(end, binary->ptx, head.ptx_size);
-  made->checksum = checksum_of(made, size_of(made));
-  *entry = made;
-  return FIRT_OK;
-}
-
-firt_binary firt_entry_binary(const firt_entry *entry) {
-  const char *symbol = entry->data + entry->cubin_size;
-  return (firt_binary){.cubin = entry->data,
-                       .size = entry->cubin_size,
-                       .symbol = symbol,
-                       .log = symbol + entry->symbol_size,
-                       .ptx = symbol + entry->symbol_size + entry->log_size,
-                       .nvrtc_version = entry->nvrtc_version};
-}
-
-static bool is_intact(const firt_entry *entry, size_t size) {
-  return size >= sizeof *entry && size == size_of(entry) &&
-         firt_digest_equal(entry->checksum, checksum_of(entry, size));
-}
-
-static bool is_from(const firt_entry *entry, const firt_toolchain *toolchain) {
-  return firt_digest_equal(entry->nvrtc_build, toolchain->nvrtc_build) &&
-         entry->cccl_version == toolchain->cccl_version;
-}
-
-// The folder
+#include "jit/upkeep.h"
 
 typedef struct place {
   const char *setting; // the one that chose it; NULL if none is set
@@ -92,9 +26,12 @@ static place find_place(void) {
   return (place){0};
 }
 
-static firt_path path_of(const place *place, firt_digest key) {
-  if (!place->folder.text[0]) return place->folder;
-  return firt_path_of("%s/%016" PRIx64 "%016" PRIx64 ".kernel", place->folder.text, key.high, key.low);
+firt_path firt_cache_folder(void) { return find_place().folder; }
+
+firt_path firt_cache_path(firt_digest digest, const char *suffix) {
+  firt_path folder = firt_cache_folder();
+  firt_digits digits = firt_digest_digits(digest);
+  return folder.text[0] ? firt_path_of("%s/%s%s", folder.text, digits.text, suffix) : folder;
 }
 
 static firt_status explain_unwritable(const place *place, int reason) {
@@ -107,28 +44,27 @@ static firt_status explain_unwritable(const place *place, int reason) {
 }
 
 firt_entry *firt_cache_load(firt_digest key, const firt_toolchain *toolchain) {
-  place place = find_place();
-  firt_path path = path_of(&place, key);
-  size_t size = 0;
-  void *bytes = firt_read_file(path.text, LARGEST_ENTRY, &size);
-  firt_entry *entry = bytes;
-  if (entry && is_intact(entry, size) && firt_digest_equal(entry->key, key) && is_from(entry, toolchain))
+  firt_path path = firt_cache_path(key, FIRT_KERNEL_SUFFIX);
+  firt_entry *entry = firt_entry_read(path.text);
+  if (entry && firt_digest_equal(firt_entry_key(entry), key) && firt_entry_is_from(entry, toolchain)) {
+    firt_cache_note_use(path.text);
     return entry;
-  free(bytes);
+  }
+  free(entry);
   return NULL;
 }
 
 void firt_cache_store(const firt_entry *entry) {
   static atomic_flag warned = ATOMIC_FLAG_INIT;
   place place = find_place();
-  firt_path path = path_of(&place, entry->key);
+  firt_path path = firt_cache_path(firt_entry_key(entry), FIRT_KERNEL_SUFFIX);
   errno = ENAMETOOLONG; // the reason if the path is empty
-  if (path.text[0] && firt_make_folder(place.folder.text) &&
-      firt_publish_file(path.text, entry, size_of(entry)))
-    return;
-  if (atomic_flag_test_and_set(&warned)) return;
-  (void)explain_unwritable(&place, errno);
-  firt_log(FIRT_LOG_WARNING, "%s", firt_last_error());
+  if (path.text[0] && firt_entry_write(entry, path.text)) {
+    firt_cache_trim();
+  } else if (!atomic_flag_test_and_set(&warned)) {
+    (void)explain_unwritable(&place, errno);
+    firt_log(FIRT_LOG_WARNING, "%s", firt_last_error());
+  }
 }
 
 firt_status firt_cache_check(firt_path *folder) {

@@ -2,17 +2,15 @@
 #ifndef FIRT_JIT_CACHE_H
 #define FIRT_JIT_CACHE_H
 
-#include "jit/compile.h"
-#include "jit/toolchain.h"
+#include "jit/entry.h"
 
-// The bytes of one file. Release it with free().
-typedef struct firt_entry firt_entry;
+// Each item in the cache is named by a digest and one of these.
+#define FIRT_KERNEL_SUFFIX ".kernel"
+#define FIRT_SOURCES_SUFFIX ".sources"
 
-// Copies `binary`.
-firt_status firt_entry_create(firt_digest key, const firt_toolchain *toolchain, const firt_binary *binary,
-                              firt_entry **entry);
-// The result points into the entry.
-firt_binary firt_entry_binary(const firt_entry *entry);
+// Both are empty if no setting names a cache. Neither need exist.
+firt_path firt_cache_folder(void);
+firt_path firt_cache_path(firt_digest digest, const char *suffix);
 
 // NULL if the entry is missing, damaged, or from another NVRTC or CCCL.
 firt_entry *firt_cache_load(firt_digest key, const firt_toolchain *toolchain);

@@ -7,10 +7,14 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "jit/ahead.h"
+#include "jit/copies.h"
 #include "jit/dump.h"
 #include "jit/nvrtc.h"
 #include "jit/profile.h"
 #include "jit/progress.h"
+#include "jit/record.h"
+#include "jit/rehearsal.h"
 #include "jit/settings.h"
 
 enum { BUCKETS = 256, ATTEMPTS = 3 };
@@ -18,9 +22,9 @@ enum { BUCKETS = 256, ATTEMPTS = 3 };
 // The cache in memory has a slot for each key that was ever asked for.
 typedef struct slot {
   firt_digest key;
-  const firt_toolchain *toolchain;
-  pthread_mutex_t lock; // held while the slot is filled
-  firt_entry *entry;    // NULL until then
+  const firt_toolchain *toolchain; // NULL for a kernel that was compiled ahead of time
+  pthread_mutex_t lock;            // held while the slot is filled
+  firt_entry *entry;               // NULL until then
   firt_binary binary;
   struct slot *next;
 } slot;
@@ -44,7 +48,7 @@ firt_source firt_stub_source(const char *stub, const char *name, int arch) {
 firt_source firt_plan_source(const char *stub, const char *name, int arch) {
   // Users' score expressions divide, and an exact quotient would put a call in the main loop.
   static const char *const options[] = {"--minimal", "--prec-div=false", NULL};
-  return (firt_source){.text = stub, .name = name, .arch = arch, .options = options};
+  return (firt_source){.text = stub, .name = name, .arch = arch, .options = options, .for_one_arch = true};
 }
 
 firt_status firt_jit_count(firt_jit_counts *counts) {
@@ -63,6 +67,18 @@ static bool affects_includes(const char *option) {
   return false;
 }
 
+static void locate_sources(firt_job *job) {
+  if (!job->kernel_path) job->embedded_folder = firt_copy_embedded_kernels();
+  if (!job->in_file) {
+    job->own_file = firt_copy_source(&job->source);
+    return;
+  }
+  firt_path folder = firt_path_parent(job->source.file), real; // a link to the file keeps its neighbours
+  if (realpath(folder.text, real.text))
+    job->own_file = firt_path_of("%s/%s", real.text, basename(job->source.file));
+}
+
+// All but the toolchain.
 static firt_status make_job(const firt_source *source, firt_job *job) {
   static const char *const none[] = {NULL};
   if (!source->text) return firt_refuse("the source is NULL");
@@ -79,7 +95,8 @@ static firt_status make_job(const firt_source *source, firt_job *job) {
                          *option);
   if (job->kernel_path && !firt_is_folder(job->kernel_path))
     return firt_fail(FIRT_NOT_FOUND, "FIRT_KERNEL_PATH is %s, which is not a folder", job->kernel_path);
-  return firt_toolchain_get(source->driver, &job->toolchain);
+  if (job->source.profile != FIRT_RELEASE) locate_sources(job);
+  return FIRT_OK;
 }
 
 // Slots
@@ -150,12 +167,58 @@ static firt_status attempt(const firt_job *job, const firt_binary **binary) {
   return status;
 }
 
-firt_status firt_compile(const firt_source *source, const firt_binary **binary) {
-  firt_job job;
-  FIRT_TRY(make_job(source, &job));
+static firt_status compile(firt_job *job, const firt_binary **binary) {
+  const firt_source *source = &job->source;
+  FIRT_TRY(firt_toolchain_get(source->driver, &job->toolchain));
   *binary = NULL;
-  for (int i = 0; i < ATTEMPTS && !*binary; i++) FIRT_TRY(attempt(&job, binary));
+  for (int i = 0; i < ATTEMPTS && !*binary; i++) FIRT_TRY(attempt(job, binary));
   if (!*binary)
     return firt_fail(FIRT_COMPILE_FAILED, "the headers of %s keep changing while it compiles", source->name);
-  return firt_nvrtc_check_driver(job.toolchain, (*binary)->nvrtc_version, source->driver);
+  return firt_nvrtc_check_driver(job->toolchain, (*binary)->nvrtc_version, source->driver);
+}
+
+// Ahead of time
+
+static firt_status find_ahead(const char *folder, const firt_job *job, const firt_binary **binary) {
+  firt_key key;
+  FIRT_TRY(firt_ahead_key(job, &key));
+  firt_digest name = key.digest;
+  firt_digest_add_number(&name, job->source.driver);
+  slot *slot = find_slot(name, NULL);
+  if (!slot) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compiled kernel");
+  firt_entry *entry = NULL;
+  pthread_mutex_lock(&slot->lock);
+  firt_status status = slot->entry ? FIRT_OK : firt_ahead_load(folder, job, key, &entry);
+  if (entry) {
+    cache_hits++;
+    fill(slot, job, entry, NULL);
+  }
+  pthread_mutex_unlock(&slot->lock);
+  if (status == FIRT_OK) *binary = &slot->binary;
+  return status;
+}
+
+static firt_status find_ahead_or_compile(const char *folder, firt_job *job, const firt_binary **binary) {
+  firt_status status = find_ahead(folder, job, binary);
+  if (status != FIRT_NOT_FOUND) return status;
+  firt_path absence = firt_path_of("%s", firt_last_error());
+  status = compile(job, binary);
+  return status == FIRT_NOT_FOUND ? firt_fail(status, "%s\n%s", absence.text, firt_last_error()) : status;
+}
+
+firt_status firt_compile(const firt_source *source, const firt_binary **binary) {
+  const char *folder = firt_setting("FIRT_KERNELS");
+  firt_job job;
+  FIRT_TRY(make_job(source, &job));
+  firt_status status = folder ? find_ahead_or_compile(folder, &job, binary) : compile(&job, binary);
+  if (status == FIRT_OK || status == FIRT_NOT_FOUND) firt_record(source); // a machine with no NVRTC can too
+  return status == FIRT_OK && firt_is_rehearsing() ? firt_rehearsal_add(source) : status;
+}
+
+firt_status firt_compile_ahead(const firt_source *source, const char *folder) {
+  const firt_binary *binary = NULL;
+  firt_job job;
+  FIRT_TRY(make_job(source, &job));
+  FIRT_TRY(compile(&job, &binary));
+  return firt_ahead_store(folder, &job, binary);
 }

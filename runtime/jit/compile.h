@@ -18,20 +18,27 @@ typedef struct firt_source {
   const char *file;
   firt_profile profile;
   bool wants_ptx;
+  bool for_one_arch; // a planner chose the text for `arch`, and would choose another elsewhere
 } firt_source;
 
 typedef struct firt_binary {
   const void *cubin;
   size_t size;
+  const char *name;   // as the source gave it
   const char *symbol; // the kernel's name in the cubin
   const char *log;    // the compiler's warnings, and ptxas's report of registers and spills
   const char *ptx;    // empty unless the source wants it
   int nvrtc_version;  // such as 12040
+  int arch;
+  firt_profile profile;
 } firt_binary;
 
 // Each call hashes the sources. The same sources give the same pointer, which lives as long as the process.
 // Threads compile different kernels in parallel, and wait for each other on the same one.
 firt_status firt_compile(const firt_source *source, const firt_binary **binary);
+
+// Compiles a source, and adds it to a folder for FIRT_KERNELS.
+firt_status firt_compile_ahead(const firt_source *source, const char *folder);
 
 // A built-in kernel's source, with the options that firt_kernel_get() gives it.
 firt_source firt_stub_source(const char *stub, const char *name, int arch);

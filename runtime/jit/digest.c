@@ -1,5 +1,7 @@
 #include "jit/digest.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #define XXH_INLINE_ALL // so that a host which links libfirt.a needs no other library
 #include <xxhash.h>
@@ -17,4 +19,10 @@ void firt_digest_add_string(firt_digest *digest, const char *string) {
 
 void firt_digest_add_number(firt_digest *digest, int64_t number) {
   firt_digest_add(digest, &number, sizeof number);
+}
+
+firt_digits firt_digest_digits(firt_digest digest) {
+  firt_digits digits;
+  (void)snprintf(digits.text, sizeof digits.text, "%016" PRIx64 "%016" PRIx64, digest.high, digest.low);
+  return digits;
 }

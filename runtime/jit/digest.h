@@ -13,6 +13,12 @@ void firt_digest_add(firt_digest *digest, const void *data, size_t size);
 void firt_digest_add_string(firt_digest *digest, const char *string);
 void firt_digest_add_number(firt_digest *digest, int64_t number);
 
+typedef struct firt_digits {
+  char text[33];
+} firt_digits;
+
+firt_digits firt_digest_digits(firt_digest digest); // in hexadecimal
+
 static inline bool firt_digest_equal(firt_digest a, firt_digest b) {
   return a.high == b.high && a.low == b.low;
 }

@@ -12,7 +12,7 @@
 #include "core/error.h"
 
 // Raise it when the layout of an entry, or an option that nvrtc.c adds, changes.
-enum { FORMAT_VERSION = 2 };
+enum { FORMAT_VERSION = 3 };
 
 typedef struct header {
   const firt_embedded_file *embedded; // or else:
@@ -171,6 +171,9 @@ static void add_header(scan *scan, header header) { // a copy, since the list ma
     add_text(scan, &header, header.embedded->text, header.embedded->size);
     return;
   }
+  firt_path real;
+  if (scan->job->own_file.text[0] && realpath(header.path, real.text))
+    firt_digest_add_string(&scan->key.digest, real.text);
   size_t size = 0;
   char *text = firt_read_file(header.path, SIZE_MAX, &size);
   if (text)
@@ -210,7 +213,9 @@ firt_status firt_job_key(const firt_job *job, firt_key *key) {
     firt_digest_add_string(&scan.key.digest, *option);
   firt_digest_add_number(&scan.key.digest, job->source.profile);
   firt_digest_add_number(&scan.key.digest, job->source.wants_ptx);
-  header own = {.path = (char *)job->source.file};
+  firt_digest_add_string(&scan.key.digest, job->own_file.text);
+  firt_digest_add_string(&scan.key.digest, job->embedded_folder.text);
+  header own = {.path = (char *)firt_job_file(job)};
   add_text(&scan, job->in_file ? &own : NULL, job->source.text, strlen(job->source.text));
   for (size_t i = 0; i < scan.count; i++) add_header(&scan, scan.headers[i]);
 

@@ -10,7 +10,15 @@ typedef struct firt_job {
   const firt_toolchain *toolchain;
   const char *kernel_path; // stands in for the embedded kernels; or NULL
   bool in_file;            // whether the source's `file` exists
+  // Where line tables are to find the text and the embedded kernels; empty if there are none to name.
+  firt_path own_file, embedded_folder;
 } firt_job;
+
+// The name of the text for NVRTC, or NULL.
+static inline const char *firt_job_file(const firt_job *job) {
+  if (job->own_file.text[0]) return job->own_file.text;
+  return job->in_file ? job->source.file : NULL;
+}
 
 typedef struct firt_key {
   firt_digest digest;
@@ -18,7 +26,7 @@ typedef struct firt_key {
 } firt_key;
 
 // Hashes the text, name, target and options, and the contents of each header that the text can reach. No
-// folder's name or file's time is part of it.
+// file's time is part of it, and paths are only where line tables hold them.
 firt_status firt_job_key(const firt_job *job, firt_key *key);
 
 #endif

@@ -6,9 +6,11 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "core/range.h"
 #include "core/stream.h"
 #include "jit/compile.h"
 #include "jit/digest.h"
+#include "jit/rehearsal.h"
 #include "jit/settings.h"
 
 enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90, ANY_SHARED = -1 };
@@ -88,6 +90,14 @@ static firt_status adopt(request *request, firt_kernel wanted) {
   return FIRT_OK;
 }
 
+// A rehearsal compiles at its end, when it can keep every core busy.
+static firt_status compile_or_note(const firt_source *source, const firt_binary **binary) {
+  static const firt_binary placeholder = {.name = "", .symbol = ""};
+  if (!firt_is_rehearsing()) return firt_compile(source, binary);
+  *binary = &placeholder;
+  return firt_rehearsal_add(source);
+}
+
 static firt_status renew(request *request, firt_device device, firt_source source, int shared) {
   const char *name = source.name;
   if (device == FIRT_CPU) return firt_refuse("%s is a CUDA kernel, which the CPU cannot run", name);
@@ -101,7 +111,7 @@ static firt_status renew(request *request, firt_device device, firt_source sourc
   source.driver = firt_cuda.version;
   firt_kernel wanted = {
       .device = device, .shared = shared, .has_clusters = info->arch >= FIRST_WITH_CLUSTERS};
-  FIRT_TRY(firt_compile(&source, &wanted.binary));
+  FIRT_TRY(compile_or_note(&source, &wanted.binary));
   return adopt(request, wanted);
 }
 
@@ -192,6 +202,7 @@ firt_status firt_kernel_launch_any(const firt_kernel *kernel, const firt_geometr
   if ((cluster[0] > 1 || cluster[1] > 1 || cluster[2] > 1) && !kernel->has_clusters)
     return firt_fail(FIRT_UNSUPPORTED, "clusters of blocks need sm_90 or later");
   if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return FIRT_OK;
+  FIRT_MARK(kernel->binary->name);
   CUlaunchAttribute attributes[2];
   CUlaunchConfig config = {.gridDimX = grid[0],
                            .gridDimY = grid[1],

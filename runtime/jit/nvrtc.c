@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -154,20 +155,45 @@ static size_t length_of(const char *const *list) {
   return length;
 }
 
+// A copy of `text` whose lines count as those of `file`, unless that is empty. The caller frees it.
+static char *attribute(const char *text, const char *file) {
+  static const char byte_order_mark[] = "\xef\xbb\xbf";
+  if (!*file) return strdup(text);
+  if (strncmp(text, byte_order_mark, strlen(byte_order_mark)) == 0) text += strlen(byte_order_mark);
+  char *copy = NULL;
+  size_t size = 0;
+  FILE *stream = open_memstream(&copy, &size);
+  if (!stream) return NULL;
+  (void)fputs("#line 1 \"", stream);
+  for (const char *at = file; *at; at++)
+    (void)fprintf(stream, strchr("\"\\\n\r", *at) ? "\\%03o" : "%c", *at);
+  bool written = fprintf(stream, "\"\n%s", text) > 0;
+  if (fclose(stream) == 0 && written) return copy;
+  free(copy);
+  return NULL;
+}
+
+// Embedded headers stay in memory under every profile, so that no profile changes which header a name finds.
 static firt_status create_program(const compiler *nvrtc, const firt_job *job, nvrtcProgram *program) {
   size_t count = 0;
   while (!job->kernel_path && firt_kernel_files[count].name) count++;
-  const char **texts = calloc(2 * count + 1, sizeof *texts);
-  if (!texts) return out_of_memory();
-  const char **names = texts + count;
-  for (size_t i = 0; i < count; i++) {
-    texts[i] = firt_kernel_files[i].text;
+  const char **names = calloc(2 * count + 1, sizeof *names);
+  if (!names) return out_of_memory();
+  const char **texts = names + count, *file = firt_job_file(job), *folder = job->embedded_folder.text;
+  texts[count] = attribute(job->source.text, !file && job->source.file ? job->source.file : "");
+  bool complete = texts[count] != NULL;
+  for (size_t i = 0; i < count && complete; i++) {
     names[i] = firt_kernel_files[i].name;
+    firt_path copy = firt_path_of("%s/%s", folder, names[i]);
+    texts[i] = attribute(firt_kernel_files[i].text, *folder ? copy.text : "");
+    complete = texts[i] != NULL;
   }
-  nvrtcResult result =
-      nvrtc->nvrtcCreateProgram(program, job->source.text, job->source.file ? job->source.file : PROGRAM_NAME,
-                                (int)count, texts, names);
-  free(texts);
+  nvrtcResult result = NVRTC_ERROR_OUT_OF_MEMORY;
+  if (complete)
+    result = nvrtc->nvrtcCreateProgram(program, texts[count], file ? file : PROGRAM_NAME, (int)count, texts,
+                                       names);
+  for (size_t i = 0; i <= count; i++) free((char *)texts[i]);
+  free(names);
   return check(nvrtc, result);
 }
 
@@ -270,7 +296,10 @@ static firt_status build(const compiler *nvrtc, const firt_job *job, nvrtcProgra
                           .size = size,
                           .log = outputs->log,
                           .ptx = job->source.wants_ptx ? outputs->ptx : "",
-                          .nvrtc_version = nvrtc->version};
+                          .name = job->source.name,
+                          .nvrtc_version = nvrtc->version,
+                          .arch = job->source.arch,
+                          .profile = job->source.profile};
   return check(nvrtc, nvrtc->nvrtcGetLoweredName(program, job->source.name, &binary->symbol));
 }
 

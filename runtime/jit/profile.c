@@ -6,8 +6,10 @@
 #include "jit/settings.h"
 
 #ifndef FIRT_BUILD_PROFILE // make BUILD=... defines it
-#define FIRT_BUILD_PROFILE "release"
+#define FIRT_BUILD_PROFILE release
 #endif
+#define QUOTE(word) #word
+#define TEXT_OF(macro) QUOTE(macro)
 
 static const char *const NAMES[] = {
     [FIRT_RELEASE] = "release", [FIRT_RELWITHDEBINFO] = "relwithdebinfo", [FIRT_DEBUG] = "debug"};
@@ -34,7 +36,7 @@ firt_status firt_profile_parse(const char *name, firt_profile *profile) {
 firt_status firt_default_profile(firt_profile *profile) {
   FIRT_REQUIRE(profile);
   const char *name = firt_setting("FIRT_PROFILE");
-  return parse("FIRT_PROFILE", name ? name : FIRT_BUILD_PROFILE, profile);
+  return parse("FIRT_PROFILE", name ? name : TEXT_OF(FIRT_BUILD_PROFILE), profile);
 }
 
 firt_status firt_profile_resolve(firt_profile *profile) {

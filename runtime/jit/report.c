@@ -72,6 +72,21 @@ static void add_kernels(firt_text *text) {
                   firt_is_folder(folder) ? "" : ", which is not a folder");
 }
 
+static void add_profile(firt_text *text) {
+  firt_profile profile;
+  add_label(text, "profile");
+  if (succeeded(text, firt_default_profile(&profile)))
+    firt_text_add(text, "%s\n", firt_profile_name(profile));
+}
+
+static void add_ahead(firt_text *text) {
+  const char *folder = firt_setting("FIRT_KERNELS");
+  if (!folder) return;
+  add_label(text, "compiled");
+  firt_text_add(text, "%s (from FIRT_KERNELS)%s\n", folder,
+                firt_is_folder(folder) ? "" : ", which is not a folder");
+}
+
 static void add_cache(firt_text *text) {
   firt_path folder;
   add_label(text, "cache");
@@ -86,5 +101,7 @@ void firt_report(char *text, size_t capacity) {
   add_nvrtc(&lines, driver, &toolchain);
   add_headers(&lines, &toolchain);
   add_kernels(&lines);
+  add_profile(&lines);
+  add_ahead(&lines);
   add_cache(&lines);
 }

@@ -8,14 +8,15 @@
 
 #include "core/error.h"
 #include "jit/toolchain.h"
+#include "jit/upkeep.h"
 
 // In the order of firt_jit_settings.
 static const struct {
   const char *field, *variable;
-} SETTINGS[] = {{"cache_dir", "FIRT_CACHE_DIR"},
-                {"nvrtc", "FIRT_NVRTC"},
-                {"cccl", "FIRT_CCCL"},
-                {"kernel_path", "FIRT_KERNEL_PATH"}};
+} SETTINGS[] = {{"cache_dir", "FIRT_CACHE_DIR"}, {"nvrtc", "FIRT_NVRTC"},
+                {"cccl", "FIRT_CCCL"},           {"kernel_path", "FIRT_KERNEL_PATH"},
+                {"profile", "FIRT_PROFILE"},     {"kernels", "FIRT_KERNELS"},
+                {"record", "FIRT_RECORD"},       {"cache_limit", "FIRT_CACHE_LIMIT"}};
 enum { COUNT = sizeof SETTINGS / sizeof *SETTINGS };
 
 static _Atomic(const char *) replacements[COUNT];
@@ -61,14 +62,24 @@ static firt_status replace_all_or_none(const char *values[COUNT]) {
   return FIRT_OK;
 }
 
+static firt_status check_words(const firt_jit_settings *given) {
+  firt_profile profile;
+  int64_t bytes;
+  if (given->profile && *given->profile) FIRT_TRY(firt_profile_parse(given->profile, &profile));
+  if (!given->cache_limit || !*given->cache_limit) return FIRT_OK;
+  return firt_parse_cache_limit("cache_limit", given->cache_limit, &bytes);
+}
+
 firt_status firt_jit_configure(const firt_jit_settings *settings) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   firt_jit_settings given;
   FIRT_REQUIRE(settings);
   FIRT_TRY(firt_read_options("settings", settings, &given, sizeof given));
+  FIRT_TRY(check_words(&given));
   pthread_mutex_lock(&lock);
   firt_status status =
-      replace_all_or_none((const char *[]){given.cache_dir, given.nvrtc, given.cccl, given.kernel_path});
+      replace_all_or_none((const char *[]){given.cache_dir, given.nvrtc, given.cccl, given.kernel_path,
+                                           given.profile, given.kernels, given.record, given.cache_limit});
   pthread_mutex_unlock(&lock);
   if (status != FIRT_OK) return status;
   firt_toolchain_forget();

@@ -1,0 +1,91 @@
+-- The kernels that `make kernels` compiles unless it is given a list. A list is a script that makes the calls
+-- whose kernels are wanted. It runs once for each target, on a stand-in for such a GPU: the planner makes the
+-- choices that it would make there, nothing is launched, and tensors take no memory.
+local fi = require "fi"
+
+local HALVES = { "f16", "bf16" }
+local PAGE = 16
+
+-- Query tokens times the group size choose a kernel's tile of rows, so these shapes stand for all head counts.
+local BATCHES = {}
+for _, rows in ipairs { 16, 32, 64, 4096 } do
+  table.insert(BATCHES, { requests = 1, rows = rows, keys = 64 }) -- brief launches have kernels of their own
+  table.insert(BATCHES, { requests = 64, rows = rows, keys = 8192 })
+end
+
+---@param count integer
+---@param step integer
+---@return integer[] indptr
+local function multiples(count, step)
+  local list = {}
+  for i = 0, count do
+    list[i + 1] = i * step
+  end
+  return list
+end
+
+---Plans each batch, with 16 query heads on one KV head. Masking by position, sinks and scales need no kernels
+---of their own.
+---@param problem { dtype: fi.Dtype, dim: integer, kv_dtype?: fi.Dtype, v_dim?: integer, page?: integer, mla?: boolean }
+local function attention(problem)
+  local dim, v_dim, page = problem.dim, problem.v_dim or problem.dim, problem.page
+  for _, batch in ipairs(BATCHES) do
+    local requests, q_len = batch.requests, batch.rows // 16
+    local options = { qo_indptr = multiples(requests, q_len), scale = 1, causal = true }
+
+    ---@param channels integer
+    ---@return fi.Tensor
+    local function cache(channels)
+      local shape = page and { 1, page, 1, channels } or { requests * batch.keys, 1, channels }
+      return fi.empty(shape, problem.kv_dtype or problem.dtype)
+    end
+
+    if page then
+      options.block_table = fi.zeros({ requests, batch.keys // page }, "i32", { device = "cpu" })
+      options.kv_lens = fi.full({ requests }, batch.keys, "i32", { device = "cpu" })
+    else
+      options.kv_indptr = multiples(requests, batch.keys)
+    end
+    local k = cache(dim)
+    local v = problem.mla and k:narrow(4, 1, v_dim) or cache(v_dim)
+    fi.plan(fi.empty({ requests * q_len, 16, dim }, problem.dtype), k, v, options)
+  end
+end
+
+for _, dtype in ipairs(HALVES) do
+  for _, dim in ipairs { 64, 128 } do
+    attention { dtype = dtype, dim = dim }
+    attention { dtype = dtype, dim = dim, page = PAGE }
+  end
+end
+attention { dtype = "bf16", dim = 256, page = PAGE }
+attention { dtype = "bf16", dim = 128, page = PAGE, kv_dtype = "e4m3" }
+attention { dtype = "bf16", dim = 192, v_dim = 128 }
+attention { dtype = "bf16", dim = 576, v_dim = 512, page = 64, mla = true }
+
+-- Plans that are updated on the device share one more kernel.
+local row = fi.empty({ 1, 1, 64 }, "f16")
+fi.plan(row, row, row, { kv_indptr = { 0, 1 }, device_updates = true })
+
+-- The small ops, on dense and on strided tensors.
+local FLOATS = { "f16", "bf16", "f32" }
+for _, dtype in ipairs(FLOATS) do
+  local dense = fi.randn({ 64, 8, 128 }, dtype)
+  for _, x in ipairs { dense, dense:transpose(1, 3) } do
+    x:fill(1)
+    fi.allclose(x, x:clone())
+    for _, other in ipairs(FLOATS) do
+      x:to(other)
+    end
+  end
+  dense:to("e4m3"):to(dtype)
+
+  local lse = fi.empty { 64, 8 }
+  fi.merge_state(dense, lse, dense, lse)
+  for _, states in ipairs { 2, 64 } do
+    fi.merge_states(dense:view { -1, states, 8, 128 }, lse:view { -1, states, 8 })
+  end
+end
+for _, base in ipairs { "2", "e" } do
+  fi.lse_from_md(fi.empty { 1024, 2 }, { lse_base = base })
+end
