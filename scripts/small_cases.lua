@@ -24,7 +24,7 @@ end
 local cases = {
   decode = case(decode, {}),
   decode_heads = case(decode, { teams = 8, heads = 2, splits = 3 }),
-  decode_tree = case(decode, { splits = 40 }, { q_heads = 32 }),
+  decode_tree = case(decode, { splits = 40 }, { q_heads = 30 }),
   decode_fp8 = case(decode, {}, { dtype = "bf16", kv_dtype = "e4m3", dim = 72, page = 5 }),
   decode_mask = case(decode, {}, { q_lens = { 2, 1, 1 }, mask = 0.7, sinks = true, alibi = true }),
   device_update = case(decode, {}, { options = { device_updates = true } }),

@@ -165,7 +165,7 @@ DEVICE void attend(const Params &p, const Item &item) {
     write_fragment(p, item, role.head, role.first_row, out.sums, softmax.totals,
                    [&](int n) { return Output::column(n, role.depth); });
   }
-  merge_if_last<THREADS>(p, item, item.slot, threadIdx.x, 0);
+  merge_if_due<THREADS>(p, item, item.slot, {int(threadIdx.x), 0, reinterpret_cast<u32 *>(shared_memory())});
   if (role.turns > 1) __syncthreads(); // the next item's rings overlay the cells
 }
 

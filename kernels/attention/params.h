@@ -19,11 +19,12 @@ typedef struct __attribute__((aligned(16))) firt_item {
   int next;  // the block's next item, or 0
 } firt_item;
 
-// Slots that the last block to fill one of them combines, always in the same order.
+// Slots that are combined once all are filled, always in the same order.
 typedef struct firt_merge {
+  unsigned long long state; // 0 at first; attention/merge.cuh has the rest
   int first_slot, count;
+  int slices;      // of the rows, which different blocks may merge; above 1 only at a root
   int slot, merge; // where the result goes, as for an item: many slots are merged as a tree
-  unsigned arrived;
 } firt_merge;
 
 // Why an update on the device refused its tables; attention/update.h has the causes.

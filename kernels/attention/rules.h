@@ -13,6 +13,8 @@ enum {
   FIRT_MIN_PIECE_BYTES = 64 * 1024,   // of KV
   FIRT_FLAT_MERGE_BYTES = 128 * 1024, // above this, a tree of merges is quicker
   FIRT_FLAT_MERGE_SLOTS = 8,
+  FIRT_SLICED_SLOT_BYTES = 16 * 1024,
+  FIRT_MAX_SLICES = 32,
   FIRT_MAX_INVARIANT_PIECES = 32,
 };
 
@@ -167,26 +169,30 @@ FIRT_SHARED firt_item firt_take_piece(const firt_request *request, firt_unit *un
   return item;
 }
 
-// The merges of a unit's pieces: a root and, if the pieces are many, a level of groups under it. It takes
-// pieces + groups slots, and 1 + groups merges.
+// The merges of a unit's pieces: a root, in slices if the pieces are large, or over a level of groups if
+// they are small and many. It takes pieces + groups slots, and 1 + groups merges.
 typedef struct firt_tree {
-  int pieces, groups, first_slot, root;
+  int pieces, slices, groups, first_slot, root;
 } firt_tree;
 
 FIRT_SHARED firt_tree firt_tree_for(const firt_rules *r, const firt_unit *unit, int pieces) {
-  long long bytes = pieces * firt_slot_bytes(r, (long long)unit->heads * unit->rows);
-  firt_tree tree = {
-      pieces, pieces > FIRT_FLAT_MERGE_SLOTS && bytes > FIRT_FLAT_MERGE_BYTES ? firt_root(pieces) : 0, 0, 0};
+  int rows = unit->heads * unit->rows;
+  firt_tree tree = {pieces, 1, 0, 0, 0};
+  if (firt_slot_bytes(r, rows) >= FIRT_SLICED_SLOT_BYTES)
+    tree.slices = (int)firt_min(firt_min(pieces, rows), FIRT_MAX_SLICES);
+  else if (pieces > FIRT_FLAT_MERGE_SLOTS && pieces * firt_slot_bytes(r, rows) > FIRT_FLAT_MERGE_BYTES)
+    tree.groups = firt_root(pieces);
   return tree;
 }
 
 FIRT_SHARED void firt_write_tree(const firt_tree *t, firt_merge *merges) {
   int inner = t->first_slot + t->pieces;
-  firt_merge root = {t->groups ? inner : t->first_slot, t->groups ? t->groups : t->pieces, -1, 0, 0};
+  firt_merge root = {0, t->groups ? inner : t->first_slot, t->groups ? t->groups : t->pieces, t->slices, -1,
+                     0};
   merges[t->root] = root;
   for (int group = 0; group < t->groups; group++) {
     int first = group * t->pieces / t->groups, end = (group + 1) * t->pieces / t->groups;
-    firt_merge merge = {t->first_slot + first, end - first, inner + group, t->root, 0};
+    firt_merge merge = {0, t->first_slot + first, end - first, 1, inner + group, t->root};
     merges[t->root + 1 + group] = merge;
   }
 }

@@ -131,5 +131,6 @@ struct RowWriter {
 };
 
 DEVICE void merge_pieces(const Params &p, const Item &item, int slot) {
-  merge_if_last<CONSUMER_THREADS>(p, item, slot, threadIdx.x - WARPGROUP, MERGE_BARRIER);
+  u32 *word = reinterpret_cast<u32 *>(shared_memory() + SHARED_BYTES) - 1;
+  merge_if_due<CONSUMER_THREADS>(p, item, slot, {int(threadIdx.x) - WARPGROUP, MERGE_BARRIER, word});
 }

@@ -16,13 +16,13 @@ constexpr int Q_TILE_BYTES = K_PANELS * TILE_Q * PANEL;
 
 // A consumer's mail to another: its weights, and 16 bytes more, for each thread.
 constexpr int MAIL_BYTES = DEPTH > 1 ? WARPGROUP *(TILE_KV + 16) : 0;
-constexpr int BARRIER_BYTES = 256;
+constexpr int BARRIER_BYTES = 256; // their last word is the merge's
 
 constexpr int K_OFFSET = 0, V_OFFSET = STAGES * K_TILE_BYTES, Q_OFFSET = V_OFFSET + STAGES * V_TILE_BYTES;
 constexpr int BARRIER_OFFSET = SHARED_BYTES - BARRIER_BYTES, MAIL_OFFSET = BARRIER_OFFSET - MAIL_BYTES;
 constexpr int Q_STAGES = (MAIL_OFFSET - Q_OFFSET) / Q_TILE_BYTES;
 static_assert(Q_STAGES >= 1, "the host launches with too little shared memory");
-static_assert((Q_STAGES + 2 * STAGES) * 16 <= BARRIER_BYTES, "too many stages for their barriers");
+static_assert((Q_STAGES + 2 * STAGES) * 16 < BARRIER_BYTES, "too many stages for their barriers");
 
 // One side's place in a ring of COUNT tiles. Each tile has a barrier for "full" and one for "empty".
 template <int COUNT, int OFFSET, int TILE_BYTES, int FIRST_BARRIER>

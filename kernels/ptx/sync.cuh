@@ -39,3 +39,19 @@ DEVICE bool arrive_last(u32 *counter, u32 count) {
                : "memory");
   return before == count - 1;
 }
+
+// These two see what other blocks wrote before their own add_in_order() on the same word.
+DEVICE u64 add_in_order(u64 *word, u64 amount) {
+  u64 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(word), "l"(amount)
+               : "memory");
+  return before;
+}
+
+DEVICE u64 load_in_order(const u64 *word) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}

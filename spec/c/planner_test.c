@@ -207,6 +207,8 @@ static void check_merges(const trial *t) {
   for (int i = 0; i < s->size.merges; i++) {
     CHECK_EQUAL(records[i].arrivals, s->merges[i].count);
     CHECK_EQUAL(records[i].slot_sum, s->merges[i].count * (s->merges[i].count - 1) / 2);
+    CHECK(s->merges[i].slices >= 1 && s->merges[i].slices <= firt_min(s->merges[i].count, FIRT_MAX_SLICES));
+    CHECK(s->merges[i].slices == 1 || s->merges[i].slot < 0);
     slots += s->merges[i].count;
   }
   CHECK_EQUAL(slots, s->size.slots[0] + s->size.slots[1]);
