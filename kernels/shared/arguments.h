@@ -8,7 +8,6 @@ enum {
   FIRT_WIDE = 16,                            // bytes in the widest access
   FIRT_IN_FLIGHT = 4,                        // loads that a thread starts before it needs the first
   FIRT_TILE = FIRT_THREADS * FIRT_IN_FLIGHT, // elements for a block of an elementwise kernel
-  FIRT_MD_TILE = 2 * FIRT_TILE,              // a wide load holds two (max, sum) pairs
   FIRT_PAIR_PIECES = FIRT_IN_FLIGHT / 2,     // of each of two states, that a thread loads at once
 };
 
@@ -45,15 +44,6 @@ typedef struct firt_randn_arguments {
 typedef struct firt_sleep_arguments {
   unsigned long long nanoseconds;
 } firt_sleep_arguments;
-
-typedef struct firt_md_arguments {
-  float *lse;
-  const float *md;
-  long long to_sum;            // elements from a max to its sum
-  long long wide_tiles;        // leading tiles that are whole, dense and aligned
-  float max_scale, log2_scale; // lse = max * max_scale + log2(sum) * log2_scale
-  firt_walk walk;              // of `lse` and the maxima
-} firt_md_arguments;
 
 // The values or LSEs of attention states, with strides in elements; 0 for a dimension that it lacks.
 typedef struct firt_states {

@@ -1,9 +1,10 @@
 // LSEs from the (max, sum) pairs of a softmax, whose max is in natural units.
 #include <math.h>
+#include <string.h>
 
+#include "ops/map/launch.h"
 #include "ops/op.h"
 #include "ops/walk.h"
-#include "shared/arguments.h"
 
 typedef struct md_operands {
   firt_tensor *md, *lse;
@@ -25,32 +26,48 @@ static firt_status lse_reference(const void *arguments) {
   return FIRT_OK;
 }
 
-static bool allows_wide_accesses(const firt_md_arguments *arguments) {
-  firt_offsets stride = arguments->walk.axes[0].stride;
-  return arguments->walk.dims == 1 && stride.a == 1 && stride.b == 2 && arguments->to_sum == 1 &&
-         (uintptr_t)arguments->md % FIRT_WIDE == 0 && (uintptr_t)arguments->lse % (FIRT_WIDE / 2) == 0;
+// Whether each pair can be read as one float2.
+static bool has_aligned_pairs(const firt_tensor *md) {
+  for (int dim = 0; dim < md->layout.dims - 1; dim++)
+    if (md->layout.shape[dim] > 1 && md->layout.strides[dim] % 2 != 0) return false;
+  return max_to_sum(md) == 1 && (uintptr_t)md->data % (2 * sizeof(float)) == 0;
 }
 
+static firt_term scale_term(const char *name, float scale) {
+  firt_term term = {.name = name, .dtype = FIRT_F32};
+  memcpy(&term.bits, &scale, sizeof scale);
+  return term;
+}
+
+// The floats or pairs that start at float `first` of each row.
+static firt_term column_term(const char *name, firt_tensor *md, int64_t first, bool is_pair) {
+  firt_term term = {.name = name,
+                    .dtype = FIRT_F32,
+                    .tensor = md,
+                    .data = md->data + first * sizeof(float),
+                    .is_pair = is_pair};
+  for (int dim = 0; dim < md->layout.dims - 1; dim++)
+    term.strides[dim] = md->layout.strides[dim] / (is_pair ? 2 : 1);
+  return term;
+}
+
+// kernels/lse_from_md.cuh says why pairs are preferred to two columns.
 static firt_status lse_on_gpu(const md_operands *operands, firt_stream *stream) {
-  firt_tensor *md = operands->md, *lse = operands->lse;
-  bool natural = operands->options.natural_log;
-  firt_md_arguments arguments = {.lse = (float *)lse->data,
-                                 .md = (const float *)md->data,
-                                 .to_sum = max_to_sum(md),
-                                 .max_scale = natural ? 1 : (float)M_LOG2E,
-                                 .log2_scale = natural ? (float)M_LN2 : 1,
-                                 .walk = firt_walk_of(&lse->layout, &md->layout)};
-  if (allows_wide_accesses(&arguments)) arguments.wide_tiles = arguments.walk.count / FIRT_MD_TILE;
-  firt_use uses[] = {{md, false}, {lse, true}};
-  firt_job job = {.stub = "#include \"lse_from_md.cuh\"\n",
-                  .kernel = "lse_from_md",
-                  .arguments = &arguments,
-                  .items = arguments.walk.count,
-                  .items_per_block = FIRT_MD_TILE,
-                  .pdl = !operands->options.no_pdl,
-                  .uses = uses,
-                  .use_count = FIRT_COUNT(uses)};
-  return firt_launch_job(&job, stream);
+  firt_tensor *md = operands->md;
+  bool natural = operands->options.natural_log, paired = has_aligned_pairs(md);
+  firt_term terms[] = {scale_term("max_scale", natural ? 1 : (float)M_LOG2E),
+                       scale_term("log2_scale", natural ? (float)M_LN2 : 1),
+                       column_term(paired ? "md" : "m", md, 0, paired),
+                       column_term("d", md, max_to_sum(md), false)};
+  firt_map_job job = {.kernel = "lse_from_md",
+                      .header = "lse_from_md.cuh",
+                      .expression = paired ? "lse_of(md.x, md.y, max_scale, log2_scale)"
+                                           : "lse_of(m, d, max_scale, log2_scale)",
+                      .terms = terms,
+                      .count = FIRT_COUNT(terms) - paired,
+                      .out = operands->lse,
+                      .pdl = !operands->options.no_pdl};
+  return firt_launch_map(&job, stream);
 }
 
 static firt_status check_md(const firt_layout *md) {

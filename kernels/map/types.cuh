@@ -1,0 +1,158 @@
+// Elements of a dtype that is known at compile time. The rules are those of core/dtype.c: a value is rounded
+// once, FP8 keeps finite values finite, and integers saturate, with NaN as 0.
+#pragma once
+
+#include "ptx/formats.cuh"
+#include "shared/map.h"
+
+template <class T>
+constexpr bool IS_FLOATING = SAME<T, float> || SAME<T, double>;
+constexpr i64 MOST_I64 = 0x7fffffffffffffff;
+
+// To a float that a narrower format can round as it would have rounded `x`: cut, and odd if bits were lost.
+DEVICE float before_rounding(float x) { return x; }
+DEVICE float before_rounding(double x) {
+  float cut = __double2float_rz(x);
+  return __uint_as_float(__float_as_uint(cut) | (cut != x));
+}
+template <class Whole>
+DEVICE float before_rounding(Whole x) {
+  return before_rounding(sizeof x < 8 || x > MOST_I64 ? double(x) : firt_round_to_odd(i64(x)));
+}
+
+DEVICE i64 truncated(float x) { return x != x ? 0 : __float2ll_rz(x); }
+DEVICE i64 truncated(double x) { return x != x ? 0 : __double2ll_rz(x); }
+template <class Whole>
+DEVICE i64 truncated(Whole x) {
+  return x > MOST_I64 ? MOST_I64 : i64(x);
+}
+
+// Each has the Bits that memory holds, and the Value that they are read as. This is for float, double and
+// float2.
+template <class Type>
+struct Element {
+  using Bits = Type;
+  using Value = Type;
+  static DEVICE Value lowest() { return -infinity(); }
+  static DEVICE Value decode(Bits bits) { return bits; }
+  template <class Any>
+  static DEVICE Bits encode(Any x) {
+    return Bits(x);
+  }
+};
+
+template <class Type, i64 LOWEST, i64 HIGHEST>
+struct IntegerElement {
+  using Bits = Type;
+  using Value = Type;
+  static DEVICE Value lowest() { return LOWEST; }
+  static DEVICE Value decode(Bits bits) { return bits; }
+  template <class Any>
+  static DEVICE Bits encode(Any x) {
+    return Bits(min(max(truncated(x), LOWEST), HIGHEST));
+  }
+};
+
+template <class Format>
+struct HalfElement : Element<float> {
+  using Bits = u16;
+  static DEVICE float decode(Bits bits) { return unpack_pair<Format>(bits).x; }
+  template <class Any>
+  static DEVICE Bits encode(Any x) {
+    return Bits(pack_pair<Format>(before_rounding(x), 0));
+  }
+};
+
+// The code after LARGEST is infinity or, in e4m3, NaN.
+template <class Format, int FRACTION, int BIAS, u32 LARGEST>
+struct ByteElement : Element<float> {
+  using Bits = u8;
+  static DEVICE float decode(Bits bits) {
+    return unpack_pair<format::f16>(widen_to_f16<Format, false>(bits).x).x;
+  }
+  template <class Any>
+  static DEVICE Bits encode(Any any) {
+    float x = before_rounding(any);
+    return Bits(saturated(x) + (fabsf(x) == infinity()));
+  }
+
+  static DEVICE u32 saturated(float x) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    if constexpr (SAME<Format, format::e4m3>)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    else
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return pair & 0xff;
+#else
+    constexpr int DROPPED = 23 - FRACTION;
+    constexpr float STEPS_IN_ONE = 1 << (BIAS - 1 + FRACTION); // of the subnormals
+    u32 bits = __float_as_uint(fabsf(x)) - ((127 - BIAS) << 23);
+    u32 normal = (bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
+    float steps = fabsf(x) * STEPS_IN_ONE;
+    u32 code = steps < (1 << FRACTION) ? u32(rintf(steps)) : min(normal, LARGEST);
+    return x != x ? 0x7f : code | (__float_as_uint(x) >> 24 & 0x80);
+#endif
+  }
+};
+
+template <>
+struct Element<bool> {
+  using Bits = u8;
+  using Value = bool;
+  static DEVICE Value lowest() { return false; }
+  static DEVICE Value decode(Bits bits) { return bits != 0; }
+  template <class Any>
+  static DEVICE Bits encode(Any x) {
+    return bool(x);
+  }
+};
+
+// clang-format off
+template <> struct Element<format::f16> : HalfElement<format::f16> {};
+template <> struct Element<format::bf16> : HalfElement<format::bf16> {};
+template <> struct Element<format::e4m3> : ByteElement<format::e4m3, 3, 7, 0x7e> {};
+template <> struct Element<format::e5m2> : ByteElement<format::e5m2, 2, 15, 0x7b> {};
+template <> struct Element<int> : IntegerElement<int, -0x80000000LL, 0x7fffffff> {};
+template <> struct Element<i64> : IntegerElement<i64, -MOST_I64 - 1, MOST_I64> {};
+template <> struct Element<u8> : IntegerElement<u8, 0, 0xff> {};
+
+// What one instruction loads or stores.
+template <int BYTES> struct Access;
+template <> struct Access<1> { using Word = u8; };
+template <> struct Access<2> { using Word = u16; };
+template <> struct Access<4> { using Word = u32; };
+template <> struct Access<8> { using Word = uint2; };
+template <> struct Access<16> { using Word = uint4; };
+// clang-format on
+
+// WIDTH neighbouring elements in registers. Offsets count elements.
+template <class Type, int WIDTH>
+struct Piece {
+  using Bits = typename Element<Type>::Bits;
+  using Word = typename Access<WIDTH * sizeof(Bits)>::Word;
+
+  Word word;
+
+  DEVICE void load(const void *data, i64 offset) {
+    word = *reinterpret_cast<const Word *>(static_cast<const Bits *>(data) + offset);
+  }
+
+  DEVICE void store(void *data, i64 offset) const {
+    *reinterpret_cast<Word *>(static_cast<Bits *>(data) + offset) = word;
+  }
+
+  template <class BitsAt>
+  DEVICE void fill(BitsAt bits_at) {
+    Bits all[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) all[i] = bits_at(i);
+    memcpy(&word, all, sizeof word);
+  }
+
+  DEVICE auto operator[](int i) const {
+    Bits all[WIDTH];
+    memcpy(all, &word, sizeof word);
+    return Element<Type>::decode(all[i]);
+  }
+};
