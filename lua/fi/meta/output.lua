@@ -1,0 +1,7 @@
+---@meta
+-- Tables and plots, which annotate themselves.
+
+---@class fi
+local fi = {}
+
+fi.table = require "fi.table"
