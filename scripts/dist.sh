@@ -18,7 +18,7 @@ for path in LICENSE README.md docs examples kernels lua scripts spec; do
   [[ ! -e $path ]] || cp -r "$path" "$dist"
 done
 
-programs=("fi" fi.so bare_launch double/libcuda.so.1)
+programs=("fi" fi.so bare_launch double/libcuda.so.1 double/nvtx_tool.so)
 for source in spec/c/*_test.c; do
   programs+=("spec/$(basename "$source" .c)")
 done

@@ -10,7 +10,7 @@ THREADED_TESTS := $(shell grep -l pthread_create spec/c/*_test.c)
 .PHONY: programs test test-threads dist
 .SECONDARY: $(call objects,spec/c examples)
 
-programs: $(B)/fi $(LIBRARIES) $(B)/double/libcuda.so.1 $(C_TESTS) $(EXAMPLES) $(B)/bare_launch
+programs: $(B)/fi $(LIBRARIES) $(B)/double/libcuda.so.1 $(B)/double/nvtx_tool.so $(C_TESTS) $(EXAMPLES) $(B)/bare_launch
 	@scripts/setup.sh specs
 
 test: all programs
@@ -25,6 +25,9 @@ dist: programs
 
 $(B)/double/libcuda.so.1: $(call objects,spec/double)
 	$(call show,link) $(LINK) -shared -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $^ $(SYSTEM_LIBS)
+
+$(B)/double/nvtx_tool.so: $(call objects,spec/nvtx)
+	$(call show,link) $(LINK) -shared -o $@ $^
 
 $(B)/spec/libcheck.a: $(CHECK_OBJECTS)
 	$(call show,pack) rm -f $@; $(AR) qcs $@ $^

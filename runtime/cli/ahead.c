@@ -26,6 +26,11 @@ static const char *string_field(lua_State *L, const char *name) {
   return lua_tostring(L, -1);
 }
 
+static bool boolean_field(lua_State *L, const char *name) {
+  lua_getfield(L, 1, name);
+  return lua_toboolean(L, -1);
+}
+
 static const char *const *list_field(lua_State *L, const char *name) {
   int type = lua_getfield(L, 1, name), table = lua_gettop(L);
   if (type == LUA_TNIL) return NULL;
@@ -54,8 +59,8 @@ static int note_recorded(lua_State *L) {
   kernel.file = string_field(L, "file");
   kernel.flags = list_field(L, "flags");
   kernel.include = list_field(L, "include");
-  lua_getfield(L, 1, "ptx");
-  kernel.ptx = lua_toboolean(L, -1);
+  kernel.ptx = boolean_field(L, "ptx");
+  kernel.optimised = boolean_field(L, "optimised");
   const char *profile = string_field(L, "profile");
   if ((profile && firt_profile_parse(profile, &kernel.profile) != FIRT_OK) ||
       firt_rehearsal_note(&kernel) != FIRT_OK)

@@ -19,7 +19,7 @@ static void print_item(void *context, const firt_cache_item *item) {
   time_t last_use = (time_t)item->last_use;
   struct tm parts;
   if (localtime_r(&last_use, &parts)) strftime(date, sizeof date, "%F %R", &parts);
-  printf("%s %7.0f KiB  ", date, (double)item->bytes / 1024);
+  printf("%s %8.1f KiB  ", date, (double)item->bytes / 1024);
   if (item->name)
     printf("%-7s %-14s %s\n", item->target, item->profile, item->name);
   else

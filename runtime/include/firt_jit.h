@@ -64,6 +64,7 @@ typedef struct firt_recorded_kernel {
   const char *const *include;
   firt_profile profile;
   bool ptx;
+  bool optimised; // takes relwithdebinfo in place of debug
 } firt_recorded_kernel;
 
 firt_status firt_rehearsal_note(const firt_recorded_kernel *kernel);

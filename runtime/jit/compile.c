@@ -48,7 +48,15 @@ firt_source firt_stub_source(const char *stub, const char *name, int arch) {
 firt_source firt_plan_source(const char *stub, const char *name, int arch) {
   // Users' score expressions divide, and an exact quotient would put a call in the main loop.
   static const char *const options[] = {"--minimal", "--prec-div=false", NULL};
-  return (firt_source){.text = stub, .name = name, .arch = arch, .options = options, .for_one_arch = true};
+  // Under -G, ptxas drops setmaxnreg, serialises each wgmma and moves its sums to the stack, which leaves
+  // nothing of that family's design to debug.
+  bool is_wgmma = strstr(stub, "attention/wgmma.cuh") != NULL;
+  return (firt_source){.text = stub,
+                       .name = name,
+                       .arch = arch,
+                       .options = options,
+                       .for_one_arch = true,
+                       .stays_optimised = is_wgmma};
 }
 
 firt_status firt_jit_count(firt_jit_counts *counts) {
@@ -85,6 +93,7 @@ static firt_status make_job(const firt_source *source, firt_job *job) {
   if (!source->name || !*source->name) return firt_refuse("the kernel's name is missing");
   *job = (firt_job){.source = *source, .kernel_path = firt_setting("FIRT_KERNEL_PATH")};
   FIRT_TRY(firt_profile_resolve(&job->source.profile));
+  if (source->stays_optimised && job->source.profile == FIRT_DEBUG) job->source.profile = FIRT_RELWITHDEBINFO;
   job->in_file = source->file && firt_is_file(source->file);
   if (!source->options) job->source.options = none;
   if (!source->folders) job->source.folders = none;

@@ -18,7 +18,8 @@ typedef struct firt_source {
   const char *file;
   firt_profile profile;
   bool wants_ptx;
-  bool for_one_arch; // a planner chose the text for `arch`, and would choose another elsewhere
+  bool for_one_arch;    // a planner chose the text for `arch`, and would choose another elsewhere
+  bool stays_optimised; // takes relwithdebinfo in place of debug
 } firt_source;
 
 typedef struct firt_binary {

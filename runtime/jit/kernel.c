@@ -130,7 +130,7 @@ static request *find_request(firt_digest digest) {
 
 static firt_status get(firt_device device, const firt_source *source, int shared, bool hash_again,
                        firt_kernel **kernel) {
-  firt_digest digest = {(uint64_t)device << 32 | (uint32_t)shared, (uintptr_t)source->options};
+  firt_digest digest = {(uint64_t)device << 32 | (uint32_t)shared, source->for_one_arch};
   firt_digest_add_string(&digest, source->text);
   firt_digest_add_string(&digest, source->name);
   request *request = find_request(digest);

@@ -53,6 +53,7 @@ static void write_kernel(FILE *stream, const firt_source *source) {
   if (source->for_one_arch) (void)fprintf(stream, "  arch = %d,\n", source->arch);
   write_field(stream, "profile", firt_profile_name(source->profile), write_string);
   if (source->wants_ptx) (void)fputs("  ptx = true,\n", stream);
+  if (source->stays_optimised) (void)fputs("  optimised = true,\n", stream);
   write_list(stream, "flags", source->options, write_string);
   write_list(stream, "include", source->folders, write_path);
   write_field(stream, "file", source->file, write_path);

@@ -122,7 +122,8 @@ firt_status firt_rehearsal_note(const firt_recorded_kernel *kernel) {
                                            .folders = given.include,
                                            .file = given.file,
                                            .profile = given.profile,
-                                           .wants_ptx = given.ptx});
+                                           .wants_ptx = given.ptx,
+                                           .stays_optimised = given.optimised});
 }
 
 // Compiling
