@@ -69,6 +69,17 @@ describe("the examples", function()
       assert_prints(expected, device, shell.fi, "examples/attention.lua")
     end)
 
+    for _, example in ipairs {
+      { "examples/document_mask.lua", "match a batch of separate ones", on_cpu = "needs a GPU" },
+      { "examples/relative_bias.lua", "matches a window", on_cpu = "needs a GPU" },
+      { "examples/shared_prefix.lua", "the cascade on " .. device .. " matches" },
+      { "examples/kv_shards.lua", "4 shards on " .. device .. " match" },
+    } do
+      it(example[1] .. " checks its own result", function()
+        assert_prints({ device == "cpu" and example.on_cpu or example[2] }, device, shell.fi, example[1])
+      end)
+    end
+
     it("decode.c gets two steps right", function()
       local expected = { "step 1 on " .. device .. ", with 32 and 5 keys: right", "with 33 and 6 keys: right" }
       assert_prints(expected, device, build .. "/examples/decode")

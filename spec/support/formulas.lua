@@ -45,7 +45,8 @@ local function softmax_row(o, head, scores, values, v_dim)
   return out, o.lse_base == "e" and math.log(sum) or math.log(sum, 2)
 end
 
--- Takes what fi.attention takes, and returns nested lists.
+-- Takes what fi.attention takes, and returns nested lists. Mods are Lua functions, `score_mod(score, at)` and
+-- `mask_mod(at)`, where `at` holds the variables.
 return function(q, k, v, options)
   local o = {}
   for name, value in pairs(options) do
@@ -76,10 +77,14 @@ return function(q, k, v, options)
       local row, p = starts[request] + i + 1, i + #keys - q_len
       for head = 1, heads do
         local kv_head, scores, seen = (head - 1) // group + 1, {}, {}
+        local at = { request = request - 1, head = head - 1, q_token = row - 1, q_idx = i, q_pos = p }
+        at.q_len, at.kv_len = q_len, #keys
         for j = 0, #keys - 1 do
           local allowed = not o.mask or o.mask[masked + j + 1]
-          if allowed and allowed ~= 0 and in_windows(o, p, j) then
-            scores[#scores + 1] = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - j))
+          at.kv_pos = j
+          if allowed and allowed ~= 0 and in_windows(o, p, j) and (not o.mask_mod or o.mask_mod(at)) then
+            local x = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - j))
+            scores[#scores + 1] = o.score_mod and o.score_mod(x, at) or x
             seen[#seen + 1] = values[j + 1][kv_head]
           end
         end

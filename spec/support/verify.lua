@@ -46,14 +46,19 @@ local function compare_row(bound, row, first_head, out, lse, want_out, want_lse)
   end
 end
 
--- Against the Lua formulas, which only small problems can afford.
-function verify.by_formulas(problem, out, lse)
-  local want_out, want_lse = formulas(problem.q, problem.k, problem.v, common.merge(problem.tables, problem.options))
+-- Against every row, given as nested lists.
+function verify.rows(problem, want_out, want_lse, out, lse)
   out, lse = out:totable(), lse:totable()
   assert(#out == #want_out and #lse == #want_lse, "the results have the wrong number of rows")
   for row = 1, #want_lse do
     compare_row(bound_for(problem), row, 1, out[row], lse[row], want_out[row], want_lse[row])
   end
+end
+
+-- Against the Lua formulas, which only small problems can afford.
+function verify.by_formulas(problem, out, lse)
+  local want_out, want_lse = formulas(problem.q, problem.k, problem.v, common.merge(problem.tables, problem.options))
+  verify.rows(problem, want_out, want_lse, out, lse)
 end
 
 -- For each query head; reading a row into Lua counts too.

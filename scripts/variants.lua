@@ -1,0 +1,217 @@
+-- Checks and times attention's variants, each beside what it is to be compared with. The method is in
+-- bench/timing.lua. See --help.
+local folder = arg[0]:match("(.*)/") or "."
+package.path = folder .. "/?.lua;" .. package.path
+
+local argparse = require "argparse"
+local check = require "bench.check"
+local fi = require "fi"
+local inputs = require "bench.inputs"
+local json = require "dkjson"
+local timing = require "bench.timing"
+local workload = require "bench.workload"
+
+local merge = inputs.merge
+
+local Q_HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
+local DOCUMENT_TOKENS, SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 16384, 100, 4000
+local REQUESTS, PREFIX_KEYS, OWN_KEYS = 64, 8192, 256
+local SAMPLES = 3
+
+local parser = argparse("fi scripts/variants.lua", "Checks and times mods, document masking and the cascade.")
+parser:argument("names", "Run the rows whose names contain one of these, such as alibi, decode or cascade."):args("*")
+parser:option("--json", "Also write the results to this file."):argname("OUT")
+local arguments = parser:parse()
+if fi.device() == "cpu" then parser:error("it needs a GPU") end
+
+---@param requests integer[][] each a count, q_len and kv_len
+---@param more table
+---@return bench.Workload
+local function describe(requests, more)
+  local row = { name = "variant", q_heads = Q_HEADS, kv_heads = KV_HEADS, head_dim = DIM, requests = requests }
+  return workload.parse(merge(row, more))
+end
+
+---@param plan fi.Plan|fi.Cascade
+---@param sets bench.Set[]
+---@param verify fun(set: bench.Set) raises an error if the results are wrong
+---@return number microseconds
+local function measure(plan, sets, verify)
+  local function launch(set) plan:run(set.q, set.k, set.v, { out = set.out, lse = set.lse }) end
+  check.poison(sets[1])
+  launch(sets[1])
+  verify(sets[1])
+  return timing.measure(fi.current_stream(), sets, launch)
+end
+
+---@param work bench.Workload
+---@param tables bench.Tables
+---@param set bench.Set
+---@param options table beyond the workload's own
+---@return fun(set: bench.Set)
+local function by_reference(work, tables, set, options)
+  local samples = check.samples(work, tables, set, options, SAMPLES)
+  return function(result) check.verify(work, result, samples) end
+end
+
+-- Mods against the built-in options
+
+---@param lse fi.Tensor
+---@param set bench.Set
+local function check_lse(lse, set)
+  if not fi.allclose(set.lse, lse, { rtol = 0, atol = 2e-3 }) then error("wrong result: the LSEs differ", 0) end
+end
+
+---@param rule string
+---@return table built_in
+---@return table mod
+local function options_of(rule)
+  if rule == "causal" then return { causal = true }, { causal = false, mask_mod = "kv_pos <= q_pos" } end
+  if rule == "soft-cap" then
+    return { soft_cap = 30 }, { score_mod = "cap * tanhf(score / cap)", params = { cap = 30.0 } }
+  end
+  local slopes = {}
+  for head = 1, Q_HEADS do
+    slopes[head] = 2 ^ (-8 * head / Q_HEADS)
+  end
+  return { alibi_slopes = slopes },
+    { score_mod = "score - slopes[head] * abs(q_pos - kv_pos)", params = { slopes = slopes } }
+end
+
+-- The sampled reference knows no ALiBi, so there the built-in option, which the specs check, is the judge.
+---@param rule string
+---@param work bench.Workload
+---@return table
+local function compare_mod(rule, work)
+  local tables, sets = inputs.tables(work), inputs.sets(work)
+  local built_in, mod = options_of(rule)
+  local first, options = sets[1], inputs.options(work, tables)
+  local plan = fi.plan(first.q, first.k, first.v, merge(options, built_in))
+  local out, lse = plan:run(first.q, first.k, first.v)
+  local sampled = rule ~= "alibi" and by_reference(work, tables, first, { soft_cap = built_in.soft_cap })
+  local function verify(set)
+    if sampled then sampled(set) end
+    check_lse(lse, set)
+    if not fi.allclose(set.out, out, { rtol = 1e-2, atol = 1e-2 }) then error("wrong result: the outputs differ", 0) end
+  end
+  local modded = fi.plan(first.q, first.k, first.v, merge(options, mod))
+  return { against = "built in", against_us = measure(plan, sets, verify), us = measure(modded, sets, verify) }
+end
+
+-- Documents in one sequence, against the same as a ragged batch
+
+---@return integer[]
+local function document_lengths()
+  math.randomseed(DOCUMENT_TOKENS)
+  local lengths, left = {}, DOCUMENT_TOKENS
+  while left > 0 do
+    table.insert(lengths, math.min(left, math.random(SHORTEST_DOCUMENT, LONGEST_DOCUMENT)))
+    left = left - lengths[#lengths]
+  end
+  return lengths
+end
+
+---@return table
+local function compare_documents()
+  local lengths, requests, document = document_lengths(), {}, {}
+  for id, length in ipairs(lengths) do
+    requests[id] = { 1, length, length }
+    for _ = 1, length do
+      table.insert(document, id)
+    end
+  end
+  local work = describe(requests, { causal = true })
+  local tables, sets = inputs.tables(work), inputs.sets(work)
+  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local ragged = fi.plan(q, k, v, inputs.options(work, tables))
+  local packed = fi.plan(q, k, v, {
+    causal = true,
+    mask_mod = "document[q_pos] == document[kv_pos]",
+    params = { document = document },
+  })
+  local sampled, lse = by_reference(work, tables, sets[1], {}), select(2, ragged:run(q, k, v))
+  local function verify(set)
+    sampled(set)
+    check_lse(lse, set)
+  end
+  local against_us, us = measure(ragged, sets, verify), measure(packed, sets, verify)
+  return { against = "ragged batch", against_us = against_us, us = us, lengths = lengths }
+end
+
+-- The cascade, against plain decode over the same shared pages
+
+---@return table
+local function compare_cascade()
+  local stored = describe({ { 1, 1, PREFIX_KEYS }, { REQUESTS, 1, OWN_KEYS } }, { page_size = PAGE })
+  stored.q_tokens = REQUESTS -- the prefix has no query
+  local sets, pages = inputs.sets(stored), assert(inputs.tables(stored).kv_indices)
+
+  local work = describe({ { REQUESTS, 1, PREFIX_KEYS + OWN_KEYS } }, { page_size = PAGE })
+  local tables, prefix_pages, own_pages = inputs.tables(work), PREFIX_KEYS // PAGE, OWN_KEYS // PAGE
+  local prefix, own = table.move(pages, 1, prefix_pages, 1, {}), { block_table = {}, kv_lens = {} }
+  for i, request in ipairs(work.requests) do
+    local last = prefix_pages + i * own_pages
+    own.block_table[i], own.kv_lens[i] = table.move(pages, last - own_pages + 1, last, 1, {}), OWN_KEYS
+    table.move(prefix, 1, prefix_pages, request.first_kv + 1, tables.kv_indices)
+    table.move(own.block_table[i], 1, own_pages, request.first_kv + prefix_pages + 1, tables.kv_indices)
+  end
+
+  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local plain = fi.plan(q, k, v, inputs.options(work, tables))
+  local cascade = fi.cascade(q, k, v, merge(own, { prefix = { block_table = { prefix }, kv_lens = { PREFIX_KEYS } } }))
+  local sampled, lse = by_reference(work, tables, sets[1], {}), select(2, plain:run(q, k, v))
+  local function verify(set)
+    sampled(set)
+    check_lse(lse, set)
+  end
+  local against_us, us = measure(plain, sets, verify), measure(cascade, sets, verify)
+  return { against = "plain decode", against_us = against_us, us = us, kernels = cascade.kernels }
+end
+
+-- The rows
+
+local rows = {}
+for _, shape in ipairs {
+  { "prefill-4k", describe({ { 1, 4096, 4096 } }, { causal = true }) },
+  { "decode-b64-4k", describe({ { 64, 1, 4096 } }, { page_size = PAGE }) },
+} do
+  for _, rule in ipairs { "causal", "alibi", "soft-cap" } do
+    table.insert(rows, { name = rule .. "-" .. shape[1], run = function() return compare_mod(rule, shape[2]) end })
+  end
+end
+table.insert(rows, { name = "documents", run = compare_documents })
+table.insert(rows, { name = "cascade", run = compare_cascade })
+
+---@param name string
+---@return boolean
+local function is_chosen(name)
+  for _, part in ipairs(arguments.names) do
+    if name:find(part, 1, true) then return true end
+  end
+  return #arguments.names == 0
+end
+
+io.stdout:setvbuf("line")
+local results, failed = {}, false
+print(fi.device_info().name)
+for _, row in ipairs(rows) do
+  if is_chosen(row.name) then
+    local ok, result = pcall(row.run)
+    if ok then
+      results[row.name] = result
+      local line = "%-24s %9.2f us   %-12s %9.2f us   %.3f times its time"
+      print(line:format(row.name, result.us, result.against, result.against_us, result.us / result.against_us))
+      if result.kernels then print("  " .. result.kernels) end
+    else
+      failed = true
+      print(("%-24s FAILED: %s"):format(row.name, result))
+    end
+    collectgarbage()
+  end
+end
+if not failed and not next(results) then parser:error("no row has such a name") end
+if arguments.json then
+  local file <close> = assert(io.open(arguments.json, "w"))
+  assert(file:write(json.encode({ device = fi.device_info().name, rows = results }, { indent = true }) .. "\n"))
+end
+os.exit(not failed, true)
