@@ -188,6 +188,7 @@ void firt_mods_keep(firt_mods *mods, const firt_param_values *values) {
   for (int i = 0; mods && i < mods->count; i++) {
     firt_tensor *previous = mods->planned.tensors[i];
     mods->planned.values[i] = values->values[i];
+    if (mods->kinds[i].in_mask && mods->kinds[i].dtype) mods->planned.values[i].data = NULL; // it was copied
     mods->planned.tensors[i] = mods->kinds[i].in_mask ? NULL : firt_retain(values->tensors[i]);
     firt_release(previous);
   }
