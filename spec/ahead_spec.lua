@@ -40,7 +40,10 @@ describe("a folder of kernels", function()
     scratch.sh "mkdir moved && mv add.* model.lua out moved && rm -r cache"
     for _, arch in ipairs { "80", "90" } do
       local env = common.merge(HIDDEN, { FIRT_DOUBLE_ARCH = arch, FIRT_KERNELS = "out" })
-      assert.matches("\n0\tfalse\n$", (scratch.run { program = "env", "-C", "moved", shell.fi, "model.lua", env = env }))
+      assert.matches(
+        "\n0\tfalse\n$",
+        (scratch.run { program = "env", "-C", "moved", shell.fi, "model.lua", env = env })
+      )
     end
   end)
 
@@ -102,7 +105,13 @@ describe("a folder of kernels", function()
   local with_makefile = lfs.attributes "Makefile" and it or pending
   with_makefile("needs ARCHS from a debugging build's make", function()
     local function refusal(...)
-      return scratch.refusal { program = "make", env = { MAKEFLAGS = false, ARCHS = false }, "-nC", lfs.currentdir(), ... }
+      return scratch.refusal {
+        program = "make",
+        env = { MAKEFLAGS = false, ARCHS = false },
+        "-nC",
+        lfs.currentdir(),
+        ...,
+      }
     end
     assert.matches("BUILD=Debug needs ARCHS.*huge", refusal("kernels", "BUILD=Debug"))
     assert.matches("needs ARCHS", refusal("kernels", "BUILD=relwithdebinfo", "ARCHS= "))
@@ -113,7 +122,10 @@ describe("a folder of kernels", function()
     it("runs a script with NVRTC hidden", function()
       write_model()
       compile(tostring(fi.device_info().arch), "model.lua")
-      assert.equal("lse 13.00\n0\tfalse\n", (run_hidden({ FIRT_DRIVER = os.getenv "FIRT_DRIVER" or false }, "model.lua")))
+      assert.equal(
+        "lse 13.00\n0\tfalse\n",
+        (run_hidden({ FIRT_DRIVER = os.getenv "FIRT_DRIVER" or false }, "model.lua"))
+      )
     end)
   end)
 end)

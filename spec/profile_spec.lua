@@ -10,7 +10,9 @@ local EVERY_KERNEL = [[
   local x, lse = fi.randn({ 256, 1, 64 }, "f16"), fi.zeros { 256, 1 }
   local row = x:narrow(1, 1, 1)
   fi.plan(x, x, x, { config = { family = "wgmma" } })
-  fi.plan(row, x, x, { kv_indptr = { 0, 256 }, device_updates = true, mask_mod = "true", score_mod = "score / 3" })
+  fi.plan(row, x, x, { kv_indptr = { 0, 256 }, device_updates = true })
+  fi.plan(row, x, x, { mask_mod = "true", score_mod = "score / 3" })
+  local _ = (x + 1):sum()
   fi.allclose(x:transpose(1, 3):clone():to "f32", fi.empty { 64, 1, 256 })
   fi.merge_state(x, lse, x, lse)
   fi.lse_from_md(lse:view { 128, 2 })
@@ -69,7 +71,7 @@ describe("a profile", function()
   end)
 
   it("mends copies that are lost or edited, with no compile", function()
-    local command = { "--profile", "debug", "-e", RANDN, env = { FIRT_CACHE_DIR = 'a "cache\\' } }
+    local command = { "--profile", "debug", "-e", RANDN, env = { FIRT_CACHE_DIR = "a cach\u{e9}\\" } }
     scratch.run(command)
     local before = scratch.sh "cat a*/*/kernels/ptx/*"
     scratch.sh "cd a*/*/kernels/ptx && rm base.cuh && echo >>sync.cuh"
@@ -82,6 +84,10 @@ describe("a profile", function()
     local out, err = scratch.run { "--profile", "debug", "-e", RANDN, env = { FIRT_CACHE_DIR = "file/cache" } }
     assert.equal("1", out)
     assert.matches("^fi: cannot write to the cache[^\n]*\n$", err)
+  end)
+
+  it("refuses a path that a line table cannot hold", function()
+    assert.matches("double quote", scratch.refusal { "--profile=debug", "-e", RANDN, env = { FIRT_CACHE_DIR = 'a"b' } })
   end)
 
   it("that is unknown is refused", function()

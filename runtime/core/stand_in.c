@@ -13,8 +13,8 @@ enum { KIB = 1024, BUS_BITS = 4096, ALIGNMENT = 512 };
 // A common card of each target. Tiles depend on its shared memory; the rest only balances work.
 #define CARDS(X)                                                                                             \
   X(80, 108, 164, 2000)                                                                                      \
-  X(86, 84, 100, 940) X(89, 128, 100, 1000) X(90, 132, 228, 3350) X(100, 148, 228, 8000)                     \
-      X(120, 170, 100, 1790)
+  X(86, 84, 100, 940)                                                                                        \
+  X(89, 128, 100, 1000) X(90, 132, 228, 3350) X(100, 148, 228, 8000) X(120, 170, 100, 1790)
 
 typedef struct card {
   int arch, sms, shared_kib, gigabytes_per_second;

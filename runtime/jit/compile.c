@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "jit/ahead.h"
 #include "jit/copies.h"
+#include "jit/deferral.h"
 #include "jit/dump.h"
 #include "jit/nvrtc.h"
 #include "jit/profile.h"
@@ -86,6 +87,13 @@ static void locate_sources(firt_job *job) {
     job->own_file = firt_path_of("%s/%s", real.text, basename(job->source.file));
 }
 
+static firt_status check_nameable(const char *path) {
+  if (!strchr(path, '"')) return FIRT_OK;
+  return firt_refuse("ptxas cannot put %s in a line table, since it has a double quote; move it, or use the "
+                     "release profile",
+                     path);
+}
+
 // All but the toolchain.
 static firt_status make_job(const firt_source *source, firt_job *job) {
   static const char *const none[] = {NULL};
@@ -104,7 +112,26 @@ static firt_status make_job(const firt_source *source, firt_job *job) {
                          *option);
   if (job->kernel_path && !firt_is_folder(job->kernel_path))
     return firt_fail(FIRT_NOT_FOUND, "FIRT_KERNEL_PATH is %s, which is not a folder", job->kernel_path);
-  if (job->source.profile != FIRT_RELEASE) locate_sources(job);
+  if (job->source.profile == FIRT_RELEASE) return FIRT_OK;
+  locate_sources(job);
+  FIRT_TRY(check_nameable(job->embedded_folder.text));
+  return check_nameable(job->own_file.text);
+}
+
+firt_status firt_source_digest(const firt_source *source, firt_digest *digest) {
+  firt_profile profile;
+  firt_job job;
+  firt_key key;
+  firt_source bare = {.text = source->text,
+                      .name = source->name,
+                      .folders = source->folders,
+                      .file = source->file,
+                      .profile = FIRT_RELEASE};
+  FIRT_TRY(make_job(&bare, &job));
+  FIRT_TRY(firt_default_profile(&profile));
+  if (profile == FIRT_DEBUG) job.source.profile = profile;
+  FIRT_TRY(firt_ahead_key(&job, &key));
+  *digest = key.digest;
   return FIRT_OK;
 }
 
@@ -169,8 +196,12 @@ static firt_status attempt(const firt_job *job, const firt_binary **binary) {
   if (!key.complete) firt_digest_add_number(&name, uncached++); // a slot that nothing will find again
   slot *slot = find_slot(name, job->toolchain);
   if (!slot) return firt_fail(FIRT_OUT_OF_MEMORY, "out of memory for a compiled kernel");
+  bool defers = firt_is_deferring() && key.complete;
+  if (defers) FIRT_TRY(firt_deferral_check(name));
   pthread_mutex_lock(&slot->lock);
-  firt_status status = slot->entry || fill_from_disk(slot, job) ? FIRT_OK : fill_from_nvrtc(slot, job, key);
+  firt_status status = FIRT_OK;
+  if (!slot->entry && !fill_from_disk(slot, job))
+    status = defers ? firt_defer(&job->source, name) : fill_from_nvrtc(slot, job, key);
   if (slot->entry) *binary = &slot->binary;
   pthread_mutex_unlock(&slot->lock);
   return status;

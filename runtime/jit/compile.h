@@ -3,6 +3,7 @@
 #define FIRT_JIT_COMPILE_H
 
 #include "firt.h"
+#include "jit/digest.h"
 
 typedef struct firt_source {
   const char *text;
@@ -40,6 +41,10 @@ firt_status firt_compile(const firt_source *source, const firt_binary **binary);
 
 // Compiles a source, and adds it to a folder for FIRT_KERNELS.
 firt_status firt_compile_ahead(const firt_source *source, const char *folder);
+
+// Of the text, the name and the headers that are no system's, and of whether kernels are built unoptimised.
+// It is the same on any machine, and for any target and options.
+firt_status firt_source_digest(const firt_source *source, firt_digest *digest);
 
 // A built-in kernel's source, with the options that firt_kernel_get() gives it.
 firt_source firt_stub_source(const char *stub, const char *name, int arch);

@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "core/error.h"
+#include "jit/deferral.h"
 
 static void *watch(void *argument) {
   firt_progress *progress = argument;
@@ -21,7 +22,8 @@ static void *watch(void *argument) {
 void firt_progress_begin(firt_progress *progress, const firt_source *source) {
   progress->source = source;
   sem_init(&progress->finished, 0, 0);
-  progress->watched = pthread_create(&progress->watcher, NULL, watch, progress) == 0;
+  progress->watched =
+      !firt_is_pool_thread() && pthread_create(&progress->watcher, NULL, watch, progress) == 0;
 }
 
 void firt_progress_end(firt_progress *progress) {

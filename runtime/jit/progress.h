@@ -11,7 +11,7 @@ typedef struct firt_progress {
   const firt_source *source;
   sem_t finished;
   pthread_t watcher;
-  bool watched; // false if no thread could be had, which costs only the notice
+  bool watched; // false in the pool, whose user shows progress, or if no thread could be had
 } firt_progress;
 
 void firt_progress_begin(firt_progress *progress, const firt_source *source);

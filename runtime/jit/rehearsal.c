@@ -3,7 +3,6 @@
 #include "jit/rehearsal.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +10,7 @@
 #include "core/error.h"
 #include "core/stand_in.h"
 #include "jit/digest.h"
+#include "jit/source.h"
 
 enum { MOST_WORKERS = 256 };
 
@@ -18,8 +18,7 @@ enum { MOST_WORKERS = 256 };
 typedef struct note {
   struct note *next;
   firt_digest digest;
-  firt_source source;
-  const char *words[]; // what the source points to: its two lists, and then all its strings
+  const firt_source *source;
 } note;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -40,69 +39,38 @@ static firt_status check_rehearsing(void) {
 
 // Notes
 
-typedef struct measure {
-  firt_digest digest;
-  size_t words, bytes;
-} measure;
-
-static void measure_string(measure *measure, const char *text) {
-  firt_digest_add_string(&measure->digest, text ? text : "");
-  measure->bytes += text ? strlen(text) + 1 : 0;
+static void add_list(firt_digest *digest, const char *const *list) {
+  int64_t count = 0;
+  for (; list && list[count]; count++) firt_digest_add_string(digest, list[count]);
+  firt_digest_add_number(digest, count);
 }
 
-static void measure_list(measure *measure, const char *const *list) {
-  for (; list && *list; list++, measure->words++) measure_string(measure, *list);
-  firt_digest_add_number(&measure->digest, (int64_t)++measure->words);
+static firt_digest digest_of(const firt_source *source) {
+  firt_digest digest = {(uint64_t)source->arch, 2 * (uint64_t)source->profile + source->wants_ptx};
+  const char *const strings[] = {source->text, source->name, source->file};
+  for (size_t i = 0; i < sizeof strings / sizeof *strings; i++)
+    firt_digest_add_string(&digest, strings[i] ? strings[i] : "");
+  add_list(&digest, source->options);
+  add_list(&digest, source->folders);
+  return digest;
 }
 
-static measure measure_source(const firt_source *source) {
-  measure measure = {.digest = {(uint64_t)source->arch, 2 * (uint64_t)source->profile + source->wants_ptx}};
-  measure_string(&measure, source->text);
-  measure_string(&measure, source->name);
-  measure_string(&measure, source->file);
-  measure_list(&measure, source->options);
-  measure_list(&measure, source->folders);
-  return measure;
-}
-
-typedef struct room {
-  const char **words;
-  char *bytes;
-} room;
-
-static const char *copy_string(room *room, const char *text) {
-  if (!text) return NULL;
-  const char *copy = room->bytes;
-  room->bytes = stpcpy(room->bytes, text) + 1;
-  return copy;
-}
-
-static const char *const *copy_list(room *room, const char *const *list) {
-  const char **copy = room->words;
-  for (; list && *list; list++) *room->words++ = copy_string(room, *list);
-  *room->words++ = NULL;
-  return copy;
-}
-
-static note *new_note(const firt_source *source, measure measure) {
-  note *made = malloc(sizeof *made + measure.words * sizeof *made->words + measure.bytes);
-  if (!made) return NULL;
-  *made = (note){.digest = measure.digest, .source = *source};
-  room room = {made->words, (char *)(made->words + measure.words)};
-  made->source.text = copy_string(&room, source->text);
-  made->source.name = copy_string(&room, source->name);
-  made->source.file = copy_string(&room, source->file);
-  made->source.options = copy_list(&room, source->options);
-  made->source.folders = copy_list(&room, source->folders);
+static note *new_note(const firt_source *source, firt_digest digest) {
+  firt_source *copy = firt_source_copy(source);
+  note *made = copy ? malloc(sizeof *made) : NULL;
+  if (made)
+    *made = (note){.digest = digest, .source = copy};
+  else
+    free(copy);
   return made;
 }
 
 firt_status firt_rehearsal_add(const firt_source *source) {
-  measure measure = measure_source(source);
+  firt_digest digest = digest_of(source);
   pthread_mutex_lock(&lock);
   note **link = &notes;
-  while (*link && !firt_digest_equal((*link)->digest, measure.digest)) link = &(*link)->next;
-  if (!*link) *link = new_note(source, measure);
+  while (*link && !firt_digest_equal((*link)->digest, digest)) link = &(*link)->next;
+  if (!*link) *link = new_note(source, digest);
   bool noted = *link != NULL;
   pthread_mutex_unlock(&lock);
   return noted ? FIRT_OK : firt_out_of_host_memory();
@@ -154,13 +122,8 @@ static const note *take(work *work, firt_status last) {
 static void *compile_notes(void *argument) {
   work *work = argument;
   const note *note = take(work, FIRT_OK);
-  while (note) note = take(work, firt_compile_ahead(&note->source, work->folder));
+  while (note) note = take(work, firt_compile_ahead(note->source, work->folder));
   return NULL;
-}
-
-static int count_cores(void) {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 firt_status firt_rehearsal_compile(const char *folder, int64_t *kernels) {
@@ -170,7 +133,7 @@ firt_status firt_rehearsal_compile(const char *folder, int64_t *kernels) {
   if (!*folder) return firt_refuse("the folder's name is empty");
   work work = {.folder = folder, .next = &notes};
   pthread_t helpers[MOST_WORKERS];
-  int count = 0, cores = count_cores();
+  int count = 0, cores = firt_count_cores();
   while (count + 1 < cores && count < MOST_WORKERS &&
          pthread_create(&helpers[count], NULL, compile_notes, &work) == 0)
     count++;

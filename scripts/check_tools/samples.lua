@@ -48,8 +48,12 @@ end
 table.sort(found, function(a, b) return a.samples > b.samples end)
 local total, sampled = 0, 0
 for i, line in ipairs(found) do
-  if line.samples > 0 then total, sampled = total + line.samples, sampled + 1 end
-  if i <= 5 then print(("%6.0f  %s  %s"):format(line.samples, line.place:match ".*/(kernels/.*)", line.text:match "%S.*")) end
+  if line.samples > 0 then
+    total, sampled = total + line.samples, sampled + 1
+  end
+  if i <= 5 then
+    print(("%6.0f  %s  %s"):format(line.samples, line.place:match ".*/(kernels/.*)", line.text:match "%S.*"))
+  end
 end
 print(("%.0f samples on %d lines of kernels/"):format(total, sampled))
 os.exit(sampled >= 5)

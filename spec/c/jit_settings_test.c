@@ -79,3 +79,30 @@ TEST(threads_configure_while_others_compile) {
   for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
   CHECK(jit_so_far().compiled <= 2);
 }
+
+TEST(a_hosts_profile_comes_before_the_variable) {
+  firt_profile profile = FIRT_DEFAULT_PROFILE;
+  setenv("FIRT_PROFILE", "RELWITHDEBINFO", 1);
+  firt_jit_settings settings = {.size = sizeof settings, .profile = "Debug"};
+  jit_ok(firt_jit_configure(&settings));
+  settings = (firt_jit_settings){.size = sizeof settings, .profile = "release", .cache_limit = "lots"};
+  CHECK_EQUAL(firt_jit_configure(&settings), FIRT_BAD_ARGUMENT);
+  CHECK_CONTAINS(firt_last_error(), "cache_limit is 'lots'");
+  jit_ok(firt_default_profile(&profile));
+  CHECK_EQUAL(profile, FIRT_DEBUG);
+  settings = (firt_jit_settings){.size = sizeof settings, .profile = ""};
+  jit_ok(firt_jit_configure(&settings));
+  jit_ok(firt_default_profile(&profile));
+  CHECK_EQUAL(profile, FIRT_RELWITHDEBINFO);
+}
+
+TEST(a_rehearsal_must_come_before_the_search_for_a_gpu) {
+  int64_t kernels = 0;
+  int gpus = 0;
+  CHECK_EQUAL(firt_rehearse(75), FIRT_BAD_ARGUMENT);
+  CHECK_CONTAINS(firt_last_error(), "one of 80 86 89 90 100 120");
+  (void)firt_device_count(&gpus);
+  CHECK_EQUAL(firt_rehearse(80), FIRT_BAD_ARGUMENT);
+  CHECK_CONTAINS(firt_last_error(), "already looked");
+  CHECK_EQUAL(firt_rehearsal_compile("out", &kernels), FIRT_BAD_ARGUMENT);
+}
