@@ -74,8 +74,10 @@ local function options_of(rule)
   for head = 1, Q_HEADS do
     slopes[head] = 2 ^ (-8 * head / Q_HEADS)
   end
-  return { alibi_slopes = slopes },
-    { score_mod = "score - slopes[head] * abs(q_pos - kv_pos)", params = { slopes = slopes } }
+  return { alibi_slopes = slopes }, {
+    score_mod = "score - slopes[head] * abs(q_pos - kv_pos)",
+    params = { slopes = slopes },
+  }
 end
 
 -- The sampled reference knows no ALiBi, so there the built-in option, which the specs check, is the judge.

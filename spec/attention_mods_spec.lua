@@ -75,7 +75,11 @@ local function documents(ends)
 end
 
 local function in_document(shape, document)
-  return by_position(shape, common.show(document), function(p, j) return j <= p and document[p + 1] == document[j + 1] end)
+  return by_position(
+    shape,
+    common.show(document),
+    function(p, j) return j <= p and document[p + 1] == document[j + 1] end
+  )
 end
 
 -- Every variable has a weight of its own in this sum.
@@ -125,9 +129,12 @@ describe("mods", function()
           agree(target, shape, rules { left = 140, right = 5 }, { options = { window_left = 140, window_right = 5 } })
         end)
 
-        it("agree with ALiBi and the soft cap", function()
-          agree(target, shape, rules { slopes = SLOPES, cap = 2.0 }, { alibi = SLOPES, options = { soft_cap = 2 } })
-        end)
+        it(
+          "agree with ALiBi and the soft cap",
+          function()
+            agree(target, shape, rules { slopes = SLOPES, cap = 2.0 }, { alibi = SLOPES, options = { soft_cap = 2 } })
+          end
+        )
 
         it("keep documents apart", function()
           local document = documents { 1, 128, 131, 390, 700 }
@@ -198,7 +205,8 @@ describe("mods", function()
     end)
 
     it("hide keys beside the built-in rules", function()
-      local problem = problems.build(target, merge(combined, { mask = 0.8, options = { causal = true, window_left = 99 } }))
+      local problem =
+        problems.build(target, merge(combined, { mask = 0.8, options = { causal = true, window_left = 99 } }))
       local functions = { mask_mod = function(at) return at.kv_pos < 30 or at.kv_pos >= 60 end }
       check_by_formulas("gap", problem, functions, problem:run { mask_mod = "kv_pos < 30 || kv_pos >= 60" })
     end)
@@ -268,7 +276,8 @@ describe("mods", function()
       local score_mod = "score + a[kv_pos - 3] + b(request, kv_pos - 1) + c(q_idx, 5, kv_pos)"
         .. " + d(request, -1, head, 0) + b[kv_pos] * e[head] - (on && f[kv_pos])"
       local function pick(values, i) return values[math.max(1, math.min(#values, i + 1))] end
-      local a, b, c, d, e = params.a:totable(), params.b:totable(), params.c:totable(), params.d:totable(), params.e:totable()
+      local a, b, c, d, e =
+        params.a:totable(), params.b:totable(), params.c:totable(), params.d:totable(), params.e:totable()
       local function rewritten(x, at)
         local j = at.kv_pos
         x = x + pick(a, j - 3) + pick(pick(b, at.request), j - 1) + pick(pick(c, at.q_idx)[1], j)
@@ -276,7 +285,12 @@ describe("mods", function()
         return x - pick({ 1, 0, 1 }, j)
       end
       local problem = problems.build(target, small)
-      check_by_formulas(score_mod, problem, { score_mod = rewritten }, problem:run { score_mod = score_mod, params = params })
+      check_by_formulas(
+        score_mod,
+        problem,
+        { score_mod = rewritten },
+        problem:run { score_mod = score_mod, params = params }
+      )
     end)
 
     describe("are refused", function()

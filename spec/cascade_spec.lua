@@ -24,9 +24,10 @@ local function place(form, lengths, pool)
   if form == "block" then tables = { block_table = {}, kv_lens = lengths } end
   for i, length in ipairs(lengths) do
     local pages = list(form == "ragged" and 0 or (length + PAGE - 1) // PAGE, function() return table.remove(pool) end)
-    slots[i] = list(length, function(j)
-      return form == "ragged" and pool.next + j - 1 or pages[(j - 1) // PAGE + 1] * PAGE + (j - 1) % PAGE
-    end)
+    slots[i] = list(
+      length,
+      function(j) return form == "ragged" and pool.next + j - 1 or pages[(j - 1) // PAGE + 1] * PAGE + (j - 1) % PAGE end
+    )
     if form == "ragged" then
       pool.next = pool.next + length
       tables.kv_indptr[i + 1] = pool.next
@@ -103,11 +104,15 @@ describe("fi.cascade", function()
       end)
     end
 
-    it("takes one form for prefixes and another for the rest", function()
-      run_and_check(merge(groups, { prefix_form = "paged" }))
-    end)
+    it(
+      "takes one form for prefixes and another for the rest",
+      function() run_and_check(merge(groups, { prefix_form = "paged" })) end
+    )
 
-    it("leaves rows outside the batch empty", function() run_and_check(merge(appends, { first_row = 2, rows = 35 })) end)
+    it(
+      "leaves rows outside the batch empty",
+      function() run_and_check(merge(appends, { first_row = 2, rows = 35 })) end
+    )
 
     it("counts a sink once, with scales, a cap and natural logs", function()
       local options = { sinks = { 4, 5, -1, 0 }, scale = 0.2, k_scale = 2, v_scale = 0.5, soft_cap = 3, lse_base = "e" }
@@ -217,7 +222,8 @@ describe("fi.cascade", function()
   end)
 
   describe("refuses", function()
-    local q, kv = fi.zeros({ 6, 2, 8 }, "f16", { device = "cpu" }), fi.zeros({ POOL, PAGE, 1, 8 }, "f16", { device = "cpu" })
+    local q, kv =
+      fi.zeros({ 6, 2, 8 }, "f16", { device = "cpu" }), fi.zeros({ POOL, PAGE, 1, 8 }, "f16", { device = "cpu" })
     local tables = lay_out(groups)
     local function plan(options) return fi.cascade(q, kv, kv, merge(tables, options)) end
     local function with_prefix(changes) return plan { prefix = merge(tables.prefix, changes) } end
@@ -231,14 +237,25 @@ describe("fi.cascade", function()
         refuses("score_mod uses " .. name, plan, { score_mod = "score+" .. name })
       end
       refuses("mask is given", plan().update, plan(), merge(tables, { mask = { 1 } }))
-      refuses("window_left is not supported", fi.cascade, q, kv, kv, setmetatable({}, { __index = { window_left = 1 } }))
+      refuses(
+        "window_left is not supported",
+        fi.cascade,
+        q,
+        kv,
+        kv,
+        setmetatable({}, { __index = { window_left = 1 } })
+      )
       plan { window_left = -1, batch_invariant = false }
     end)
 
     it("groups that do not cover the batch", function()
       refuses("prefix.requests adds up to 5, but the batch has 6", with_prefix, { requests = { 2, 1, 0, 2 } })
       refuses("prefix.requests adds up to 12", with_prefix, { requests = { 6, 6, 0, 0 } })
-      refuses("prefix.requests has 2 entries, but must have one for each of the 4", with_prefix, { requests = { 3, 3 } })
+      refuses(
+        "prefix.requests has 2 entries, but must have one for each of the 4",
+        with_prefix,
+        { requests = { 3, 3 } }
+      )
       refuses("prefix.requests[2] is -1", with_prefix, { requests = { 4, -1, 0, 3 } })
       refuses("in prefix, requests[1] must be an integer", with_prefix, { requests = { 1.5, 1.5, 0, 3 } })
     end)

@@ -65,7 +65,8 @@ describe("the annotations", function()
   local text = read_folder "lua/fi/meta"
 
   it("declare exactly the functions that there are", function()
-    local declared = common.merge(names_in(text, "\nfunction (fi%.[%w_]+)%("), names_in(text, "\nfunction (%u%w*:[%w_]+)"))
+    local declared =
+      common.merge(names_in(text, "\nfunction (fi%.[%w_]+)%("), names_in(text, "\nfunction (%u%w*:[%w_]+)"))
     for name in pairs(getmetatable(fi).modules) do -- which annotate themselves
       declared["fi." .. name] = functions["fi." .. name]
     end
@@ -73,9 +74,10 @@ describe("the annotations", function()
     assert.same({}, missing(declared, functions))
   end)
 
-  it("declare every field and option", function()
-    assert.same({}, missing(common.merge(fields, options), names_in(text, "@field ([%w_]+)")))
-  end)
+  it(
+    "declare every field and option",
+    function() assert.same({}, missing(common.merge(fields, options), names_in(text, "@field ([%w_]+)"))) end
+  )
 
   it("declare no option that no call takes", function()
     local declared = names_in(read "lua/fi/meta/fi.lua", "@field ([%w_]+)%?")

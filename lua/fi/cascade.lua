@@ -40,6 +40,7 @@ local KV_TABLES = { kv_indptr = true, kv_indices = true, kv_last_page_len = true
 local SHARED_RUN_OPTIONS = { "stream", "pdl", "scale", "k_scale", "v_scale", "params" }
 local ALIGNMENT = 64 -- floats in the 256 bytes that a workspace is aligned to
 local NO_OPTIONS = {}
+local TENSOR = require("fi.native").metatables.tensor
 
 -- The prefix's plan sees other requests and positions than the caller does.
 local POSITIONS = { "request", "q_pos", "kv_pos", "q_idx", "q_len", "kv_len" }
@@ -106,6 +107,10 @@ local function take(options, name)
   return value
 end
 
+---@param value any
+---@return boolean
+local function is_tensor(value) return type(value) == "userdata" and getmetatable(value) == TENSOR end
+
 -- Tables
 
 ---A table's contents as they are now, on the host.
@@ -113,7 +118,7 @@ end
 ---@param depth integer
 ---@return any
 local function snapshot(entries, depth)
-  if type(entries) == "userdata" and entries.to then return entries:to("cpu") end
+  if is_tensor(entries) then return entries:to("cpu") end
   if type(entries) ~= "table" or depth == 0 then return entries end
   local copy = {}
   for key, entry in pairs(entries) do
@@ -128,7 +133,7 @@ end
 local function integers(tables, name)
   local entries = tables[name]
   if entries == nil then return nil end
-  if type(entries) == "userdata" and entries.totable then entries = entries:totable() end
+  if is_tensor(entries) then entries = entries:totable() end
   if type(entries) ~= "table" then refuse("%s must be an array or a tensor, but it is %s", name, entries) end
   for i = 1, #entries do
     local whole = type(entries[i]) == "number" and math.tointeger(entries[i])
@@ -178,7 +183,12 @@ local function check_causal(starts, lengths)
   for i, keys in ipairs(lengths) do
     local queries = starts[i + 1] - starts[i]
     if keys >= 0 and queries > keys + 1 then
-      refuse("request %d has %d queries and %d keys of its own, so causal would hide some of its prefix", i, queries, keys)
+      refuse(
+        "request %d has %d queries and %d keys of its own, so causal would hide some of its prefix",
+        i,
+        queries,
+        keys
+      )
     end
   end
 end
@@ -194,7 +204,9 @@ local function group_starts(prefix, starts)
   end
   local indptr, total = { starts[1] }, 0
   for i, count in ipairs(counts) do
-    if count < 0 or count > requests then refuse("prefix.requests[%d] is %d, but must be from 0 to %d", i, count, requests) end
+    if count < 0 or count > requests then
+      refuse("prefix.requests[%d] is %d, but must be from 0 to %d", i, count, requests)
+    end
     total = total + count
     indptr[i + 1] = starts[total + 1]
   end
@@ -274,7 +286,11 @@ end
 ---@param rows integer
 local function lay_out_states(self, rows)
   if rows > self.most_rows then
-    refuse("q has %d rows, but the cascade takes at most %d; plan with a larger capacity.q_tokens", rows, self.most_rows)
+    refuse(
+      "q has %d rows, but the cascade takes at most %d; plan with a larger capacity.q_tokens",
+      rows,
+      self.most_rows
+    )
   end
   local size, out_size = state_size(self)
   local function state(first)
@@ -350,11 +366,11 @@ end
 local function run(self, q, k, v, options)
   if type(options) ~= "table" then refuse("options must be a table, but it is %s", type(options)) end
   if not self.states then refuse("the cascade has been freed") end
-  local shape = type(q) == "userdata" and q.shape
+  local shape = is_tensor(q) and q.shape
   if shape and #shape == 3 and shape[1] ~= self.rows then lay_out_states(self, shape[1]) end
   local own, shared, merge = self.states.own, self.states.shared, self.states.merge
   local out = options.out
-  if type(out) == "userdata" and out.dtype ~= self.dtype then
+  if out and is_tensor(out) and out.dtype ~= self.dtype then
     refuse("out is %s, but the cascade was planned for %s", out.dtype, self.dtype)
   end
 
@@ -375,7 +391,7 @@ end
 
 ---@param self fi.Cascade
 ---@param given fi.CascadeTables
----@param options? fi.StreamOptions
+---@param options? table
 local function update(self, given, options)
   if not self.states then refuse("the cascade has been freed") end
   local tables = flatten(given, "tables")
