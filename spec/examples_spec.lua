@@ -71,13 +71,15 @@ describe("the examples", function()
 
     for _, example in ipairs {
       { "examples/document_mask.lua", "match a batch of separate ones", on_cpu = "needs a GPU" },
+      { "examples/cub_kernel.lua", "out matches the reference", on_cpu = "it cannot run here" },
       { "examples/relative_bias.lua", "matches a window", on_cpu = "needs a GPU" },
       { "examples/shared_prefix.lua", "the cascade on " .. device .. " matches" },
       { "examples/kv_shards.lua", "4 shards on " .. device .. " match" },
     } do
-      it(example[1] .. " checks its own result", function()
-        assert_prints({ device == "cpu" and example.on_cpu or example[2] }, device, shell.fi, example[1])
-      end)
+      it(
+        example[1] .. " checks its own result",
+        function() assert_prints({ device == "cpu" and example.on_cpu or example[2] }, device, shell.fi, example[1]) end
+      )
     end
 
     it("decode.c gets two steps right", function()
