@@ -39,7 +39,7 @@ stage_home() {
 
 stage_extras() {
   put 644 "$1/luals" lua/fi/meta/*.lua
-  rm "$stage/$1/luals/native.lua" # it is for the module's own files
+  rm "$stage/$1"/luals/native*.lua # these are for the module's own files
   put 644 "$1/lists" lua/fi/lists/*.lua
   cp -r --no-preserve=mode examples "$stage/$1"
   rm -rf "$stage/$1/examples/__pycache__"
