@@ -7,7 +7,16 @@
 
 #include "firt.h"
 
-typedef enum firt_kind { FIRT_TENSOR, FIRT_STREAM, FIRT_EVENT, FIRT_GRAPH, FIRT_PLAN, FIRT_KINDS } firt_kind;
+typedef enum firt_kind {
+  FIRT_TENSOR,
+  FIRT_STREAM,
+  FIRT_EVENT,
+  FIRT_GRAPH,
+  FIRT_PLAN,
+  FIRT_USER_KERNEL,
+  FIRT_TMA_MAP,
+  FIRT_KINDS
+} firt_kind;
 
 typedef struct firt_object {
   firt_kind kind;   // of every object that is ever at this address

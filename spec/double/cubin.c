@@ -6,7 +6,7 @@
 // A .nv.info section is a run of records: a format, an attribute, and 16 bits that are either the value or
 // the length of what follows.
 enum { SIZED_FORMAT = 4 };
-enum { MOST_THREADS = 0x05, PARAMETER = 0x17, REGISTERS = 0x2F, LARGE_PARAMETER = 0x45 };
+enum { MOST_THREADS = 0x05, PARAMETER = 0x17, REGISTERS = 0x2F, CLUSTER = 0x3D, LARGE_PARAMETER = 0x45 };
 
 enum { NEWER_ABI = 8, RESERVED_SHARED = 1024 };
 
@@ -52,6 +52,7 @@ int double_cubin_arch(const void *image) {
 
 static void read_record(unsigned attribute, const uint32_t words[3], unsigned symbol, kernel_facts *facts) {
   if (attribute == MOST_THREADS) facts->most_threads = words[0] * words[1] * words[2];
+  if (attribute == CLUSTER) memcpy(facts->cluster, words, sizeof facts->cluster);
   if (attribute == REGISTERS && words[0] == symbol) facts->registers = words[1];
   unsigned ordinal = words[1] & 0xFFFF;
   if ((attribute != PARAMETER && attribute != LARGE_PARAMETER) || ordinal >= MOST_PARAMETERS) return;

@@ -9,6 +9,7 @@ enum { MOST_PARAMETERS = 64 };
 
 typedef struct kernel_facts {
   unsigned most_threads, static_shared, registers;
+  unsigned cluster[3]; // that __cluster_dims__ fixes, or 0
   unsigned parameter_count;
   struct {
     unsigned offset, size;

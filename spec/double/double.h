@@ -9,8 +9,8 @@
 // global mode, which the calls that a driver takes for unsafe spoil unless their thread is relaxed.
 //
 // Settings start from the variables named here. With FIRT_DOUBLE_TRACE=1 each launch is printed on stderr,
-// with FIRT_DOUBLE_REPORT=1 the counts are at exit, and with FIRT_DOUBLE_LEAKS=1 memory or a graph that is
-// alive at exit is a fault.
+// and with FIRT_DOUBLE_BYTES=1 its parameters. With FIRT_DOUBLE_REPORT=1 the counts are at exit, and with
+// FIRT_DOUBLE_LEAKS=1 memory or a graph that is alive at exit is a fault.
 #ifndef FIRT_SPEC_DOUBLE_H
 #define FIRT_SPEC_DOUBLE_H
 

@@ -34,13 +34,17 @@ void double_run_kernel(const double_launch *launch) {
     fprintf(stderr, "double: launch %s grid=%u block=%u cluster=%u shared=%u pdl=%d parameters=%u\n",
             launch->name, launch->grid, launch->block, launch->cluster, launch->shared, launch->pdl,
             launch->size);
+  if (!double_flag("FIRT_DOUBLE_BYTES")) return;
+  fputs("double: bytes ", stderr);
+  for (unsigned i = 0; i < launch->size; i++) fprintf(stderr, "%02x", launch->parameters[i]);
+  fputc('\n', stderr);
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   ENTER_UNSAFE();
   size_t size = double_cubin_size(image);
   if (size == 0) return double_reject(CUDA_ERROR_INVALID_IMAGE, "the module is no cubin");
-  if (double_cubin_arch(image) != firt_double.arch)
+  if (double_cubin_arch(image) / 10 != firt_double.arch / 10 || double_cubin_arch(image) > firt_double.arch)
     return double_reject(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for sm_%d, not sm_%d",
                          double_cubin_arch(image), firt_double.arch);
   *module = double_new_handle("module", sizeof(struct CUmod_st));
@@ -116,6 +120,9 @@ CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfu
   case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: *pi = (int)hfunc->facts.static_shared; break;
   case CU_FUNC_ATTRIBUTE_NUM_REGS: *pi = (int)hfunc->facts.registers; break;
   case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: *pi = (int)hfunc->most_shared; break;
+  case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH: *pi = (int)hfunc->facts.cluster[0]; break;
+  case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT: *pi = (int)hfunc->facts.cluster[1]; break;
+  case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH: *pi = (int)hfunc->facts.cluster[2]; break;
   default:
     return double_reject(CUDA_ERROR_INVALID_VALUE, "function attribute %d is not modelled", (int)attrib);
   }

@@ -1,0 +1,84 @@
+---@meta
+-- Kernels of the user's own.
+-- luacheck: no unused (declarations have no bodies)
+
+---@alias fi.Sizes integer|integer[] x, or {x, y, z} with 1 for what is left out
+---@alias fi.KernelArgument fi.Tensor|fi.TensorMap|number|boolean|table|string|nil
+
+---@class fi
+local fi = {}
+
+---@class fi.KernelFile
+---@field file string a path; quoted includes are looked for beside it
+
+---@class fi.KernelOptions: fi.DeviceOptions
+---@field defines? table<string, string|number|boolean> macros
+---@field include? string|string[] folders, searched after CCCL and before the toolkit
+---@field flags? string|string[] options of NVRTC, one in each string
+---@field profile? "release"|"relwithdebinfo"|"debug"|string in any letter case
+---@field arch? integer|string such as 90, "90a" or "sm_90a"; the default is the device's, or sm_90a for the CPU
+
+---@class fi.KernelLaunchOptions: fi.StreamOptions
+---@field grid fi.Sizes blocks; a size of 0 launches nothing
+---@field block fi.Sizes threads
+---@field cluster? fi.Sizes blocks, on sm_90 and later
+---@field shared? integer bytes of dynamic shared memory
+---@field pdl? boolean it may start before its predecessor ends, and waits for that itself; false by default
+
+---@class fi.KernelInfo
+---@field signature string such as "scale(float *, float, int)"
+---@field symbol string its name in the cubin
+---@field target string such as "sm_90a"
+---@field profile string
+---@field registers integer of a thread
+---@field shared integer bytes of static shared memory
+---@field stack integer bytes
+---@field spills integer bytes of spill stores and loads together
+---@field spill_stores integer bytes
+---@field spill_loads integer bytes
+---@field log string the compiler's warnings and report
+
+---@class fi.Kernel
+local Kernel = {}
+
+---Compiles a CUDA C++ kernel, or finds it in the cache.
+---@param source string|fi.KernelFile the text, or a path that ends in .cu or .cuh
+---@param name string such as "scale", "blas::scale" or "sum<float, 128>"
+---@param options? fi.KernelOptions
+---@return fi.Kernel
+function fi.kernel(source, name, options) end
+
+---Checks and converts each argument by the kernel's signature, and queues it.
+---@param options fi.KernelLaunchOptions
+---@param ... fi.KernelArgument
+function Kernel:launch(options, ...) end
+
+---@return fi.KernelInfo
+function Kernel:info() end
+
+---@return string
+function Kernel:ptx() end
+
+---The machine code, through nvdisasm.
+---@return string
+function Kernel:sass() end
+
+---Queued launches and graphs are not affected.
+function Kernel:free() end
+
+---@class fi.TensorMapOptions
+---@field box integer|integer[] elements in each dimension, in the order of the tensor's shape
+---@field swizzle? 0|32|64|128 bytes
+---@field promotion? 0|64|128|256 bytes that a miss brings into L2
+---@field fill? "zero"|"nan" what a load reads outside the tensor
+
+---@class fi.TensorMap
+local TensorMap = {}
+
+---A CUtensorMap argument, for TMA. It keeps the tensor's memory alive.
+---@param tensor fi.Tensor
+---@param options fi.TensorMapOptions
+---@return fi.TensorMap
+function fi.tensor_map(tensor, options) end
+
+function TensorMap:free() end
