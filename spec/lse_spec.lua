@@ -274,6 +274,24 @@ devices.each(function(device)
     end)
   end)
 
+  it("rounds f32 states once into a 16-bit out", function()
+    for dtype, d in pairs { f16 = 68, bf16 = 7 } do
+      local v, s = random { 5, 2, 3, d }, random { 5, 2, 3 }
+      local function pair(options)
+        return fi.merge_state(v:select(2, 1), s:select(2, 1), v:select(2, 2), s:select(2, 2), options)
+      end
+      for _, merge in ipairs { pair, function(options) return fi.merge_states(v, s, options) end } do
+        local padded = fi.full({ 5, 3, d + 4 }, 9, dtype, on)
+        local out, lse = merge { out = padded:narrow(3, 5, d) }
+        local want_out, want_lse = merge()
+        values.check_near(values.flat(want_out), out, ROUNDING[dtype], 2e-6)
+        values.check_near(values.flat(want_lse), lse, 0, 2e-6)
+        values.check_near(9, padded:narrow(3, 1, 4), 0, 0)
+      end
+      refuses("out is e4m3, but should be f32", pair, { out = fi.empty({ 5, 3, d }, "e4m3", on) })
+    end
+  end)
+
   describe("lse_from_md", function()
     local function random_md(rows)
       math.randomseed(rows)

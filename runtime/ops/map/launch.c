@@ -63,8 +63,8 @@ static bool continues_last_axis(const map_arguments *arguments, const firt_term 
 }
 
 // With as few axes as the strides allow, and at least one.
-static void lay_out_axes(map_arguments *arguments, const firt_term *terms, int count) {
-  const firt_layout *out = &terms[0].tensor->layout;
+static void lay_out_axes(map_arguments *arguments, const firt_layout *out, const firt_term *terms,
+                         int count) {
   firt_map_space *space = &arguments->space;
   int order[FIRT_MAX_DIMS], dims = order_dims(out, order);
   for (const int *dim = order; dim < order + dims; dim++) {
@@ -100,13 +100,8 @@ static void choose_paths(map_arguments *arguments, const firt_term *terms, int c
   space->dense_tiles = dense ? space->count / elements_in(tiles) : 0;
 }
 
-static void fill_arguments(map_arguments *arguments, const firt_term *terms, int count, tiling tiles) {
-  arguments->space = (firt_map_space){.count = firt_tensor_count(terms[0].tensor)};
-  for (int i = 0; i < count; i++)
-    arguments->operands[i] = terms[i].tensor ? (firt_map_operand){.data = terms[i].data}
-                                             : (firt_map_operand){.bits = terms[i].bits};
-  lay_out_axes(arguments, terms, count);
-  choose_paths(arguments, terms, count, tiles);
+static firt_map_operand operand_of(const firt_term *term) {
+  return term->tensor ? (firt_map_operand){.data = term->data} : (firt_map_operand){.bits = term->bits};
 }
 
 // The stub
@@ -170,7 +165,10 @@ firt_status firt_launch_map(const firt_map_job *job, firt_stream *stream) {
 
   tiling tiles = choose_tiling(terms, count);
   map_arguments arguments;
-  fill_arguments(&arguments, terms, count, tiles);
+  arguments.space = (firt_map_space){.count = firt_tensor_count(job->out)};
+  for (int i = 0; i < count; i++) arguments.operands[i] = operand_of(&terms[i]);
+  lay_out_axes(&arguments, &job->out->layout, terms, count);
+  choose_paths(&arguments, terms, count, tiles);
   char stub[STUB_BYTES];
   write_stub(stub, job, tiles);
   firt_job launch = {.stub = stub,

@@ -10,10 +10,10 @@ enum { FIRT_LONGEST_NAME = 63, FIRT_LONGEST_EXPRESSION = 16000 };
 typedef struct firt_term {
   const char *name;
   firt_dtype dtype;
+  bool is_pair;        // an element is two neighbouring f32s, read as a float2
   firt_tensor *tensor; // that holds the elements; NULL for a number
   char *data;
   int64_t strides[FIRT_MAX_DIMS];
-  bool is_pair;  // an element is two neighbouring f32s, read as a float2
   uint64_t bits; // of the number, from the first byte
 } firt_term;
 
