@@ -167,9 +167,11 @@ end
 local function markdown(self)
   if not self.columns[1] then return "" end
   local columns = lay_out(self, self.rows, escape_markdown, 3)
-  local lines = join(columns, " | ", function(width, align)
-    return ("-"):rep(width - 1) .. (align == "right" and ":" or "-")
-  end)
+  local lines = join(
+    columns,
+    " | ",
+    function(width, align) return ("-"):rep(width - 1) .. (align == "right" and ":" or "-") end
+  )
   return "| " .. table.concat(lines, " |\n| ") .. " |\n"
 end
 
@@ -209,40 +211,30 @@ local WRITERS = {
   [".txt"] = function(self) return aligned(self, #self.rows, math.huge) .. "\n" end,
 }
 
----@param name string
----@param fn fun(self: fi.Table, ...): any
----@param self any
----@param ... any
----@return any
-local function method(name, fn, self, ...)
-  if getmetatable(self) ~= Table then error(("table:%s: call it with a colon, as t:%s()"):format(name, name), 2) end
-  return call.run("table:" .. name, fn, self, ...)
-end
-
 ---@return string
 function Table:__tostring() return aligned(self, self.max_rows or #self.rows, self.max_width or math.huge) end
 
 ---As RFC 4180 has it. Text that a spreadsheet would run as a formula gets an apostrophe in front.
 ---@return string
-function Table:csv() return method("csv", data.csv, self) end
+function Table:csv() return call.method(Table, "csv", data.csv, self) end
 
 ---A list of objects. Missing values, NaN and infinities are null.
 ---@return string
-function Table:json() return method("json", data.json, self) end
+function Table:json() return call.method(Table, "json", data.json, self) end
 
 ---@return string
-function Table:markdown() return method("markdown", markdown, self) end
+function Table:markdown() return call.method(Table, "markdown", markdown, self) end
 
 ---Sorts in place. Equal rows keep their order; those with no value, or NaN, come last.
 ---@param key fi.Field
 ---@param options? { descending?: boolean }
 ---@return fi.Table self
-function Table:sort(key, options) return method("sort", sort, self, key, options) end
+function Table:sort(key, options) return call.method(Table, "sort", sort, self, key, options) end
 
 ---Replaces the file at once.
 ---@param path string ends in .csv, .json, .md or .txt
 ---@return fi.Table self
-function Table:save(path) return method("save", call.save, self, path, WRITERS) end
+function Table:save(path) return call.method(Table, "save", call.save, self, path, WRITERS) end
 
 ---Makes a table that prints aligned, and converts to CSV, JSON and Markdown.
 ---

@@ -5,3 +5,4 @@
 local fi = {}
 
 fi.table = require "fi.table"
+fi.plot = require "fi.plot"

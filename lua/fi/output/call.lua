@@ -24,6 +24,19 @@ function call.run(name, fn, ...)
   error(result, 0)
 end
 
+---As call.run, for the method `name` of `class`.
+---@param class table
+---@param name string
+---@param fn function
+---@param self any
+---@param ... any
+---@return any
+function call.method(class, name, fn, self, ...)
+  local full_name = class.__name:sub(#"fi." + 1) .. ":" .. name
+  if getmetatable(self) ~= class then error(full_name .. ": call it with a colon, not a dot", 2) end
+  return call.run(full_name, fn, self, ...)
+end
+
 ---A value as an error shows it.
 ---@param value any
 ---@return string
@@ -87,7 +100,6 @@ call.kinds = {
   boolean = { "true or false", function(value) return type(value) == "boolean" end },
   list = { "a list", function(value) return type(value) == "table" and (value[1] ~= nil or not next(value)) end },
   field = { "a field's name", function(value) return type(value) == "string" or math.type(value) == "integer" end },
-  positive = { "a positive number", function(value) return text.is_finite(value) and value > 0 end },
 }
 
 ---@param least integer
