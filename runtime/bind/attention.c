@@ -4,6 +4,7 @@
 #include "bind/array.h"
 #include "bind/params.h"
 #include "bind/stream.h"
+#include "bind/tune.h"
 
 #define RESULTS FIRT_RANGE(OUT, LSE)
 #define LAYER FIRT_RANGE(STREAM, PDL)
@@ -119,7 +120,7 @@ static void read_planning(firt_call *call, firt_device device, planning *p) {
       .size = sizeof p->options,
       .tables = &p->tables,
       .layer = &p->layer,
-      .config = &p->config,
+      .config = firt_option_index(call, FIRT_OPTION_CONFIG) ? &p->config : NULL,
       .window_left = read_window(call, FIRT_OPTION_WINDOW_LEFT),
       .window_right = read_window(call, FIRT_OPTION_WINDOW_RIGHT),
       .soft_cap = firt_option_number(call, FIRT_OPTION_SOFT_CAP).value,
@@ -284,7 +285,12 @@ void firt_open_attention(lua_State *L) {
       {"workspace_size", fi_workspace_size},
       {0},
   };
-  static const luaL_Reg methods[] = {{"run", plan_run}, {"update", plan_update}, {"check", plan_check}, {0}};
+  static const luaL_Reg methods[] = {{"run", plan_run},
+                                     {"update", plan_update},
+                                     {"check", plan_check},
+                                     {"explain", firt_bind_explain},
+                                     {"configs", firt_bind_configs},
+                                     {0}};
   static const luaL_Reg fields[] = {
       {"workspace", plan_workspace},
       {"kernels", plan_kernels},

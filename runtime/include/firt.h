@@ -42,6 +42,7 @@ typedef enum firt_status {
   FIRT_NOT_FOUND,     // the driver, a GPU, NVRTC or CCCL
   FIRT_COMPILE_FAILED,
   FIRT_DRIVER_FAILED,
+  FIRT_DEFERRED, // only after firt_deferral_begin()
 } firt_status;
 
 // Why this thread's last failed call failed.

@@ -77,6 +77,7 @@ static void explain(const firt_plan *plan, firt_text *text) {
   }
   firt_text_add(text, "\non %d SMs of %s, with %.1f MiB of workspace\n", gpu->strategy.sms, gpu->device->name,
                 (double)gpu->workspace.bytes / (1 << 20));
+  if (plan->tuned) firt_text_add(text, "its config is the winner in a file of tuning results\n");
   for (int i = 0; i < gpu->strategy.count; i++) explain_pass(plan, i, text);
   if (gpu->strategy.count == 2)
     firt_text_add(text, "the passes %s\n",

@@ -5,6 +5,7 @@
 #include "core/tensor.h"
 #include "ops/attention/capacity.h"
 #include "ops/attention/check.h"
+#include "ops/attention/tuned.h"
 #include "ops/op.h"
 
 static void destroy(firt_object *object) {
@@ -41,6 +42,7 @@ static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
   if (firt_tables_have_lengths(options->tables))
     plan->limits.q.size = FIRT_MAX_LENGTH; // each run brings its q
   if (plan->problem.device == FIRT_CPU) return FIRT_OK;
+  if (!options->config && firt_plan_from_tuning(plan)) return FIRT_OK;
   return firt_gpu_plan_create(&plan->problem, &plan->bounds, &plan->spare.batch, &plan->gpu);
 }
 

@@ -1,0 +1,59 @@
+---@meta fi.native.tuning
+-- What the bindings give to fi.tune. It is no part of the API.
+-- luacheck: no unused (declarations have no bodies)
+
+local tuning = {}
+
+---@class fi.TuningKey
+---@field gpu string
+---@field kernel string its name, and a digest of its source
+---@field problem string
+
+---Calls `fn` as pcall does, while compiles are left to a pool of threads.
+---@param fn function
+---@param ... any
+---@return integer|false ticket of a compile that `fn` failed for
+---@return boolean ok
+---@return any result
+function tuning.defer(fn, ...) end
+
+---@param ticket integer
+---@param milliseconds integer
+---@return boolean ended
+function tuning.wait(ticket, milliseconds) end
+
+---Drops the compiles that have not begun, and waits for the others.
+function tuning.cancel() end
+
+---@param plan fi.Plan
+---@return fi.TuningKey
+function tuning.plan_key(plan) end
+
+---@param kernel { name: string, text: string?, file: string?, problem: string, device: fi.Device? }
+---@param ... string include folders
+---@return fi.TuningKey
+function tuning.kernel_key(kernel, ...) end
+
+---@param path string
+---@param key fi.TuningKey
+---@return fi.Trial[] trials the best first, with no `config` or `us`
+function tuning.read(path, key) end
+
+---@param path string
+---@param key fi.TuningKey
+---@param ... { name: string, outcome: string?, ns: integer?, reason: string? }
+function tuning.save(path, key, ...) end
+
+---@return string? path
+---@return string? why there is none
+function tuning.default_file() end
+
+---@return string? path
+---@return string? why there is none
+function tuning.cache_folder() end
+
+---Whether stderr is one.
+---@return boolean
+function tuning.on_terminal() end
+
+return tuning

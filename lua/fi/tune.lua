@@ -1,0 +1,152 @@
+-- Searches for the fastest parameters of a kernel, or the fastest config of a plan.
+local call = require "fi.output.call"
+local search = require "fi.tune.search"
+local space = require "fi.tune.space"
+local tune_attention = require "fi.tune.attention"
+local tuning = require "fi.native.tuning"
+
+---What results are kept under, with the GPU.
+---@class fi.TuneKeyOptions
+---@field name string of the kernel
+---@field source string|{ file: string } as fi.kernel takes it; an edit to it or its headers makes a new key
+---@field include? string|string[] folders of those headers
+---@field problem? string|fi.Candidate all else that decides the winner, such as { n = 4096, dtype = "f16" }
+---@field device? fi.Device
+---@field file? string
+
+---@class fi.TuneOptions: fi.TuneKeyOptions, fi.SearchOptions
+---@field space table<string, any[]>|fi.Candidate[] lists of values to combine, or the candidates themselves
+---@field prepare fun(config: fi.Candidate): fun(set: any) builds a candidate, and gives what launches it; it is called several times
+---@field out? fi.Tensor|fi.Tensor[] what a launch writes
+---@field expected? fi.Tensor|fi.Tensor[] what it must hold then
+---@field check? (fun(config: fi.Candidate): any, string?)|false says whether the result is right; false checks nothing
+---@field reset? fun() comes before a checked launch, and after `out` is poisoned: for a kernel that works in place
+
+---@class fi.AttentionSearchOptions: fi.PlanOptions, fi.SearchOptions
+---@field space? table<string, any[]>|fi.Config[] the default is plan:configs()
+
+---@class fi.Tune
+---@overload fun(options: fi.TuneOptions): fi.Tuning
+local tune = {}
+
+local kinds = call.kinds
+local STRING_OR_TABLE = { "a string or a table", function(value) return type(value) == "string" or type(value) == "table" end }
+local TENSORS = { "a tensor or a list of them", function(value) return search.is_tensor(value) or kinds.list[2](value) end }
+local KEY_OPTIONS = {
+  name = kinds.string,
+  source = STRING_OR_TABLE,
+  include = STRING_OR_TABLE,
+  problem = STRING_OR_TABLE,
+  device = kinds.string,
+  file = kinds.string,
+}
+local OPTIONS = space.merge(KEY_OPTIONS, search.OPTIONS, {
+  prepare = search.FUNCTION,
+  out = TENSORS,
+  expected = TENSORS,
+  check = { "a function, or false", function(value) return value == false or type(value) == "function" end },
+  reset = search.FUNCTION,
+})
+local TOLERANCES = { f64 = 1e-9, f32 = 1e-4, f16 = 2e-3, bf16 = 1.6e-2, e4m3 = 0.125, e5m2 = 0.25 } -- others are exact
+
+---@param value any
+---@return any[]
+local function as_list(value) return type(value) == "table" and value or { value } end
+
+---@param options table
+---@param ... string
+local function require_options(options, ...)
+  for _, name in ipairs { ... } do
+    call.expect(options[name], name, OPTIONS[name][1], nil)
+  end
+end
+
+---@param options fi.TuneKeyOptions
+---@return fi.TuningKey
+local function key_of(options)
+  require_options(options, "name", "source")
+  local source, problem = options.source, options.problem or "default"
+  local is_path = type(source) == "string" and source:find "^[^\n{;]*%.cuh?$"
+  return tuning.kernel_key({
+    name = options.name,
+    file = is_path and source or type(source) == "table" and source.file or nil,
+    text = not is_path and type(source) == "string" and source or nil,
+    problem = type(problem) == "table" and space.name(problem) or problem,
+    device = options.device,
+  }, table.unpack(as_list(options.include)))
+end
+
+---@param options fi.TuneOptions
+---@return fi.Tensor[] outputs
+---@return fi.Tensor[] expected
+local function outputs_of(options)
+  local outputs, expected = as_list(options.out), as_list(options.expected)
+  if not expected[1] and options.check == nil then
+    call.refuse "candidates must be checked: give out and expected, or check; check = false trusts them all"
+  elseif expected[1] and #expected ~= #outputs then
+    call.refuse("expected has %d tensors, but out has %d", #expected, #outputs)
+  end
+  for i, output in ipairs(outputs) do
+    call.expect(search.is_tensor(output), ("out[%d]"):format(i), "a tensor", output)
+    call.expect(not expected[1] or search.is_tensor(expected[i]), ("expected[%d]"):format(i), "a tensor", expected[i])
+  end
+  return outputs, expected
+end
+
+---@param given any
+---@return fi.Tuning
+local function tune_kernel(given)
+  local options = call.options(given, OPTIONS)
+  require_options(options, "space", "prepare")
+  local outputs, expected = outputs_of(options)
+  return search.run(options, {
+    key = key_of(options),
+    candidates = space.candidates(options.space, options.where),
+    bench = space.merge({ device = options.device }, options.bench or {}),
+    prepare = options.prepare,
+    reset = function()
+      for _, output in ipairs(outputs) do
+        search.poison(output)
+      end
+      if options.reset then options.reset() end
+    end,
+    verify = function(config)
+      for i, wanted in ipairs(expected) do
+        local usual = TOLERANCES[outputs[i].dtype] or 0
+        local name, tolerances = #outputs > 1 and ("out[%d]"):format(i) or "out", { rtol = options.rtol or usual, atol = options.atol or usual }
+        local reason = search.difference(name, outputs[i], wanted, tolerances)
+        if reason then return reason end
+      end
+      if not options.check then return nil end
+      local right, reason = options.check(config)
+      return not right and (reason or "check refuses it") or nil
+    end,
+  })
+end
+
+---@param given any
+---@return fi.Candidate?
+local function find_winner(given)
+  local options = call.options(given, KEY_OPTIONS)
+  local key, file = key_of(options), options.file or tuning.default_file()
+  local first = file and tuning.read(file, key)[1]
+  return first and (first.outcome == "finalist" or first.outcome == "timed") and space.parse(first.name) or nil
+end
+
+---Finds the fastest config for attention, and keeps it for fi.use_tuning.
+---
+---    local q, k = fi.randn({ 1, 8, 64 }, "bf16"), fi.randn({ 256, 2, 64 }, "bf16")
+---    print(fi.tune.attention(q, k, k, { space = { splits = { 1, 2, 4 } } }))
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param options? fi.AttentionSearchOptions those of fi.plan, and those of the search
+---@return fi.Tuning
+function tune.attention(q, k, v, options) return call.run("tune.attention", tune_attention, q, k, v, options) end
+
+---The candidate that an earlier fi.tune found for this kernel and problem, or nil.
+---@param options fi.TuneKeyOptions
+---@return fi.Candidate?
+function tune.winner(options) return call.run("tune.winner", find_winner, options) end
+
+return setmetatable(tune --[[@as table]], { __call = function(_, options) return call.run("tune", tune_kernel, options) end }) --[[@as fi.Tune]]

@@ -1,0 +1,147 @@
+-- What fi.tune and fi.tune.attention share: options, checks of outputs, and the result.
+local Timer = require "fi.bench.timer"
+local Timing = require "fi.bench.timing"
+local call = require "fi.output.call"
+local fi = require "fi"
+local space = require "fi.tune.space"
+local sweep = require "fi.tune.sweep"
+local tuning = require "fi.native.tuning"
+
+---@class fi.SearchOptions
+---@field where? fun(config: fi.Candidate): any keeps the candidates that it is true for
+---@field bench? fi.BenchOptions how candidates are timed; the first of `sets` is the one that is checked
+---@field cutoff? number 1.25; a candidate that is this many times slower than the best is dropped early
+---@field file? string|false of results; the default is the one in use, else tuning.txt in the cache's folder
+---@field fresh? boolean measures again what the file has
+---@field progress? boolean the default is true if stderr is a terminal
+---@field rtol? number
+---@field atol? number
+
+---@class fi.Tuning
+---@field best fi.Candidate
+---@field us number its time
+---@field default_us? number for attention, the time of the planner's own choice
+---@field trials fi.Trial[] from the best to the worst
+---@field key fi.TuningKey
+---@field file? string
+---@field seconds number that the search took
+local Tuning = { __name = "fi.tuning" }
+Tuning.__index = Tuning
+
+local search = {}
+
+local SHOWN = 8 -- of the trials with times, and of those without
+local POISONS = { bool = true, u8 = 0xa5, i32 = -0x5a5a5a5b, i64 = -0x5a5a5a5a5a5a5a5b }
+
+local kinds = call.kinds
+local TOLERANCE = Timer.NOT_NEGATIVE
+search.FUNCTION = { "a function", function(value) return type(value) == "function" end }
+search.TABLE = { "a table", function(value) return type(value) == "table" end }
+search.OPTIONS = {
+  space = search.TABLE,
+  where = search.FUNCTION,
+  bench = search.TABLE,
+  cutoff = { "a number of 1 or more", function(value) return type(value) == "number" and value >= 1 end },
+  file = { "a file's name, or false", function(value) return value == false or type(value) == "string" end },
+  fresh = kinds.boolean,
+  progress = kinds.boolean,
+  rtol = TOLERANCE,
+  atol = TOLERANCE,
+}
+
+-- Outputs
+
+---@param value any
+---@return boolean
+function search.is_tensor(value) return (getmetatable(value) or {}).__name == "fi.tensor" end
+
+---Fills a tensor with what no right result holds, so that a candidate cannot pass on another's work.
+---@param tensor fi.Tensor
+function search.poison(tensor) tensor:fill(POISONS[tensor.dtype] or 0 / 0) end
+
+---@param name string
+---@param actual fi.Tensor
+---@param expected fi.Tensor
+---@param tolerances { rtol: number, atol: number }
+---@return string? reason
+function search.difference(name, actual, expected, tolerances)
+  if fi.allclose(actual, expected, tolerances) then return nil end
+  if not fi.allclose(actual, actual) then return name .. " has NaN, or was not all written" end
+  return ("%s is off by more than rtol %.2g and atol %.2g"):format(name, tolerances.rtol, tolerances.atol)
+end
+
+-- The result
+
+---One row for each trial, with a column for each parameter, for fi.plot and for saving.
+---@return fi.Table
+function Tuning:table()
+  local rows, configs = {}, {}
+  for i, trial in ipairs(self.trials) do
+    configs[i] = trial.config
+    rows[i] = space.merge(trial.config, { config = trial.name, us = trial.us, outcome = trial.outcome, reason = trial.reason })
+  end
+  local columns = call.fields(configs)
+  return fi.table(rows, { columns = table.move({ "us", "outcome", "reason" }, 1, 3, #columns + 1, columns) })
+end
+
+---@param trials fi.Trial[]
+---@return string such as "4 timed, 1 wrong"
+local function tally(trials)
+  local counts, parts = {}, {}
+  for _, trial in ipairs(trials) do
+    local outcome = trial.outcome == "finalist" and "timed" or trial.outcome or ""
+    counts[outcome] = (counts[outcome] or 0) + 1
+  end
+  for outcome in ("timed slow wrong failed faulted"):gmatch "%a+" do
+    if counts[outcome] then table.insert(parts, counts[outcome] .. " " .. outcome) end
+  end
+  return table.concat(parts, ", ")
+end
+
+---@return string
+function Tuning:__tostring()
+  local rows, rejects = {}, {}
+  for _, trial in ipairs(self.trials) do
+    if trial.us and (#rows < SHOWN or trial.us == self.default_us) then
+      table.insert(rows, { config = trial.name, us = trial.us, ratio = trial.us / self.us, outcome = trial.outcome })
+    elseif not trial.us and #rejects < SHOWN then
+      table.insert(rejects, ("%s: %s: %s"):format(trial.outcome, trial.name, trial.reason))
+    end
+  end
+  local ranking = fi.table(rows, { columns = { "config", "us", { key = "ratio", format = "%.3f" }, "outcome" } })
+  local summary = "best of %d in %.1f s (%s): %s"
+  summary = summary:format(#self.trials, self.seconds, tally(self.trials), Timing.duration(self.us))
+  return table.concat({ summary, tostring(ranking), table.unpack(rejects) }, "\n")
+end
+
+---@param file string|false|nil
+---@return string?
+local function choose_file(file)
+  if file ~= nil then return file or nil end
+  local path, why = tuning.default_file()
+  if not path then io.stderr:write("fi: tuning results are not kept: ", why, "\n") end
+  return path
+end
+
+---@param options fi.SearchOptions checked
+---@param job table the fields of fi.tune.Job that no option gives
+---@return fi.Tuning
+function search.run(options, job)
+  if not job.candidates[1] then call.refuse("the space is empty%s", options.where and ", or where keeps none of it" or "") end
+  local began = fi.now()
+  job.bench = call.options(job.bench, Timer.OPTIONS, "bench")
+  job.file, job.cutoff, job.fresh, job.progress = choose_file(options.file), options.cutoff, options.fresh, options.progress
+  local trials = fi.on(job.bench.stream or fi.current_stream(job.bench.device), sweep, job)
+  local best = trials[1]
+  if not best.ns then call.refuse("no candidate works (%s); %s: %s", tally(trials), best.name, best.reason) end
+
+  local result = { best = best.config, trials = trials, key = job.key, file = job.file, seconds = fi.now() - began }
+  for _, trial in ipairs(trials) do
+    trial.us = trial.ns and trial.ns / 1e3
+    if trial.name == job.baseline then result.default_us = trial.us end
+  end
+  result.us = best.us
+  return setmetatable(result, Tuning)
+end
+
+return search

@@ -1,0 +1,271 @@
+-- A search: compiles candidates on all cores, checks and times each as it comes, and saves each result at once.
+--
+-- `prepare` runs with compiles deferred. Where it needs one, it fails and leaves a ticket, and it is called again
+-- when that compile has ended. So whatever it builds, the kernels of all candidates compile side by side.
+local Progress = require "fi.tune.progress"
+local Timer = require "fi.bench.timer"
+local call = require "fi.output.call"
+local fi = require "fi"
+local space = require "fi.tune.space"
+local text = require "fi.output.text"
+local tuning = require "fi.native.tuning"
+
+---@class fi.Trial
+---@field name string the config on one line
+---@field config fi.Candidate
+---@field outcome? "finalist"|"timed"|"slow"|"wrong"|"failed"|"faulted"
+---@field ns? integer as it is kept
+---@field us? number
+---@field reason? string why it is wrong, or failed
+---@field resumed? boolean it comes from the file
+
+---@class fi.tune.Job
+---@field key fi.TuningKey
+---@field file? string
+---@field candidates fi.Candidate[]
+---@field refine? fun(leader: fi.Candidate): fi.Candidate[] a second stage
+---@field baseline? string the name of a candidate that is always in the final
+---@field prepare fun(config: fi.Candidate): fun(set: any)
+---@field reset fun() comes before a launch that is checked
+---@field verify fun(config: fi.Candidate): string? why the result is wrong
+---@field bench fi.BenchOptions
+---@field cutoff? number
+---@field fresh? boolean
+---@field progress? boolean
+
+---@class fi.tune.Sweep
+---@field job fi.tune.Job
+---@field saved table<string, fi.Trial>
+---@field trials fi.Trial[]
+---@field listed table<string, boolean>
+---@field done integer trials that this run has made
+---@field best_ns? integer
+---@field progress fi.tune.Progress
+local Sweep = {}
+Sweep.__index = Sweep
+
+local SCREENING = { warmup = 0, samples = 3 }
+local TRIAL = { warmup = 0, seconds = 0.02, noise = 0.005, sample_ms = 1 }
+local FINAL = { warmup = 2, seconds = 0.1 }
+local FINALISTS, FINAL_MARGIN = 4, 1.1
+local WAIT_MS, LONGEST_REASON = 50, 200
+local RANKS = { finalist = 1, timed = 2, slow = 3, wrong = 4, failed = 5, faulted = 6 }
+-- What is wrong or fails gets another chance, since the script may have been mended.
+local SETTLED = { finalist = true, timed = true, slow = true, faulted = true }
+
+-- Results
+
+---@param trial fi.Trial
+---@param outcome string
+---@param timer? fi.Timer
+---@param reason? string
+local function settle(trial, outcome, timer, reason)
+  trial.outcome, trial.reason, trial.resumed = outcome, reason, nil
+  trial.ns = timer and math.ceil(1e3 * Timer.median(timer.times))
+end
+
+---@param ... fi.Trial
+function Sweep:save(...)
+  if self.job.file then tuning.save(self.job.file, self.job.key, ...) end
+end
+
+---@param trial fi.Trial
+function Sweep:note_time(trial)
+  if trial.ns then self.best_ns = math.min(self.best_ns or trial.ns, trial.ns) end
+end
+
+---Those that have times, the fastest first.
+---@return fi.Trial[]
+function Sweep:leaders()
+  local leaders = {}
+  for _, trial in ipairs(self.trials) do
+    if trial.ns then table.insert(leaders, trial) end
+  end
+  table.sort(leaders, function(a, b) return a.ns < b.ns end)
+  return leaders
+end
+
+---A compiler's log has the error some lines down.
+---@param failure any
+---@return string
+local function one_line(failure)
+  local message = tostring(failure)
+  local line = ("\n" .. message):match "\n([^\n]*%f[%a]error%f[%A][^\n]*)" or message:match "[^\n]*"
+  return text.shorten(text.clean(line), LONGEST_REASON)
+end
+
+---Ctrl-C ends the sweep, and so does a fault on the GPU, after which every candidate would fail.
+---@param trial fi.Trial
+---@param failure any
+function Sweep:fail(trial, failure)
+  if Timer.is_interruption(failure) then error(failure, 0) end
+  local works, fault = pcall(fi.sync)
+  if not works and Timer.is_interruption(fault) then error(fault, 0) end
+  settle(trial, works and "failed" or "faulted", nil, one_line(failure))
+  if works then return end
+  self:save(trial)
+  local advice = self.job.file and "; the next run skips it, and goes on from there" or ""
+  call.refuse("%s made the GPU fault%s\n%s", trial.name, advice, failure)
+end
+
+-- One candidate
+
+---@param trial fi.Trial
+---@param launch fun(set: any)
+---@return boolean
+function Sweep:is_right(trial, launch)
+  local job = self.job
+  job.reset()
+  launch(job.bench.sets and job.bench.sets[1])
+  local reason = job.verify(trial.config)
+  if reason then settle(trial, "wrong", nil, one_line(reason)) end
+  return not reason
+end
+
+---It is checked after its timing too, since a kernel may be right only on a clean workspace.
+---@param trial fi.Trial
+---@param launch any
+function Sweep:try(trial, launch)
+  if type(launch) ~= "function" then error("prepare must return a function, but gave " .. call.describe(launch), 0) end
+  if not self:is_right(trial, launch) then return end
+  local settings = space.merge(TRIAL, { prime = false }, self.job.bench)
+  local timer = Timer.new(launch, settings)
+  Timer.measure({ timer }, SCREENING)
+  if self.best_ns and 1e3 * math.min(table.unpack(timer.times)) > (self.job.cutoff or 1.25) * self.best_ns then
+    return settle(trial, "slow", timer)
+  end
+  Timer.measure({ timer }, settings)
+  if self:is_right(trial, launch) then settle(trial, "timed", timer) end
+end
+
+-- Stages
+
+---Lists the candidates that are new to the sweep, and gives those that the file does not settle.
+---@param candidates fi.Candidate[]
+---@return fi.Trial[]
+function Sweep:enlist(candidates)
+  local open = {}
+  for _, config in ipairs(candidates) do
+    local name = space.name(config)
+    if not self.listed[name] then
+      local saved = self.saved[name]
+      local trial = saved and SETTLED[saved.outcome] and not self.job.fresh and saved or { name = name }
+      trial.config, trial.resumed, self.listed[name] = config, trial == saved or nil, true
+      table.insert(self.trials, trial)
+      if trial.resumed then
+        self:note_time(trial)
+      else
+        table.insert(open, trial)
+      end
+    end
+  end
+  return open
+end
+
+---@param trial fi.Trial
+---@return integer|false ticket
+---@return boolean prepared
+---@return any launch or the failure
+function Sweep:prepare(trial)
+  local ticket, prepared, launch = tuning.defer(self.job.prepare, space.merge(trial.config))
+  if not prepared and Timer.is_interruption(launch) then error(launch, 0) end
+  return ticket, prepared, launch
+end
+
+---@param left integer
+function Sweep:show(left) self.progress:update(self.done, left, self.best_ns and self.best_ns / 1e3) end
+
+---@param candidates fi.Candidate[]
+function Sweep:search(candidates)
+  local queue, tickets = self:enlist(candidates), {}
+  for _, trial in ipairs(queue) do
+    self:show(#queue)
+    tickets[trial] = self:prepare(trial)
+  end
+  for place, trial in ipairs(queue) do -- which grows, by those that need one more compile
+    repeat
+      self:show(#queue - place + 1)
+    until not tickets[trial] or tuning.wait(tickets[trial], WAIT_MS)
+    local ticket, ok, result = self:prepare(trial)
+    if ticket then
+      tickets[trial] = ticket
+      table.insert(queue, trial)
+    else
+      if ok then
+        ok, result = pcall(self.try, self, trial, result)
+      end
+      if not ok then self:fail(trial, result) end
+      self:save(trial)
+      self:note_time(trial)
+      self.done = self.done + 1
+    end
+  end
+end
+
+---Whether an earlier run of this search came to its end.
+---@return boolean
+function Sweep:had_final()
+  for _, trial in ipairs(self.trials) do
+    if trial.outcome == "finalist" then return true end
+  end
+  return false
+end
+
+---Trials were timed apart, and while compilers loaded the host, so the leaders are timed again in turns.
+function Sweep:hold_final()
+  local leaders, finalists, timers = self:leaders(), {}, {}
+  local settings, has_new = space.merge(FINAL, self.job.bench), false
+  for place, trial in ipairs(leaders) do
+    local leads = place <= FINALISTS and trial.ns <= FINAL_MARGIN * leaders[1].ns
+    if leads or trial.outcome == "finalist" or trial.name == self.job.baseline then
+      table.insert(finalists, trial)
+      has_new = has_new or not trial.resumed
+    end
+  end
+  if not has_new and self:had_final() then return end
+  for i, trial in ipairs(finalists) do
+    timers[i] = Timer.new(self.job.prepare(space.merge(trial.config)), settings)
+  end
+  if timers[1] then Timer.measure(timers, settings) end
+  for i, trial in ipairs(finalists) do
+    settle(trial, "finalist", timers[i])
+  end
+  self:save(table.unpack(finalists))
+end
+
+---What an earlier second stage added, so that its winner takes part.
+---@return fi.Candidate[]
+function Sweep:earlier_finalists()
+  local configs = {}
+  for _, name in ipairs(text.sorted_keys(self.saved)) do
+    if self.saved[name].outcome == "finalist" then table.insert(configs, space.parse(name)) end
+  end
+  return configs
+end
+
+---@param job fi.tune.Job
+---@return fi.Trial[] trials from the best to the worst
+local function sweep(job)
+  local _ <close> = setmetatable({}, { __close = tuning.cancel })
+  local progress <close> = Progress.new(job.progress == nil and tuning.on_terminal() or job.progress == true)
+  local self = setmetatable({ job = job, saved = {}, trials = {}, listed = {}, done = 0, progress = progress }, Sweep)
+  for _, trial in ipairs(job.file and tuning.read(job.file, job.key) or {}) do
+    self.saved[trial.name] = trial
+  end
+
+  self:search(job.candidates)
+  local leader = self:leaders()[1]
+  if job.refine and leader then
+    self:search(self:earlier_finalists())
+    if self.done > 0 or not self:had_final() then self:search(job.refine(leader.config)) end
+  end
+  self:hold_final()
+
+  table.sort(self.trials, function(a, b)
+    if a.outcome ~= b.outcome then return RANKS[a.outcome] < RANKS[b.outcome] end
+    return a.ns ~= b.ns and a.ns < b.ns or a.ns == b.ns and a.name < b.name
+  end)
+  return self.trials
+end
+
+return sweep

@@ -1,0 +1,262 @@
+// plan:explain, plan:configs and fi.use_tuning, and the module fi.native.tuning that fi.tune is built on.
+#include "bind/tune.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "bind/handle.h"
+#include "bind/state.h"
+
+#define SELF "the plan"
+
+// Plans
+
+int firt_bind_explain(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan:explain", 1);
+  firt_plan *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN)->plan;
+  char text[4096];
+  FIRT_CALL(&call, firt_plan_explain(plan, text, sizeof text));
+  lua_pushlstring(L, text, strlen(text) - 1); // print adds the last newline
+  return 1;
+}
+
+static void set_string(lua_State *L, const char *name, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, name);
+}
+
+static void push_config(lua_State *L, const firt_config *config) {
+  const struct {
+    const char *name;
+    int value;
+  } counts[] = {{"splits", config->splits}, {"tile_q", config->tile_q}, {"tile_kv", config->tile_kv},
+                {"stages", config->stages}, {"teams", config->teams},   {"heads", config->heads},
+                {"blocks", config->blocks}};
+  lua_newtable(L);
+  if (config->family) set_string(L, "family", config->family == FIRT_MMA ? "mma" : "wgmma");
+  for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
+    if (counts[i].value) firt_set_integer(L, counts[i].name, counts[i].value);
+}
+
+int firt_bind_configs(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "plan:configs", 1);
+  firt_plan *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN)->plan;
+  int capacity = 0, count = 0;
+  FIRT_CALL(&call, firt_plan_configs(plan, NULL, 0, &capacity));
+  firt_config *configs = lua_newuserdatauv(L, (size_t)capacity * sizeof *configs, 0);
+  FIRT_CALL(&call, firt_plan_configs(plan, configs, capacity, &count));
+  lua_newtable(L);
+  for (int i = 0; i < count && i < capacity; i++) {
+    push_config(L, &configs[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
+static int fi_use_tuning(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "use_tuning", 1);
+  bool is_off = lua_isboolean(L, 1) && !lua_toboolean(L, 1);
+  if (!is_off && lua_type(L, 1) != LUA_TSTRING) firt_call_reject(&call, 1, "path", "a string, or false");
+  const char *path = is_off ? NULL : firt_arg_string(&call, 1, "path");
+  FIRT_CALL(&call, firt_use_tuning(path));
+  return 0;
+}
+
+// Deferred compiles
+
+// Gives a ticket or false, and then the results of pcall. No Lua runs between the beginning and the end but
+// the function, so that Ctrl-C cannot leave the thread deferring.
+static int tuning_defer(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TFUNCTION);
+  firt_deferral_begin();
+  int status = lua_pcall(L, lua_gettop(L) - 1, 1, 0);
+  int64_t ticket = firt_deferral_end();
+  if (ticket)
+    lua_pushinteger(L, ticket);
+  else
+    lua_pushboolean(L, false);
+  lua_pushboolean(L, status == LUA_OK);
+  lua_rotate(L, 1, 2);
+  return 3;
+}
+
+static int tuning_wait(lua_State *L) {
+  lua_pushboolean(L, firt_deferral_wait(luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2)));
+  return 1;
+}
+
+static int tuning_cancel(lua_State *L) {
+  (void)L; // the pool is the process's
+  firt_deferral_cancel();
+  return 0;
+}
+
+// Keys, which Lua holds as tables of their three fields
+
+static int push_key(lua_State *L, const firt_tuning_key *key) {
+  lua_newtable(L);
+  set_string(L, "gpu", key->gpu);
+  set_string(L, "kernel", key->kernel);
+  set_string(L, "problem", key->problem);
+  return 1;
+}
+
+// The string stays on the stack. NULL if it is nil.
+static const char *get_string(firt_call *call, int table, const char *name) {
+  firt_arg_expect(call, table, "the argument", LUA_TTABLE);
+  return lua_getfield(call->L, table, name) == LUA_TNIL ? NULL : firt_arg_string(call, -1, name);
+}
+
+static void read_field(firt_call *call, int table, const char *name, char *field, size_t capacity) {
+  const char *text = get_string(call, table, name);
+  (void)snprintf(field, capacity, "%s", text ? text : "");
+}
+
+static firt_tuning_key read_key(firt_call *call, int table) {
+  firt_tuning_key key;
+  read_field(call, table, "gpu", key.gpu, sizeof key.gpu);
+  read_field(call, table, "kernel", key.kernel, sizeof key.kernel);
+  read_field(call, table, "problem", key.problem, sizeof key.problem);
+  return key;
+}
+
+static int tuning_plan_key(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "tune", 1);
+  firt_plan *plan = firt_arg_handle(&call, 1, SELF, FIRT_PLAN)->plan;
+  firt_tuning_key key;
+  FIRT_CALL(&call, firt_plan_tuning_key(plan, &key));
+  return push_key(L, &key);
+}
+
+// The arguments after the table are include folders.
+static int tuning_kernel_key(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "tune", LUA_MULTRET);
+  luaL_checkany(L, 1);
+  int folders = lua_gettop(L) - 1;
+  const char **include = (const char **)lua_newuserdatauv(L, ((size_t)folders + 1) * sizeof *include, 0);
+  for (int i = 0; i <= folders; i++)
+    include[i] = i < folders ? firt_arg_string(&call, i + 2, "include") : NULL;
+  firt_kernel_source source = {.size = sizeof source,
+                               .name = get_string(&call, 1, "name"),
+                               .text = get_string(&call, 1, "text"),
+                               .file = get_string(&call, 1, "file"),
+                               .include = include};
+  const char *problem = get_string(&call, 1, "problem");
+  lua_getfield(L, 1, "device");
+  firt_device device = firt_arg_device(&call, -1, "device");
+  firt_tuning_key key;
+  FIRT_CALL(&call, firt_kernel_tuning_key(device, &source, problem, &key));
+  return push_key(L, &key);
+}
+
+// Files
+
+static int add_trial(lua_State *L) {
+  const firt_trial *trial = lua_touserdata(L, 2);
+  lua_newtable(L);
+  set_string(L, "outcome", firt_outcome_name(trial->outcome));
+  set_string(L, "name", trial->config);
+  set_string(L, "reason", trial->reason);
+  if (trial->outcome <= FIRT_SLOW) firt_set_integer(L, "ns", trial->nanoseconds);
+  lua_rawseti(L, 1, (lua_Integer)lua_rawlen(L, 1) + 1);
+  return 0;
+}
+
+// No error may pass through the library, so one takes the place of the list at the top.
+static void visit_trial(void *context, const firt_trial *trial) {
+  lua_State *L = context;
+  if (!lua_istable(L, -1)) return;
+  lua_pushcfunction(L, add_trial);
+  lua_pushvalue(L, -2);
+  lua_pushlightuserdata(L, (void *)trial);
+  if (lua_pcall(L, 2, 0, 0) != LUA_OK) lua_remove(L, -2);
+}
+
+static int tuning_read(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "tune", 2);
+  const char *path = firt_arg_string(&call, 1, "file");
+  firt_tuning_key key = read_key(&call, 2);
+  lua_newtable(L);
+  FIRT_CALL(&call, firt_tuning_read(path, &key, visit_trial, L));
+  return lua_istable(L, -1) ? 1 : lua_error(L);
+}
+
+static firt_trial read_trial(firt_call *call, int table) {
+  luaL_checkstack(call->L, LUA_MINSTACK, NULL);
+  firt_trial trial = {.config = get_string(call, table, "name"), .reason = get_string(call, table, "reason")};
+  const char *outcome = get_string(call, table, "outcome");
+  while (firt_outcome_name(trial.outcome) &&
+         (!outcome || strcmp(outcome, firt_outcome_name(trial.outcome)) != 0))
+    trial.outcome++;
+  if (lua_getfield(call->L, table, "ns") != LUA_TNIL)
+    trial.nanoseconds = firt_arg_integer(call, -1, "ns", 0, INT64_MAX);
+  return trial;
+}
+
+// The arguments after the path and the key are trials.
+static int tuning_save(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "tune", LUA_MULTRET);
+  luaL_checkany(L, 2);
+  int count = lua_gettop(L) - 2;
+  const char *path = firt_arg_string(&call, 1, "file");
+  firt_tuning_key key = read_key(&call, 2);
+  firt_trial *trials = lua_newuserdatauv(L, (size_t)count * sizeof *trials, 0);
+  for (int i = 0; i < count; i++) trials[i] = read_trial(&call, i + 3);
+  FIRT_CALL(&call, firt_tuning_save(path, &key, trials, count));
+  return 0;
+}
+
+// The path, or else nil and the reason.
+static int push_path(lua_State *L, firt_status (*find)(char *path, size_t capacity)) {
+  char path[PATH_MAX];
+  bool found = find(path, sizeof path) == FIRT_OK;
+  lua_pushstring(L, found ? path : NULL);
+  lua_pushstring(L, found ? NULL : firt_last_error());
+  return 2;
+}
+
+static int tuning_default_file(lua_State *L) { return push_path(L, firt_tuning_file); }
+static int tuning_cache_folder(lua_State *L) { return push_path(L, firt_cache_location); }
+
+static int tuning_on_terminal(lua_State *L) {
+  lua_pushboolean(L, isatty(STDERR_FILENO));
+  return 1;
+}
+
+static int load_tuning(lua_State *L) {
+  static const luaL_Reg functions[] = {
+      {"defer", tuning_defer},
+      {"wait", tuning_wait},
+      {"cancel", tuning_cancel},
+      {"plan_key", tuning_plan_key},
+      {"kernel_key", tuning_kernel_key},
+      {"read", tuning_read},
+      {"save", tuning_save},
+      {"default_file", tuning_default_file},
+      {"cache_folder", tuning_cache_folder},
+      {"on_terminal", tuning_on_terminal},
+      {0},
+  };
+  lua_newtable(L);
+  lua_pushvalue(L, lua_upvalueindex(1));
+  luaL_setfuncs(L, functions, 1);
+  return 1;
+}
+
+void firt_open_tuning(lua_State *L) {
+  static const luaL_Reg functions[] = {{"use_tuning", fi_use_tuning}, {0}};
+  static const luaL_Reg loaders[] = {{"fi.native.tuning", load_tuning}, {0}};
+  firt_state_register(L, FIRT_MODULE_INDEX, functions);
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+  firt_state_register(L, -1, loaders);
+  lua_pop(L, 1);
+}
