@@ -260,10 +260,10 @@ describe("a user's kernel", function()
           wait_for_predecessor();
           asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(out[blockIdx.x]));
         }
-        __global__ void any(int *out) { write_rank(out); }
+        __global__ void free_size(int *out) { write_rank(out); }
         __global__ void __cluster_dims__(2, 1, 1) two(int *out) { write_rank(out); }]]
       local out, two = fi.zeros({ 8 }, "i32"), fi.kernel(source, "two")
-      fi.kernel(source, "any"):launch({ grid = 8, block = 1, cluster = 4, pdl = true }, out)
+      fi.kernel(source, "free_size"):launch({ grid = 8, block = 1, cluster = 4, pdl = true }, out)
       assert.same({ 0, 1, 2, 3, 0, 1, 2, 3 }, out:totable())
       two:launch({ grid = 8, block = 1 }, out)
       assert.same({ 0, 1, 0, 1, 0, 1, 0, 1 }, out:totable())
