@@ -50,7 +50,8 @@ local function race(name, dtype, expression)
   local x <close> = random(dtype, 1)
   local y <close> = expression:find "y" and random(dtype, 2) or nil
   local out <close> = random(dtype, 3)
-  local us = measure(function() fi.map(expression, { a = 2.5, x = x, y = y }, { out = out }) end)
+  local inputs = { a = 2.5, x = x, y = y }
+  local us = measure(function() fi.map(expression, inputs, { out = out }) end)
   local peer_us = assert(tonumber(shell.run(shell.words(options.peer, name, bytes))), "the peer printed no time")
   local line = describe(dtype .. " " .. expression, y and 3 or 2, us)
   print(("%s   CUB %8.1f us   ratio %.3f"):format(line, peer_us, us / peer_us))

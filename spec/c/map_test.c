@@ -12,7 +12,7 @@
 static firt_stream *stream;
 
 static firt_value matrix(firt_dtype dtype, int64_t rows, int64_t columns) {
-  firt_value value = {FIRT_VALUE_TENSOR};
+  firt_value value = {.kind = FIRT_VALUE_TENSOR};
   firt_device device = stream ? firt_stream_device(stream) : FIRT_CPU;
   OK(firt_tensor_create(device, dtype, 2, (int64_t[]){rows, columns}, stream, &value.tensor));
   return value;

@@ -25,13 +25,13 @@ static int size_of(const firt_term *term) { return firt_dtype_size(term->dtype) 
 
 // A thread has about FIRT_IN_FLIGHT wide loads in flight, however many tensors they come from.
 static tiling choose_tiling(const firt_term *terms, int count) {
-  int widest = size_of(&terms[0]), read = 0;
-  for (int i = 1; i < count; i++) {
+  tiling tiles = {.width = FIRT_WIDE, .pieces = FIRT_IN_FLIGHT};
+  int read = 0; // bytes for each element
+  for (int i = 0; i < count; i++) {
     int size = terms[i].tensor ? size_of(&terms[i]) : 0;
-    read += size;
-    if (size > widest) widest = size;
+    if (i > 0) read += size; // the first is the result
+    while (tiles.width * size > FIRT_WIDE) tiles.width /= 2;
   }
-  tiling tiles = {.width = FIRT_WIDE / widest, .pieces = FIRT_IN_FLIGHT};
   while (tiles.pieces > 1 && tiles.pieces / 2 * tiles.width * read >= (FIRT_IN_FLIGHT - 1) * FIRT_WIDE)
     tiles.pieces /= 2;
   return tiles;

@@ -6,9 +6,12 @@
 
 // Names
 
+static bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
+
 static bool is_identifier(const char *name) {
-  static const char allowed[] = "0123456789_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-  return name[0] > '9' && name[strspn(name, allowed)] == '\0';
+  const char *at = name;
+  while (is_letter(*at) || (at > name && *at >= '0' && *at <= '9')) at++;
+  return at > name && *at == '\0';
 }
 
 static bool is_reserved(const char *name) {
@@ -21,9 +24,10 @@ static bool is_reserved(const char *name) {
       "try"
       " typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq"
       " DEVICE INFINITY NAN NULL ";
-  char word[FIRT_LONGEST_NAME + 3] = " ";
-  *stpcpy(word + 1, name) = ' ';
-  return strstr(words, word) || strncmp(name, "__", 2) == 0 || strncmp(name, "FIRT_", 5) == 0;
+  size_t length = strlen(name);
+  for (const char *at = strchr(words, name[0]); at; at = strchr(at + 1, name[0]))
+    if (at[-1] == ' ' && strncmp(at, name, length) == 0 && at[length] == ' ') return true;
+  return strncmp(name, "__", 2) == 0 || strncmp(name, "FIRT_", 5) == 0;
 }
 
 static firt_status check_name(const char *name) {
