@@ -126,6 +126,12 @@ describe("through the double, a launch", function()
     assert.same({ expected, expected }, parameters)
   end)
 
+  it("passes a class with a copy constructor as its bytes", function()
+    folder:write("k.cu", "#include <cuda_fp16.h>\nstruct Wrap { half2 h; int n; }; __global__ void k(half2, Wrap) {}")
+    local _, parameters = launches [[fi.kernel("k.cu", "k"):launch(ONE, { 1, 2 }, { h = { x = 2, y = 1 }, n = 3 })]]
+    assert.same({ string.pack("I2 I2 I2 I2 i4", 0x3c00, 0x4000, 0x4000, 0x3c00, 3) }, parameters)
+  end)
+
   it("takes a tensor map, alone or in a struct, which keeps its tensor", function()
     folder:write("k.cu", TILE)
     local _, parameters = launches [[

@@ -132,6 +132,11 @@ describe("a compile error", function()
     assert.matches("overloaded", failure("__global__ void k(int) {} __global__ void k(float) {}", "k"), 1, true)
   end)
 
+  it("shows what ptxas refuses", function()
+    local source = "__global__ void k(int i) { __shared__ volatile int large[100000]; large[i] = 1; }"
+    assert.matches("too much shared data", failure(source, "k"), 1, true)
+  end)
+
   it("shows a file's own name and line, and the include order for a missing header", function()
     local folder = shell.folder()
     finally(function() folder:remove() end)

@@ -1,8 +1,8 @@
 // The part of the C interface for the JIT. firt.h includes it.
+#include "firt.h" // outside the guard, since the parts that follow this one need its types
+
 #ifndef FIRT_JIT_H
 #define FIRT_JIT_H
-
-#include "firt.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -288,6 +288,8 @@ static firt_status build(const compiler *nvrtc, const firt_job *job, nvrtcProgra
   nvrtcResult result = run(nvrtc, job, program);
   FIRT_TRY(
       fetch(nvrtc, program, nvrtc->nvrtcGetProgramLogSize, nvrtc->nvrtcGetProgramLog, &outputs->log, &size));
+  for (size_t i = 0; i + 1 < size; i++) // a NUL parts ptxas's report from its errors and warnings
+    if (!outputs->log[i]) outputs->log[i] = '\n';
   if (result != NVRTC_SUCCESS) return explain_failure(nvrtc, job, result, outputs->log);
   FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &outputs->ptx, &size));
   FIRT_TRY(fetch(nvrtc, program, nvrtc->nvrtcGetCUBINSize, nvrtc->nvrtcGetCUBIN, &outputs->cubin, &size));

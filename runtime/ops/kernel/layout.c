@@ -199,13 +199,20 @@ static const firt_die *first_parameter(const reader *reader) {
   return NULL;
 }
 
+// A class with a copy constructor, such as __half2, is on record as its address. A kernel takes its bytes.
+static const firt_die *struct_of(const reader *reader, const firt_die *parameter) {
+  const firt_die *type = unwrap(reader, firt_die_type(&reader->dwarf, parameter), NULL);
+  bool is_address = type && (type->tag == FIRT_DW_POINTER || type->tag == FIRT_DW_REFERENCE);
+  return is_address ? firt_die_type(&reader->dwarf, type) : type;
+}
+
 static firt_status read_parameters(reader *reader, firt_signature *signature) {
   const firt_die *die = first_parameter(reader);
   for (int i = 0; i < signature->count; i++, die = firt_die_sibling(&reader->dwarf, die)) {
     if (!die) return firt_fail(FIRT_UNSUPPORTED, "its debug information lacks a parameter");
     firt_type *parameter = &signature->parameters[i], found = {0};
     if (parameter->kind != FIRT_TYPE_STRUCT) continue;
-    FIRT_TRY(read_type(reader, firt_die_type(&reader->dwarf, die), true, &found));
+    FIRT_TRY(read_type(reader, struct_of(reader, die), true, &found));
     if (found.kind != FIRT_TYPE_STRUCT || found.size != parameter->size)
       return firt_fail(FIRT_UNSUPPORTED, "%s differs in a debug build", parameter->name);
     parameter->fields = found.fields;
