@@ -96,21 +96,24 @@ local function cost_of(scene, label, spot, limit)
   local bounds, cost = scene.bounds, spot.distance
   if spot.left < bounds.left or spot.right > bounds.right then return math.huge end
   if spot.top < bounds.top or spot.bottom > bounds.bottom then return math.huge end
-  for _, other in ipairs(scene.labels) do
-    if other ~= label and other.spot then
-      cost = cost + tangle(spot, other.spot)
-      if cost >= limit or overlap(spot, other.spot) then return math.huge end
-    end
-  end
+  local top, bottom = math.min(spot.top, label.y), math.max(spot.bottom, label.y) -- most things lie above or below
   for _, line in ipairs(scene.lines) do
     if pierces(line, spot) then return math.huge end
     if cross(line, spot) then cost = cost + ACROSS_LINE end
   end
   for _, box in ipairs(scene.boxes) do
-    if overlap(spot, box) then return math.huge end
-    if pierces(spot, box) then -- a leader that passes over another point seems to come from it
+    local level = box.top < bottom and box.bottom > top
+    if level and overlap(spot, box) then return math.huge end
+    if level and pierces(spot, box) then -- a leader that passes over another point seems to come from it
       local apart = math.abs((box.left + box.right) / 2 - label.x) + math.abs((box.top + box.bottom) / 2 - label.y)
       cost = cost + OVER_POINT * math.min(apart / HEIGHT * 2, 1) ^ 2
+    end
+  end
+  for _, other in ipairs(scene.labels) do
+    local taken = other ~= label and other.spot
+    if taken and (taken.top < bottom or other.y < bottom) and (taken.bottom > top or other.y > top) then
+      cost = cost + tangle(spot, taken)
+      if cost >= limit or overlap(spot, taken) then return math.huge end
     end
   end
   return cost
@@ -118,9 +121,10 @@ end
 
 ---@param scene fi.plot.Scene
 ---@param label fi.plot.Label
+---@param limit number the label is left out if no spot costs less
 ---@return number cost
-local function settle(scene, label)
-  local best, least = nil, LEFT_OUT
+local function settle(scene, label, limit)
+  local best, least = nil, math.min(limit, LEFT_OUT)
   for _, offset in ipairs(OFFSETS) do
     if offset.distance >= least then break end
     local x, y = label.x + offset.dx, label.y + offset.dy
@@ -157,7 +161,8 @@ local function retry(scene, a, b)
   local before = cost_of(scene, b, b_spot, math.huge)
   b.spot = nil
   before = before + cost_of(scene, a, a_spot, math.huge)
-  if settle(scene, a) + settle(scene, b) < before - 0.01 then return true end
+  local after = settle(scene, a, before)
+  if after + settle(scene, b, before - after) < before - 0.01 then return true end
   a.spot, b.spot = a_spot, b_spot
   return false
 end
@@ -174,19 +179,20 @@ end
 ---@param scene fi.plot.Scene
 function labels.place(scene)
   for _ = 1, ROUNDS do
-    local retries = 60 -- bounds the time that a hopeless crowd takes
+    local retries, better = 60, false -- bounds the time that a hopeless crowd takes
     for _, label in ipairs(scene.labels) do
-      settle(scene, label)
+      settle(scene, label, LEFT_OUT)
     end
     for i, a in ipairs(scene.labels) do
       for j = i + 1, #scene.labels do
         local b = scene.labels[j]
         if retries > 0 and a.spot and b.spot and compete(a, b) then
           retries = retries - 1
-          if not retry(scene, b, a) then retry(scene, a, b) end
+          better = retry(scene, b, a) or retry(scene, a, b) or better
         end
       end
     end
+    if not better then return end
   end
 end
 
