@@ -133,6 +133,8 @@ int luaopen_fi(lua_State *L) {
   firt_open_jit(L);
   firt_open_kernels(L);
   firt_open_map(L);
+  firt_open_matmul(L);
+  firt_open_sample(L);
   firt_open_tuning(L);
   offer_lua_modules(L);
 

@@ -145,6 +145,8 @@ void firt_open_lse(lua_State *L);
 void firt_open_jit(lua_State *L);
 void firt_open_kernels(lua_State *L);
 void firt_open_map(lua_State *L);
+void firt_open_matmul(lua_State *L);
+void firt_open_sample(lua_State *L);
 void firt_open_tuning(lua_State *L);
 
 // Sets `functions` in the table at `index`, with the state as their upvalue.

@@ -1,0 +1,97 @@
+// fi.sample, fi.softmax and fi.logsumexp.
+#include "bind/array.h"
+#include "bind/stream.h"
+
+#define LAUNCHING (FIRT_ONLY(OUT) | FIRT_ONLY(STREAM) | FIRT_ONLY(PDL))
+
+enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, OFFSET, OK };
+static const firt_own_options sampling = {
+    [TEMPERATURE] = "temperature", [TOP_K] = "top_k", [TOP_P] = "top_p", [MIN_P] = "min_p",
+    [OFFSET] = "offset",           [OK] = "ok",
+};
+
+// NULL if the option is a number, or was not given.
+static firt_tensor *row_tensor(firt_call *call, firt_option option, firt_dtype dtype, firt_device device) {
+  int index = firt_option_index(call, option);
+  if (!index || lua_type(call->L, index) == LUA_TNUMBER) return NULL;
+  const char *name = firt_option_name(call, option);
+  if (!lua_istable(call->L, index) && firt_handle_kind(call, index) != FIRT_TENSOR)
+    firt_call_reject(call, index, name, "a number, an array or a tensor");
+  luaL_checkstack(call->L, LUA_MINSTACK, NULL);
+  return firt_arg_array(call, index, name, (firt_array_form){.dtype = dtype, .no_booleans = true}, device);
+}
+
+static firt_row_number row_number(firt_call *call, firt_option option, firt_device device) {
+  firt_tensor *tensor = row_tensor(call, option, FIRT_F64, device);
+  if (tensor) return (firt_row_number){.tensor = tensor};
+  firt_number number = firt_option_number(call, option);
+  return (firt_row_number){.given = number.given, .value = number.value};
+}
+
+static firt_row_integer row_integer(firt_call *call, firt_option option, firt_device device) {
+  firt_tensor *tensor = row_tensor(call, option, FIRT_I64, device);
+  if (tensor) return (firt_row_integer){.tensor = tensor};
+  return (firt_row_integer){.value = firt_option_integer(call, option, INT64_MIN, INT64_MAX)};
+}
+
+static int fi_sample(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "sample", 2);
+  firt_options_read_own(&call, 2, NULL, LAUNCHING | FIRT_ONLY(SEED), sampling);
+  firt_tensor *logits = firt_arg_tensor(&call, 1, "logits");
+  firt_device device = firt_tensor_layout(logits)->device;
+  firt_sample_options options = {
+      .size = sizeof options,
+      .temperature = row_number(&call, TEMPERATURE, device),
+      .top_k = row_integer(&call, TOP_K, device),
+      .top_p = row_number(&call, TOP_P, device),
+      .min_p = row_number(&call, MIN_P, device),
+      .seed = row_integer(&call, FIRT_OPTION_SEED, device),
+      .offset = row_integer(&call, OFFSET, device),
+      .no_pdl = !firt_option_boolean(&call, FIRT_OPTION_PDL, true),
+  };
+  if (!firt_option_index(&call, FIRT_OPTION_SEED)) options.seed.value = (int64_t)call.state->seed++;
+  firt_stream *stream = firt_call_stream(&call, device);
+  firt_tensor **ids = firt_option_push_result(&call, FIRT_OPTION_OUT);
+  firt_tensor **ok = firt_option_push_result(&call, OK);
+  FIRT_CALL(&call, firt_sample(logits, &options, stream, ids, ok));
+  return 2;
+}
+
+static int fi_softmax(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "softmax", 2);
+  firt_options_read(&call, 2, NULL, LAUNCHING | FIRT_ONLY(OUT_DTYPE));
+  firt_softmax_options options = {.size = sizeof options,
+                                  .no_pdl = !firt_option_boolean(&call, FIRT_OPTION_PDL, true)};
+  int dtype_at = firt_option_index(&call, FIRT_OPTION_OUT_DTYPE);
+  if (dtype_at) options.out_dtype = firt_arg_dtype(&call, dtype_at, "out_dtype");
+  firt_tensor *x = firt_arg_tensor(&call, 1, "x");
+  firt_stream *stream = firt_call_stream(&call, firt_tensor_layout(x)->device);
+  firt_tensor **out = firt_option_push_result(&call, FIRT_OPTION_OUT);
+  FIRT_CALL(&call, firt_softmax(x, &options, stream, out));
+  return 1;
+}
+
+static int fi_logsumexp(lua_State *L) {
+  firt_call call;
+  firt_call_begin(&call, L, "logsumexp", 2);
+  firt_options_read(&call, 2, NULL, LAUNCHING | FIRT_ONLY(LSE_BASE));
+  firt_logsumexp_options options = {
+      .size = sizeof options,
+      .base_2 = firt_option_index(&call, FIRT_OPTION_LSE_BASE) && !firt_option_natural_log(&call),
+      .no_pdl = !firt_option_boolean(&call, FIRT_OPTION_PDL, true),
+  };
+  firt_tensor *x = firt_arg_tensor(&call, 1, "x");
+  firt_stream *stream = firt_call_stream(&call, firt_tensor_layout(x)->device);
+  firt_tensor **out = firt_option_push_result(&call, FIRT_OPTION_OUT);
+  FIRT_CALL(&call, firt_logsumexp(x, &options, stream, out));
+  return 1;
+}
+
+void firt_open_sample(lua_State *L) {
+  static const luaL_Reg functions[] = {
+      {"sample", fi_sample}, {"softmax", fi_softmax}, {"logsumexp", fi_logsumexp}, {0}};
+  firt_state_register(L, FIRT_MODULE_INDEX, functions);
+  firt_options_declare(L, sampling);
+}
