@@ -133,6 +133,7 @@ describe("every kind of plot", function()
       for _, plot in ipairs(every_kind("n", values)) do
         assert_tidy(plot:svg())
         assert_fits(plot:text(), 80)
+        assert_fits(plot:text { width = 30 }, 30)
       end
     end)
   end

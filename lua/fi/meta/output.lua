@@ -1,5 +1,6 @@
 ---@meta
 -- Tables and plots, which annotate themselves.
+-- luacheck: no unused (nothing reads a declaration)
 
 ---@class fi
 local fi = {}

@@ -163,7 +163,7 @@ function text.column_format(numbers)
       end
     end
   end
-  local format = (least < 1e-3 or most >= 1e15) and "%.2e" or "%." .. decimals .. "f"
+  local format = (least < 1e-3 or most >= (fractions[1] and 1e9 or 1e15)) and "%.2e" or "%." .. decimals .. "f"
   return function(number)
     return math.type(number) == "integer" and decimals == 0 and tostring(number) or text.number(format, number)
   end

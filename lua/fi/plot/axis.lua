@@ -9,8 +9,10 @@ local text = require "fi.output.text"
 ---@field whole? boolean every value is an integer
 ---@field binary? boolean every value is a power of two
 
+---@alias fi.plot.Scale fun(value: number): number
+
 ---@class fi.plot.Axis
----@field place fun(value: number): number from 0 to 1
+---@field place fi.plot.Scale from 0 to 1
 ---@field ticks { value: number, at: number, text: string }[]
 
 local axis = {}

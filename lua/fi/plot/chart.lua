@@ -9,6 +9,8 @@ local text = require "fi.output.text"
 ---@field label? string
 ---@field after_gap? boolean no line leads to it
 
+---@alias fi.plot.Names { [integer]: string, title: string }
+
 ---@class fi.plot.Chart all its text is clean
 ---@field kind "line"|"bar"|"heatmap"|"roofline"
 ---@field title? string
@@ -20,8 +22,8 @@ local text = require "fi.output.text"
 ---@field roof? { gbps: number, tflops: number, ridge: number, corners: fi.plot.Point[] }
 ---@field value fi.plot.Range bars and heat maps
 ---@field cells table<integer, number?>[] by row and column; of bars, a column is a series
----@field rows { [integer]: string, title: string }
----@field columns { [integer]: string, title: string }
+---@field rows fi.plot.Names
+---@field columns fi.plot.Names
 ---@field format fun(value: number): string
 
 local chart = {}
@@ -63,7 +65,7 @@ end
 ---@param field fi.Field?
 ---@param most integer
 ---@param sorted? boolean
----@return string[] names
+---@return fi.plot.Names names
 ---@return integer[] places of each record's value among them
 local function categories(records, field, most, sorted)
   local names, values, place_of, places = {}, {}, {}, {}

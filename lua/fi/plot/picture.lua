@@ -92,7 +92,7 @@ end
 ---@param page fi.plot.Document
 ---@param area fi.plot.Box
 ---@param range fi.plot.Range
----@return fun(value: number): number x
+---@return fi.plot.Scale x
 local function lower_axis(page, area, range)
   local x = axis.new(range, (area.right - area.left) / 75)
   local room = widest_tick(x.ticks) + 8
@@ -115,8 +115,8 @@ end
 ---@param top number
 ---@param height number
 ---@return fi.plot.Box area
----@return fun(value: number): number x
----@return fun(value: number): number y
+---@return fi.plot.Scale x
+---@return fi.plot.Scale y
 local function frame(page, chart, top, height)
   local span = math.max(height - 2 * LINE, 100)
   local y = axis.new(chart.y, span / 45)
@@ -166,8 +166,8 @@ end
 ---@param page fi.plot.Document
 ---@param chart fi.plot.Chart
 ---@param scene fi.plot.Scene
----@param x fun(value: number): number
----@param y fun(value: number): number
+---@param x fi.plot.Scale
+---@param y fi.plot.Scale
 local function draw_roof(page, chart, scene, x, y)
   local roof = assert(chart.roof)
   local start, ridge, finish = table.unpack(roof.corners)

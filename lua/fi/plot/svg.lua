@@ -73,7 +73,7 @@ function svg.fit(clean, size, room)
 end
 
 ---@param name string
----@param attributes table<string, string|number> `fill` and `stroke` are paints
+---@param attributes table<string, string|number|nil> `fill` and `stroke` are paints
 ---@param content? string markup
 function Document:add(name, attributes, content)
   local parts, classes = { name }, {}

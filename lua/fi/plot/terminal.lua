@@ -57,7 +57,7 @@ end
 ---@param chart fi.plot.Chart
 ---@param on fi.plot.Screen
 ---@param below integer the lines to leave for what follows
----@param draw fun(canvas: fi.plot.Canvas, x: fun(value: number): number, y: fun(value: number): number)
+---@param draw fun(canvas: fi.plot.Canvas, x: fi.plot.Scale, y: fi.plot.Scale)
 local function frame(lines, chart, on, below, draw)
   local rows = math.max(on.height - #lines - FRAME_ROWS - below - (chart.note and 1 or 0), 4)
   local y, margin = axis.new(chart.y, rows / 3), 0
@@ -174,8 +174,9 @@ end
 ---@type fi.plot.Drawer
 local function bar(lines, chart, on)
   local range, value_width = chart.value, widest_value(chart)
-  local category, category_width = name_column({ chart.rows.title, table.unpack(chart.rows) }, on.width / 3)
-  local series, series_width = name_column(chart.names, on.width / 5)
+  local spare = on.width - value_width - 6 -- for the names and the bars
+  local category, category_width = name_column({ chart.rows.title, table.unpack(chart.rows) }, spare * 0.4)
+  local series, series_width = name_column(chart.names, spare * 0.25)
   local margin = category_width + (chart.names[1] and series_width + 2 or 0) + 2
   local room = math.max(on.width - margin - value_width - 2, 2)
   local zero = range.least < 0 and math.ceil(axis.fraction(range, 0) * (room - 1)) or 0
@@ -248,6 +249,9 @@ local function heatmap(lines, chart, on)
     ramp[i + 1] = heat_cell(on, i / 7, 1)
   end
   local least, most = chart.format(chart.value.least), chart.format(chart.value.most)
+  if #least + #most > on.width / 2 then
+    least, most = text.number("%.2g", chart.value.least), text.number("%.2g", chart.value.most)
+  end
   local title = text.shorten(axis_title(chart.value), on.width - #least - #most - #ramp - 4)
   lines[#lines + 1] = ("%s  %s %s %s"):format(title, least, table.concat(ramp), most)
 end
