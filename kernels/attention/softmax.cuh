@@ -43,7 +43,7 @@ using Weights = u32[TILE_KV / 16][4]; // the left operands of the products with 
 template <class Format>
 struct Softmax {
   static constexpr float MOST_WEIGHT = 2048; // in one lane's part of a tile; f16 holds it
-  static constexpr float MOST_TOP = 256;     // beyond, its rounding would show in a fused x * scale - top
+  static constexpr float MOST_TOP = 16384;   // beyond, its rounding would show in a fused x * scale - top
   static constexpr float LEAST_CORRECTION = 1.0f / 64;
 
   Total totals[2] = {Total::empty(), Total::empty()}; // each lane sums its own columns until finish()
@@ -56,14 +56,17 @@ struct Softmax {
                     Correct correct) {
     float scale[2] = {scorer.remaining_scale(p, 0), scorer.remaining_scale(p, 1)}, sums[2];
     if (LIKELY(settled)) {
-      exponentiate(scores, weights, sums,
-                   [&](float x, int half) { return fmaf(x, scale[half], -totals[half].top); });
+      exponentiate(scores, scale, {totals[0].top, totals[1].top}, weights, sums);
       if (LIKELY(__all_sync(ALL_LANES, sums[0] + sums[1] <= MOST_WEIGHT))) return add(sums);
     }
     bool was_empty = __all_sync(ALL_LANES, totals[0].top == -infinity() && totals[1].top == -infinity());
     raise_tops(scores, scale);
-    exponentiate(scores, weights, sums,
-                 [&](float x, int half) { return __fmul_rn(x, scale[half]) - totals[half].origin(); });
+    float origin[2] = {totals[0].origin(), totals[1].origin()};
+    if (!LIKELY(__all_sync(ALL_LANES, fmaxf(fabsf(origin[0]), fabsf(origin[1])) <= MOST_TOP))) {
+      for_each(scores, [&](float &x, int half, int) { x = __fmul_rn(x, scale[half]); });
+      scale[0] = scale[1] = 1;
+    }
+    exponentiate(scores, scale, origin, weights, sums);
     add(sums);
     // Scores that climb from tile to tile, as under ALiBi, would make each try a waste.
     bool is_level = was_empty || fminf(correction[0], correction[1]) > LEAST_CORRECTION;
@@ -83,14 +86,13 @@ struct Softmax {
   }
 
 private:
-  template <class Exponent>
-  static DEVICE void exponentiate(const Scores &scores, Weights &weights, float (&sums)[2],
-                                  Exponent exponent) {
+  static DEVICE void exponentiate(const Scores &scores, const float (&scale)[2], const float (&origin)[2],
+                                  Weights &weights, float (&sums)[2]) {
 #pragma unroll
     for (int i = 0; i < TILE_KV / 4; i++) {
       int n = i / 2, half = i % 2;
-      float low = exp2_approx(exponent(scores[n][2 * half], half));
-      float high = exp2_approx(exponent(scores[n][2 * half + 1], half));
+      float low = exp2_approx(fmaf(scores[n][2 * half], scale[half], -origin[half]));
+      float high = exp2_approx(fmaf(scores[n][2 * half + 1], scale[half], -origin[half]));
       sums[half] = n ? sums[half] + (low + high) : low + high;
       weights[i / 4][i % 4] = pack_pair<Format>(low, high);
     }

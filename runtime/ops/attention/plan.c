@@ -2,6 +2,7 @@
 #include "ops/attention/plan.h"
 
 #include "core/error.h"
+#include "core/range.h"
 #include "core/tensor.h"
 #include "ops/attention/capacity.h"
 #include "ops/attention/check.h"
@@ -49,6 +50,7 @@ static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
 static firt_plan *new_plan(const firt_problem *problem, const firt_layer *layer) {
   firt_plan *plan = firt_object_new(FIRT_PLAN, sizeof *plan, destroy);
   if (!plan) return NULL;
+  plan->object.epoch = firt_epoch_of(problem->device);
   plan->problem = *problem;
   plan->layer = *layer;
   plan->layer.params = NULL; // the mods keep them
@@ -75,6 +77,7 @@ typedef enum purpose { TO_KEEP, TO_RUN_ONCE, TO_MEASURE } purpose;
 
 static firt_status create(firt_tensor *q, firt_tensor *k, firt_tensor *v, const firt_attention_options *given,
                           purpose why, firt_stream *stream, firt_plan **created) {
+  FIRT_MARK("plan");
   firt_attention_options options;
   firt_tables tables;
   firt_layer layer;
