@@ -74,6 +74,7 @@ describe("the examples", function()
       { "examples/cub_kernel.lua", "out matches the reference", on_cpu = "it cannot run here" },
       { "examples/relative_bias.lua", "matches a window", on_cpu = "needs a GPU" },
       { "examples/shared_prefix.lua", "the cascade on " .. device .. " matches" },
+      { "examples/tune_attention.lua", "a new plan takes the winner", on_cpu = "nothing to tune" },
       { "examples/kv_shards.lua", "4 shards on " .. device .. " match" },
     } do
       it(

@@ -35,12 +35,12 @@ end
 ---@param fastest fi.Timing
 ---@return boolean
 local function is_tied(timing, fastest)
-  local ratios = {}
+  local logarithms = {}
   for i, us in ipairs(timing.times) do
-    ratios[i] = us / fastest.times[i]
+    logarithms[i] = math.log(us / fastest.times[i])
   end
-  local ratio, noise = Timer.median(ratios)
-  return ratio - 1 <= math.max(LEAST_DIFFERENCE, STANDARD_ERRORS * noise * ratio)
+  local difference, standard_error = Timer.median(logarithms)
+  return difference <= math.max(LEAST_DIFFERENCE, STANDARD_ERRORS * standard_error)
 end
 
 ---@param candidates any
@@ -50,7 +50,12 @@ local function rank(candidates, given)
   call.expect(type(candidates) == "table" and next(candidates), "candidates", "functions by name", candidates)
   local settings, names, timers = call.options(given, Timer.OPTIONS), text.sorted_keys(candidates), {}
   for _, name in ipairs(names) do
-    call.expect(type(candidates[name]) == "function", "candidate " .. call.describe(name), "a function", candidates[name])
+    call.expect(
+      type(candidates[name]) == "function",
+      "candidate " .. call.describe(name),
+      "a function",
+      candidates[name]
+    )
   end
   for i, name in ipairs(names) do
     timers[i] = Timer.new(candidates[name], settings)

@@ -30,8 +30,10 @@ local tuning = require "fi.native.tuning"
 local tune = {}
 
 local kinds = call.kinds
-local STRING_OR_TABLE = { "a string or a table", function(value) return type(value) == "string" or type(value) == "table" end }
-local TENSORS = { "a tensor or a list of them", function(value) return search.is_tensor(value) or kinds.list[2](value) end }
+local STRING_OR_TABLE =
+  { "a string or a table", function(value) return type(value) == "string" or type(value) == "table" end }
+local TENSORS =
+  { "a tensor or a list of them", function(value) return search.is_tensor(value) or kinds.list[2](value) end }
 local KEY_OPTIONS = {
   name = kinds.string,
   source = STRING_OR_TABLE,
@@ -113,7 +115,9 @@ local function tune_kernel(given)
     verify = function(config)
       for i, wanted in ipairs(expected) do
         local usual = TOLERANCES[outputs[i].dtype] or 0
-        local name, tolerances = #outputs > 1 and ("out[%d]"):format(i) or "out", { rtol = options.rtol or usual, atol = options.atol or usual }
+        local name, tolerances =
+          #outputs > 1 and ("out[%d]"):format(i) or "out",
+          { rtol = options.rtol or usual, atol = options.atol or usual }
         local reason = search.difference(name, outputs[i], wanted, tolerances)
         if reason then return reason end
       end
@@ -149,4 +153,7 @@ function tune.attention(q, k, v, options) return call.run("tune.attention", tune
 ---@return fi.Candidate?
 function tune.winner(options) return call.run("tune.winner", find_winner, options) end
 
-return setmetatable(tune --[[@as table]], { __call = function(_, options) return call.run("tune", tune_kernel, options) end }) --[[@as fi.Tune]]
+return setmetatable(
+  tune --[[@as table]],
+  { __call = function(_, options) return call.run("tune", tune_kernel, options) end }
+) --[[@as fi.Tune]]

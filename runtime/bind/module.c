@@ -52,10 +52,22 @@ static int load_embedded(lua_State *L) {
   return 1;
 }
 
+// The module fi.native.sources, from which help reads the annotations.
+static int load_sources(lua_State *L) {
+  lua_newtable(L);
+  for (const firt_embedded_file *file = firt_lua_files; file->name; file++) {
+    lua_pushlstring(L, file->text, file->size);
+    lua_setfield(L, -2, file->name);
+  }
+  return 1;
+}
+
 // Lets `require "fi.cascade"` find fi/cascade.lua. Nothing is parsed before it is required.
 static void preload_embedded(lua_State *L) {
   luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
   int preload = lua_gettop(L);
+  lua_pushcfunction(L, load_sources);
+  lua_setfield(L, preload, "fi.native.sources");
   for (int i = 0; firt_lua_files[i].name; i++) {
     const char *file = firt_lua_files[i].name;
     const char *module = luaL_gsub(L, lua_pushlstring(L, file, strlen(file) - strlen(".lua")), "/", ".");
@@ -131,6 +143,7 @@ int luaopen_fi(lua_State *L) {
   firt_open_attention(L);
   firt_open_lse(L);
   firt_open_jit(L);
+  firt_open_faults(L);
   firt_open_kernels(L);
   firt_open_map(L);
   firt_open_matmul(L);

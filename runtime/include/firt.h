@@ -42,7 +42,7 @@ typedef enum firt_status {
   FIRT_NOT_FOUND,     // the driver, a GPU, NVRTC or CCCL
   FIRT_COMPILE_FAILED,
   FIRT_DRIVER_FAILED,
-  FIRT_DEFERRED, // only after firt_deferral_begin()
+  FIRT_DEFERRED, // only after firt_deferral_begin() or firt_set_interrupt()
 } firt_status;
 
 // Why this thread's last failed call failed.
@@ -344,7 +344,7 @@ typedef struct firt_jit_settings {
 
 firt_status firt_jit_configure(const firt_jit_settings *settings);
 
-// Makes kernels and plans that are made from now on see edited sources.
+// Makes kernels and plans see edited sources from their next use on. A plan in a capture keeps its code.
 void firt_jit_refresh(void);
 
 typedef struct firt_jit_counts {
@@ -369,6 +369,7 @@ void firt_set_last_error(const char *message);
 }
 #endif
 
+#include "firt_fault.h"
 #include "firt_jit.h"
 #include "firt_kernel.h"
 #include "firt_map.h"

@@ -15,7 +15,16 @@ function timing.median(values) return (Timer.median(values)) end
 ---@param launch fun(set: Set) queues the work on the current stream; its kernels must be compiled already
 ---@return number microseconds for each launch
 function timing.measure(stream, sets, launch)
-  local method = { stream = stream, sets = sets, graph = true, prime = false, sample_ms = 2, warmup = 2, samples = 15, pause_ms = 20 }
+  local method = {
+    stream = stream,
+    sets = sets,
+    graph = true,
+    prime = false,
+    sample_ms = 2,
+    warmup = 2,
+    samples = 15,
+    pause_ms = 20,
+  }
   return fi.bench(launch, method).us
 end
 

@@ -69,10 +69,10 @@ end
 ---The standard error comes from the quartiles, as for a normal distribution, so that outliers do not move it.
 ---@param values number[]
 ---@return number median
----@return number noise its standard error, as a share of it
+---@return number standard_error
 function Timer.median(values)
   local low, median, high = Timer.quartiles(values)
-  return median, high > low and 0.93 * (high - low) / median / math.sqrt(#values) or 0
+  return median, 0.93 * (high - low) / math.sqrt(#values)
 end
 
 -- Sampling
@@ -93,7 +93,9 @@ end
 ---@return fun() replay
 local function capture(queue)
   local captured, graph = pcall(fi.capture, queue)
-  if captured then return function() graph:replay() end end
+  if captured then
+    return function() graph:replay() end
+  end
   if type(graph) ~= "string" or Timer.is_interruption(graph) then error(graph, 0) end
   error(graph .. "\nthis was while it was captured for timing; graph = false times plain launches", 0)
 end
@@ -166,7 +168,8 @@ local function has_enough(timers, settings, seconds)
   if seconds >= (settings.seconds or 0.5) * #timers then return count >= LEAST_SAMPLES end
   if count < ENOUGH_SAMPLES then return false end
   for _, timer in ipairs(timers) do
-    if select(2, Timer.median(timer.times)) > (settings.noise or 0.002) then return false end
+    local median, standard_error = Timer.median(timer.times)
+    if standard_error > (settings.noise or 0.002) * median then return false end
   end
   return true
 end

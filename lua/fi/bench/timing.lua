@@ -51,7 +51,7 @@ function Timing.of(timer)
     low = low,
     high = high,
     spread = (high - low) / us,
-    noise = select(2, Timer.median(timer.times)),
+    noise = select(2, Timer.median(timer.times)) / us,
     times = timer.times,
     calls = timer.calls,
     cache = timer.cache,

@@ -40,14 +40,15 @@ local function stages(plan, options)
   local candidates = space.candidates(options.space or plan:configs(), options.where)
   table.insert(candidates, 1, {})
   if options.space then return candidates end
-  return candidates, function(leader)
-    local refined = {}
-    for _, config in ipairs(plan:configs()) do
-      local fits = not config.heads or config.heads <= (leader.teams or math.huge) and leader.family ~= "wgmma"
-      if is_schedule(config) and fits then table.insert(refined, space.merge(leader, config)) end
+  return candidates,
+    function(leader)
+      local refined = {}
+      for _, config in ipairs(plan:configs()) do
+        local fits = not config.heads or config.heads <= (leader.teams or math.huge) and leader.family ~= "wgmma"
+        if is_schedule(config) and fits then table.insert(refined, space.merge(leader, config)) end
+      end
+      return space.candidates(refined, options.where)
     end
-    return space.candidates(refined, options.where)
-  end
 end
 
 ---@param given any
@@ -60,7 +61,9 @@ local function split_options(given)
     (search.OPTIONS[name] and own or planning)[name] = value
   end
   if planning.config then call.refuse "config is what is tuned; space and where limit the search" end
-  if planning.batch_invariant then call.refuse "a batch_invariant plan takes no tuning result, since that depends on the batch" end
+  if planning.batch_invariant then
+    call.refuse "a batch_invariant plan takes no tuning result, since that depends on the batch"
+  end
   return call.options(own, search.OPTIONS), planning
 end
 
@@ -76,7 +79,9 @@ local function tune_attention(q, k, v, given)
   local bench = space.merge({ device = q.device, stream = planning.stream }, options.bench or {})
   local first = type(bench.sets) == "table" and bench.sets[1] or {}
   local expected_out, expected_lse = default:run(first.q or q, first.k or k, first.v or v)
-  if not fi.allclose(expected_out, expected_out) then call.refuse "the result has NaN, so q, k or v must have; tune on real values" end
+  if not fi.allclose(expected_out, expected_out) then
+    call.refuse "the result has NaN, so q, k or v must have; tune on real values"
+  end
   local results = { out = expected_out:clone(), lse = expected_lse:clone() }
 
   local factor = planning.qk_accum == "f16" and HALF_SCORES_FACTOR or 1

@@ -57,7 +57,7 @@ function search.is_tensor(value) return (getmetatable(value) or {}).__name == "f
 
 ---Fills a tensor with what no right result holds, so that a candidate cannot pass on another's work.
 ---@param tensor fi.Tensor
-function search.poison(tensor) tensor:fill(POISONS[tensor.dtype] or 0 / 0) end
+function search.poison(tensor) tensor:fill(POISONS[tensor.dtype] or (0 / 0)) end
 
 ---@param name string
 ---@param actual fi.Tensor
@@ -78,7 +78,8 @@ function Tuning:table()
   local rows, configs = {}, {}
   for i, trial in ipairs(self.trials) do
     configs[i] = trial.config
-    rows[i] = space.merge(trial.config, { config = trial.name, us = trial.us, outcome = trial.outcome, reason = trial.reason })
+    rows[i] =
+      space.merge(trial.config, { config = trial.name, us = trial.us, outcome = trial.outcome, reason = trial.reason })
   end
   local columns = call.fields(configs)
   return fi.table(rows, { columns = table.move({ "us", "outcome", "reason" }, 1, 3, #columns + 1, columns) })
@@ -127,10 +128,13 @@ end
 ---@param job table the fields of fi.tune.Job that no option gives
 ---@return fi.Tuning
 function search.run(options, job)
-  if not job.candidates[1] then call.refuse("the space is empty%s", options.where and ", or where keeps none of it" or "") end
+  if not job.candidates[1] then
+    call.refuse("the space is empty%s", options.where and ", or where keeps none of it" or "")
+  end
   local began = fi.now()
   job.bench = call.options(job.bench, Timer.OPTIONS, "bench")
-  job.file, job.cutoff, job.fresh, job.progress = choose_file(options.file), options.cutoff, options.fresh, options.progress
+  job.file, job.cutoff, job.fresh, job.progress =
+    choose_file(options.file), options.cutoff, options.fresh, options.progress
   local trials = fi.on(job.bench.stream or fi.current_stream(job.bench.device), sweep, job)
   local best = trials[1]
   if not best.ns then call.refuse("no candidate works (%s); %s: %s", tally(trials), best.name, best.reason) end

@@ -71,7 +71,7 @@ end
 
 ---@param trial fi.Trial
 function Sweep:note_time(trial)
-  if trial.ns then self.best_ns = math.min(self.best_ns or trial.ns, trial.ns) end
+  if trial.ns and trial.ns < (self.best_ns or math.huge) then self.best_ns = trial.ns end
 end
 
 ---Those that have times, the fastest first.

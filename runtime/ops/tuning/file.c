@@ -96,7 +96,7 @@ firt_status firt_tuning_save(const char *path, const firt_tuning_key *key, const
   if (count > 0) FIRT_REQUIRE(trials);
   for (int i = 0; i < count; i++) FIRT_TRY(check_trial(&trials[i]));
   int file = -1;
-  struct stat before;
+  struct stat before = {0};
   FIRT_TRY(lock_file(path, &file, &before));
   firt_path target; // a link stays one
   if (realpath(path, target.text)) path = target.text;

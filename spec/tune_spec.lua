@@ -1,0 +1,314 @@
+-- fi.tune, its files, and the plans that use them.
+local devices = require "spec.support.devices"
+local fi = require "fi"
+local shell = require "spec.support.shell"
+local space = require "fi.tune.space"
+
+local function fails_with(message, fn, ...)
+  local ok, problem = pcall(fn, ...)
+  assert.is_false(ok)
+  assert.matches(message, problem, 1, true)
+end
+
+local function by_name(tuning, field)
+  local values = {}
+  for _, trial in ipairs(tuning.trials) do
+    values[trial.name] = trial[field]
+  end
+  return values
+end
+
+describe("a space", function()
+  it("combines lists, and keeps what its constraint allows", function()
+    local configs = space.candidates({ a = { 1, 2 }, b = { false, "x" } }, function(c) return c.a == 1 or c.b end)
+    assert.same({ { a = 1, b = false }, { a = 1, b = "x" }, { a = 2, b = "x" } }, configs)
+  end)
+
+  it("names any config so that it reads back", function()
+    local config = { a = 1, b = 2.0, c = "12", d = "true", e = "unsigned int | %41\n", f = "", g = false, h = 1e-30 }
+    local back = space.parse(space.name(config))
+    assert.same(config, back)
+    assert.same({ "integer", "float" }, { math.type(back.a), math.type(back.b) })
+    assert.is_nil(space.name(config):find "[|\n]")
+  end)
+end)
+
+describe("fi.tune", function()
+  local folder, file, prepared
+  before_each(function()
+    folder, prepared = shell.folder(), {}
+    file = folder.path .. "/results.txt"
+  end)
+  after_each(function() folder:remove() end)
+
+  -- A candidate sleeps for `ms`, and has the fault that it names.
+  local function options(candidates, extra)
+    local out, runs = fi.empty({ 4 }, "f32", { device = "cpu" }), 0
+    local function prepare(config)
+      prepared[space.name(config)] = true
+      if config.fault == "build" then error "no such thing" end
+      return function()
+        runs = config.fault == "later" and runs + 1 or 0
+        if config.fault == "launch" then error "too many threads" end
+        if config.fault ~= "idle" then out:fill((config.fault == "value" or runs > 1) and 8 or 7) end
+        fi.current_stream():sleep(config.ms)
+      end
+    end
+    local expected = fi.full({ 4 }, 7, "f32", { device = "cpu" })
+    local usual =
+      { name = "k", source = "// k", device = "cpu", file = file, bench = { samples = 3 }, progress = false }
+    return space.merge(usual, { space = candidates, prepare = prepare, out = out, expected = expected }, extra or {})
+  end
+
+  local function winner(extra)
+    return fi.tune.winner(space.merge({ name = "k", source = "// k", device = "cpu", file = file }, extra or {}))
+  end
+
+  it("finds the fastest right candidate, and says why the others lost", function()
+    local candidates = { { ms = 20 }, { ms = 1 }, { ms = 60 } }
+    for fault in ("idle value later build launch"):gmatch "%a+" do
+      table.insert(candidates, { ms = 0, fault = fault })
+    end
+    local tuning = fi.tune(options(candidates))
+    local outcomes, reasons = by_name(tuning, "outcome"), by_name(tuning, "reason")
+    assert.same({ ms = 1 }, tuning.best)
+    assert.same({ "finalist", "timed", "slow" }, { outcomes["ms=1"], outcomes["ms=20"], outcomes["ms=60"] })
+    local expected = {
+      idle = "wrong .*NaN",
+      value = "wrong .*off by",
+      later = "wrong .*off by",
+      build = "failed .*no such thing",
+      launch = "failed .*too many",
+    }
+    for fault, pattern in pairs(expected) do
+      local name = ("fault=%s ms=0"):format(fault)
+      assert.matches(pattern, outcomes[name] .. " " .. reasons[name])
+    end
+    assert.matches("^best of 8 in .* %(2 timed, 1 slow, 3 wrong, 2 failed%)", tostring(tuning))
+    assert.matches("^fault,ms,us,outcome,reason", tuning:table():csv())
+    assert.same({ ms = 1 }, winner())
+  end)
+
+  it("keeps results apart by source and problem, and notices an edited header", function()
+    folder:write("k.cu", '#include "k.h"')
+    folder:write("k.h", "// 1")
+    local key = { source = folder.path .. "/k.cu", problem = { n = 8 } }
+    fi.tune(options({ ms = { 0 } }, key))
+    assert.same({ ms = 0 }, winner(key))
+    assert.is_nil(winner(space.merge(key, { problem = { n = 9 } })))
+    assert.is_nil(winner { problem = key.problem })
+    folder:write("k.h", "// 2")
+    assert.is_nil(winner(key))
+  end)
+
+  it("resumes, and measures again only if asked", function()
+    fi.tune(options { ms = { 10, 60 } })
+    prepared = {}
+    assert.same({ ms = 10 }, fi.tune(options { ms = { 10, 60 } }).best)
+    assert.same({}, prepared)
+    assert.same({ ms = 0 }, fi.tune(options { ms = { 10, 60, 0 } }).best)
+    assert.is_nil(prepared["ms=60"])
+    assert.same({ ms = 0 }, winner())
+    fi.tune(options({ ms = { 10, 60 } }, { fresh = true }))
+    assert.is_true(prepared["ms=60"])
+  end)
+
+  it("refuses a search that cannot work", function()
+    local one = { ms = { 0 } }
+    fails_with("candidates must be checked", fi.tune, { name = "k", source = "", space = one, prepare = print })
+    fails_with("unknown option 'spaces' (did you mean 'space'?)", fi.tune, options(one, { spaces = {} }))
+    fails_with("space.ms must be a list of values, but it is 1", fi.tune, options { ms = 1 })
+    fails_with("a value of ms must be a finite number", fi.tune, options { ms = { {} } })
+    fails_with("where keeps none", fi.tune, options(one, { where = function() end }))
+    fails_with("problem must be one line", fi.tune, options(one, { problem = "a\nb" }))
+    fails_with("cannot write", fi.tune, options(one, { file = folder.path .. "/no/file" }))
+    fails_with(
+      "no candidate works (1 wrong); ms=0: odd",
+      fi.tune,
+      options(one, { check = function() return false, "odd" end })
+    )
+  end)
+
+  it("reads a file with a byte order mark and CRLF, and keeps its comments", function()
+    fi.tune(options { ms = { 10 } })
+    folder:write(
+      "results.txt",
+      "\239\187\191" .. folder:read("results.txt"):gsub("\n", "\n# mine\n", 1):gsub("\n", "\r\n")
+    )
+    assert.same({ ms = 10 }, winner())
+    fi.tune(options { ms = { 10, 0 } })
+    assert.matches("^fi tuning results, version 1\n# mine\n.*ms=0\n.*ms=10\n\nend\n$", folder:read "results.txt")
+  end)
+
+  it("reports a damaged or newer file, and leaves it alone", function()
+    fi.tune(options { ms = { 0 } })
+    local good = folder:read "results.txt"
+    for text, message in pairs {
+      [good:sub(1, -7)] = "cut short",
+      [good:gsub("%d+ ns", "soon")] = "damaged at line 6",
+      [good:gsub("gpu ", "\0")] = "zero byte",
+      [good:gsub("kernel [^\n]*", "")] = "must come as gpu, kernel, problem",
+      [good .. good] = "after the end",
+      ["print 'my script'"] = "damaged at line 1",
+      [good:gsub("version 1", "version 2")] = "is of version 2",
+    } do
+      folder:write("results.txt", text)
+      fails_with(message, fi.tune, options { ms = { 0, 1 } })
+      fails_with(message, fi.use_tuning, file)
+      assert.equal(text, folder:read "results.txt")
+    end
+    fails_with("No such file", fi.use_tuning, file .. ".missing")
+  end)
+
+  local SCRIPT = [[
+    fi.tune { name = "k", source = "", file = "results.txt", check = false, bench = { samples = 3, sample_ms = 0.01 },
+      space = %s, prepare = function(c) return function() %s end end }
+  ]]
+
+  it("loses nothing when processes save at once", function()
+    local candidates = "(function() local s = {} for i = 1, 40 do s[i] = { who = arg[1], i = i } end return s end)()"
+    folder:write("s.lua", SCRIPT:format(candidates, ""))
+    local command = 'for who in a b c d; do "$0" s.lua $who & done; wait'
+    local result = folder:run { program = "sh", "-c", command, shell.fi, env = { FIRT_DEVICE = "cpu" } }
+    assert.equal("", result.err)
+    assert.equal(160, select(2, folder:read("results.txt"):gsub("who=", "")))
+  end)
+
+  it("shows progress on a terminal, stops at Ctrl-C, and keeps what it has measured", function()
+    local body = 'if c.i == 3 then print "stuck" while true do end end fi.current_stream():sleep(30)'
+    folder:write("s.lua", SCRIPT:format("{ i = { 1, 2, 3, 4 } }", body))
+    local terminal = folder:on_terminal { "s.lua", env = { FIRT_DEVICE = "cpu" } }
+    terminal:expect "2 of 4"
+    terminal:expect " left"
+    terminal:expect "stuck"
+    terminal:type "\3"
+    terminal:expect "interrupted"
+    assert.are_not.equal(0, terminal:close())
+    assert.equal(2, select(2, folder:read("results.txt"):gsub("i=%d", "")))
+  end)
+
+  local SCALE = [[
+    struct Span { int n; };
+    extern "C" __global__ void scale(float *y, Span span) {
+      static_assert(BLOCK != 32, "too narrow");
+      int i = blockIdx.x * BLOCK + threadIdx.x;
+      if (i < span.n - (BLOCK == 128)) y[i] = 2;
+    }
+  ]]
+
+  local function on_double(script, env)
+    folder:write("s.lua", script)
+    local result =
+      folder:run { "s.lua", env = space.merge({ FIRT_DRIVER = shell.double, FIRT_DEVICE = "cuda" }, env or {}) }
+    assert.equal(0, result.code, result.err)
+    return result
+  end
+
+  it("compiles off the script's thread, each kernel once, and reports compile errors", function()
+    local script = [[
+      local y, deferred = fi.empty { 4 }, {}
+      local tuning = fi.tune { name = "scale", source = %q, check = false, bench = { cache = "warm", samples = 3 },
+        space = { BLOCK = { 32, 64, 128, 2048 } }, prepare = function(c)
+          local ok, kernel = pcall(fi.kernel, %q, "scale", { defines = c })
+          if not ok and kernel:find "still to be compiled" then deferred[#deferred + 1] = c.BLOCK end
+          assert(ok, kernel)
+          return function() kernel:launch({ grid = 1, block = c.BLOCK }, y, { n = 4 }) end
+        end }
+      print(table.concat(deferred, " ", 1, 4), fi.jit_counts().compiled)
+      print(tuning)
+    ]]
+    local out = on_double(script:format(SCALE, SCALE), { FIRT_CACHE_DIR = folder.path .. "/cache" }).out
+    assert.matches("^32 64 128 2048\t7\n", out) -- three kernels, their structs, and the spin
+    assert.matches("failed: BLOCK=32: [^\n]*too narrow", out)
+    assert.matches("failed: BLOCK=2048: [^\n]*block", out)
+    assert.matches("BLOCK=64", folder:read "cache/tuning.txt")
+  end)
+
+  describe("through the test double", function()
+    local PROBLEM = [[
+      local q, k = fi.empty({ 1, 8, 64 }, "f16"), fi.empty({ 4000, 2, 64 }, "f16")
+      local function keep(name)
+        local tuning = require "fi.native.tuning"
+        tuning.save("results.txt", tuning.plan_key(fi.plan(q, k, k, { config = {} })), { name = name, outcome = "timed", ns = 1 })
+      end
+    ]]
+
+    it("explains a plan, and lists only configs that it takes, each once", function()
+      local out = on_double(PROBLEM .. [[
+        local plan, seen = fi.plan(q, k, k), {}
+        for _, config in ipairs(plan:configs()) do
+          local name = require("fi.tune.space").name(config)
+          assert(not seen[name] and fi.workspace_size(q, k, k, { config = config }))
+          seen[name] = true
+        end
+        assert(seen["splits=4"] and seen["heads=2"] and seen["family=wgmma stages=2 tile_kv=128 tile_q=128"])
+        print(fi.plan(q, k, k, { config = { splits = 4, heads = 1 } }):explain())
+      ]]).out
+      for _, part in ipairs {
+        "kv_len=4096",
+        "pass 1: mma",
+        "16 rows x",
+        "memory bounds",
+        "8 of 8 items",
+        "8 of 132 blocks",
+      } do
+        assert.matches(part, out, 1, true)
+      end
+    end)
+
+    it("gives the winner to plans that ask for nothing else, and falls back with one warning", function()
+      local result = on_double(PROBLEM .. [[
+          local function tuned(options) return fi.plan(q, k, k, options):explain():find "tuning results" ~= nil end
+          keep "heads=1 splits=3"
+          assert(fi.plan(q, k, k):explain():find "6 of 6 items")
+          print(tuned(), tuned { config = {} }, tuned { batch_invariant = true }, tuned { sms = 100 })
+          fi.use_tuning(false)
+          print(tuned())
+          fi.use_tuning "results.txt"
+          print(tuned())
+          keep "family=mma tile_q=48"
+          print(tuned(), tuned())
+        ]], { FIRT_TUNING = "results.txt" })
+      assert.equal("true\tfalse\tfalse\tfalse\nfalse\ntrue\nfalse\tfalse\n", result.out)
+      assert.matches("^[^\n]*does not fit, so the planner chooses: config.tile_q is 48[^\n]*\n$", result.err)
+    end)
+  end)
+
+  devices.each(function(device)
+    it("tunes attention against the planner's own result", function()
+      local q = fi.randn({ 1, 8, 64 }, "f16", { device = device, seed = 1 })
+      local k = fi.randn({ device == "cpu" and 20 or 4000, 2, 64 }, "f16", { device = device, seed = 2 })
+      local tuning = fi.tune.attention(q, k, k, { causal = true, space = { splits = { 1, 8 } }, file = file })
+      assert.equal(3, #tuning.trials)
+      assert.same({}, by_name(tuning, "reason"))
+      assert.is_true(tuning.us <= tuning.default_us)
+      fails_with("unknown option 'casual'", fi.tune.attention, q, k, k, { casual = true })
+      fails_with("tune on real values", fi.tune.attention, q:fill(0 / 0), k, k)
+    end)
+  end)
+
+  devices.gpu(function(device)
+    it("rejects a kernel that leaves one element unwritten", function()
+      local n = 1 << 20
+      local y = fi.empty({ n }, "f32", { device = device })
+      local function prepare(config)
+        local kernel = fi.kernel(SCALE, "scale", { defines = config, device = device })
+        return function() kernel:launch({ grid = n // config.BLOCK, block = config.BLOCK }, y, { n = n }) end
+      end
+      local expected = fi.full({ n }, 2, "f32", { device = device })
+      local tuning = fi.tune {
+        name = "scale",
+        source = SCALE,
+        space = { BLOCK = { 256, 128, 32 } },
+        prepare = prepare,
+        out = y,
+        expected = expected,
+        file = file,
+      }
+      assert.same(
+        { ["BLOCK=256"] = "finalist", ["BLOCK=128"] = "wrong", ["BLOCK=32"] = "failed" },
+        by_name(tuning, "outcome")
+      )
+    end)
+  end)
+end)
