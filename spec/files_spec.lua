@@ -134,6 +134,76 @@ describe("safetensors", function()
   end)
 end)
 
+describe("sharded safetensors", function()
+  local INDEX = "model.safetensors.index.json"
+  local function load(weight_map)
+    folder:write(INDEX, ('{"metadata":{"total_size":12},"weight_map":%s}'):format(weight_map))
+    return fi.load(folder.path, CPU)
+  end
+
+  before_each(function()
+    fi.save(folder.path .. "/1", { a = fi.tensor(1, CPU), b = fi.tensor(2, CPU) }, { format = "pt" })
+    fi.save(folder.path .. "/2..", { c = fi.tensor(3, CPU) })
+  end)
+
+  it("load by their folder or their index", function()
+    local tensors, metadata = load '{"a":"1","b":"1","c":"2.."}'
+    assert.same({ 1, 2, 3 }, { tensors.a:item(), tensors.b:item(), tensors.c:item() })
+    assert.same({ format = "pt", total_size = "12" }, metadata)
+    assert.equal("3.0\n", folder:run({ "-e", ("print(fi.load(%q).c:item())"):format(INDEX) }).out)
+  end)
+
+  it("give way to a whole file in the folder", function()
+    fi.save(folder.path .. "/model.safetensors", { a = fi.tensor(7, CPU) })
+    assert.equal(7, load('{"a":"1"}').a:item())
+  end)
+
+  it("may not lie outside the folder", function()
+    local outside = "../" .. folder.path:match "[^/]*$" .. "/1"
+    for _, name in ipairs { outside, folder.path .. "/1", "x/../1", "..", "", "1\\u0000" } do
+      refuses("must be a file within the index's folder", load, ('{"a":"%s"}'):format(name))
+    end
+    refuses("but it is no string", load, '{"a":1}')
+  end)
+
+  it("that disagree with the index are refused before anything is allocated", function()
+    refuses(INDEX .. ": the index is not valid JSON", load, "{")
+    refuses("an object named weight_map", load, "[]")
+    refuses("3: No such file", load, '{"a":"1","c":"3"}')
+    refuses("1: it lacks tensor 'c', which the index puts there", load, '{"c":"1"}')
+    fi.save(folder.path .. "/3", { a = fi.tensor(1, CPU), c = fi.tensor(3, CPU) })
+    refuses("3: tensor 'a' is also in 1", load, '{"a":"1","c":"3"}')
+    folder:write("3", folder:read("2.."):sub(1, -2))
+    collectgarbage()
+    collectgarbage "stop"
+    finally(function() collectgarbage "restart" end)
+    local before = fi.bytes_in_use()
+    refuses("3: the file is cut short", load, '{"a":"1","c":"3"}')
+    assert.equal(before, fi.bytes_in_use())
+  end)
+end)
+
+describe("progress", function()
+  local function round_trip(mebibytes)
+    local code = 'fi.save("a", { t = fi.zeros({ %d << 20 }, "u8") }) fi.load "a" print "done"'
+    return { "-e", code:format(mebibytes), env = { FIRT_DEVICE = "cpu" } }
+  end
+
+  local function screen_after(command)
+    local terminal = folder:on_terminal(command)
+    terminal:expect "done"
+    terminal:close()
+    return folder:read ".screen"
+  end
+
+  it("shows for large files on a terminal, and is cleared", function()
+    assert.matches("saving 64 MiB: 50%%.*loading 64 MiB: 100%%\r +\rdone", screen_after(round_trip(64)))
+  end)
+
+  it("does not show for small ones", function() assert.matches("^done", screen_after(round_trip(9))) end)
+  it("does not show in a pipe", function() assert.equal("", folder:run(round_trip(64)).err) end)
+end)
+
 describe(".npy", function()
   local function load(descr, fortran_order, shape, data, version)
     local header = ("{'descr': '%s', 'fortran_order': %s, 'shape': (%s), }\n"):format(descr, fortran_order, shape)
@@ -195,7 +265,7 @@ describe("saving", function()
 
   it("names a path that will not do", function()
     refuses("load: " .. path .. ": No such file", fi.load, path)
-    refuses("Is a directory", fi.load, folder.path)
+    refuses("the folder has neither model.safetensors nor", fi.load, folder.path)
     refuses("save: " .. path .. "/b: No such file", fi.save, path .. "/b", {})
     refuses("not a regular file", fi.save, folder.path, {})
     refuses("zero byte", fi.save, path .. "\0", {})

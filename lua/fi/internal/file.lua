@@ -1,9 +1,12 @@
 -- What the file formats share: checked reads, tensors in pieces, and saves that replace a file at once.
 -- Errors here give only the cause; fi.load and fi.save put the call and the path in front.
+local Progress = require "fi.internal.progress"
 local fi = require "fi"
+local json = require "dkjson"
 local native = require "fi.native"
 
-local file = {}
+-- OBJECT and ARRAY are the metatables by which decoded JSON values are told apart.
+local file = { OBJECT = {}, ARRAY = {} }
 
 local PIECE = 8 << 20 -- bytes that pass through Lua at a time
 local MOST_DIMS = 8
@@ -52,6 +55,19 @@ function file.read(input, count, what)
   return bytes
 end
 
+---@param text string
+---@param what string
+---@return table<string, any>
+function file.decode_object(text, what)
+  local decoded, object, after, why = pcall(json.decode, text, 1, json.null, file.OBJECT, file.ARRAY)
+  if not decoded or why then
+    file.fail("%s is not valid JSON: %s", what, why or object)
+  elseif getmetatable(object) ~= file.OBJECT or text:find("%S", after) then
+    file.fail("%s must be one JSON object", what)
+  end
+  return object
+end
+
 ---The bytes that a tensor takes. Its shape comes from a file, so it is checked.
 ---@param shape any[]
 ---@param dtype fi.Dtype
@@ -90,14 +106,15 @@ end
 ---@param shape integer[]
 ---@param dtype fi.Dtype
 ---@param device fi.Device
+---@param progress fi.file.Progress
 ---@param big_endian? boolean
 ---@return fi.Tensor
-function file.read_tensor(input, shape, dtype, device, big_endian)
+function file.read_tensor(input, shape, dtype, device, progress, big_endian)
   local tensor = fi.empty(shape, dtype, { device = device })
-  each_piece(
-    tensor,
-    function(piece, bytes) native.set_bytes(piece, file.read(input, bytes, "the data"), big_endian) end
-  )
+  each_piece(tensor, function(piece, bytes)
+    native.set_bytes(piece, file.read(input, bytes, "the data"), big_endian)
+    progress:add(bytes)
+  end)
   return tensor
 end
 
@@ -109,11 +126,19 @@ end
 function file.save(path, header, tensors)
   local target, temporary = native.replacement(path)
   if not (target and temporary) then return file.fail "it exists, and is not a regular file" end
+  local total = 0
+  for _, tensor in ipairs(tensors) do
+    total = total + file.byte_count(tensor.shape, tensor.dtype, "the tensor")
+  end
+  local progress <close> = Progress.new("saving", total)
   local output <close> = check(io.open(temporary, "wb"))
   local saved, why = pcall(function()
     check(output:write(header))
     for _, tensor in ipairs(tensors) do
-      each_piece(tensor, function(piece) check(output:write(native.get_bytes(piece))) end)
+      each_piece(tensor, function(piece, bytes)
+        check(output:write(native.get_bytes(piece)))
+        progress:add(bytes)
+      end)
     end
     check(output:close())
     check(os.rename(temporary, target))

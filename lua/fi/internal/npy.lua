@@ -1,4 +1,5 @@
 -- NumPy's .npy format: a signature, a version, a header that is a Python dict, and one array's bytes.
+local Progress = require "fi.internal.progress"
 local file = require "fi.internal.file"
 
 local npy = {}
@@ -77,14 +78,15 @@ end
 ---@param shape integer[]
 ---@param dtype fi.Dtype
 ---@param device fi.Device
+---@param progress fi.file.Progress
 ---@param big_endian boolean
 ---@return fi.Tensor
-local function read_column_major(input, shape, dtype, device, big_endian)
+local function read_column_major(input, shape, dtype, device, progress, big_endian)
   local reversed = {}
   for dim, size in ipairs(shape) do
     reversed[#shape + 1 - dim] = size
   end
-  local tensor = file.read_tensor(input, reversed, dtype, device, big_endian)
+  local tensor = file.read_tensor(input, reversed, dtype, device, progress, big_endian)
   for dim = 1, #shape // 2 do
     local source <close> = tensor
     tensor = source:transpose(dim, #shape + 1 - dim)
@@ -107,8 +109,9 @@ function npy.load(path, device)
   elseif bytes < remaining then
     file.fail("the header accounts for %d bytes of data, but the file has %d", bytes, remaining)
   end
+  local progress <close> = Progress.new("loading", bytes)
   local read = is_column_major(header) and read_column_major or file.read_tensor
-  return (read(input, shape, dtype, device, big_endian))
+  return (read(input, shape, dtype, device, progress, big_endian))
 end
 
 ---@param path string

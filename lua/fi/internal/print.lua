@@ -92,6 +92,10 @@ function printing.withdrawn(tensor) return printing.heading(tensor) .. " (withdr
 
 ---@param tensor fi.Tensor
 ---@return string
+function printing.lost(tensor) return printing.heading(tensor) .. " (lost in a reset)" end
+
+---@param tensor fi.Tensor
+---@return string
 function printing.tensor(tensor)
   local count = 1
   for _, size in ipairs(tensor.shape) do

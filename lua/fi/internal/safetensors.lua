@@ -1,7 +1,9 @@
 -- The safetensors format: the length of a JSON header, the header, and then the tensors' bytes with no gaps.
+local Progress = require "fi.internal.progress"
 local file = require "fi.internal.file"
 local json = require "dkjson"
 local native = require "fi.native"
+local shards = require "fi.internal.shards"
 
 local safetensors = {}
 
@@ -27,8 +29,7 @@ for dtype, code in pairs(CODES) do
   DTYPES[code] = dtype
 end
 
--- The metatables by which decoded values are told apart.
-local OBJECT, ARRAY = {}, {}
+local OBJECT, ARRAY = file.OBJECT, file.ARRAY
 
 ---@class fi.safetensors.Entry
 ---@field name string
@@ -44,14 +45,7 @@ local function read_header(input)
   if length < 0 or length > LONGEST_HEADER then
     file.fail("not a safetensors file: it claims a header of more than %d bytes", LONGEST_HEADER)
   end
-  local text = file.read(input, length, "the header")
-  local decoded, header, after, why = pcall(json.decode, text, 1, json.null, OBJECT, ARRAY)
-  if not decoded or why then
-    file.fail("the header is not valid JSON: %s", why or header)
-  elseif getmetatable(header) ~= OBJECT or text:find("%S", after) then
-    file.fail "the header must be one JSON object"
-  end
-  return header
+  return file.decode_object(file.read(input, length, "the header"), "the header")
 end
 
 ---@param metadata any
@@ -120,19 +114,95 @@ local function check_entries(header, size)
   return entries
 end
 
----@param path string
+---@class fi.safetensors.Contents
+---@field entries fi.safetensors.Entry[]
+---@field metadata table<string, string>?
+---@field start integer where the data begins in the file
+---@field bytes integer of the data
+
+---@param input file*
+---@return fi.safetensors.Contents
+local function read_contents(input)
+  local header = read_header(input)
+  local metadata, bytes = check_metadata(header[METADATA]), file.remaining(input)
+  return { entries = check_entries(header, bytes), metadata = metadata, start = input:seek(), bytes = bytes }
+end
+
+---@param input file*
+---@param contents fi.safetensors.Contents
+---@param device fi.Device
+---@param progress fi.file.Progress
+---@param tensors table<string, fi.Tensor> receives them
+local function read_tensors(input, contents, device, progress, tensors)
+  input:seek("set", contents.start)
+  for _, entry in ipairs(contents.entries) do
+    tensors[entry.name] = file.read_tensor(input, entry.shape, entry.dtype, device, progress)
+  end
+end
+
+---Calls `fn`, and says in any error that it is about the file `name`.
+---@param name string
+---@param fn function
+---@param ... any
+---@return any ...
+local function about(name, fn, ...)
+  local results = table.pack(pcall(fn, ...))
+  if results[1] then return table.unpack(results, 2, results.n) end
+  error(type(results[2]) == "string" and name .. ": " .. results[2] or results[2], 0)
+end
+
+---@param shard fi.Shard
+---@param homes table<string, string> the shard of each tensor seen so far
+---@return fi.safetensors.Contents
+local function check_shard(shard, homes)
+  local input <close> = file.open(shard.path)
+  local contents = read_contents(input)
+  for _, entry in ipairs(contents.entries) do
+    if homes[entry.name] then file.fail("tensor '%s' is also in %s", entry.name, homes[entry.name]) end
+    homes[entry.name] = shard.name
+  end
+  for _, name in ipairs(shard.tensors) do
+    if homes[name] ~= shard.name then file.fail("it lacks tensor '%s', which the index puts there", name) end
+  end
+  return contents
+end
+
+---Every shard's header is checked before the first tensor is allocated.
+---@param path string of the index
+---@param device fi.Device
+---@return table<string, fi.Tensor> tensors
+---@return table<string, string> metadata
+local function load_shards(path, device)
+  local list, metadata = shards.read_index(path)
+  local contents, homes, total, tensors = {}, {}, 0, {}
+  for i, shard in ipairs(list) do
+    contents[i] = about(shard.name, check_shard, shard, homes)
+    total = total + contents[i].bytes
+    for key, value in pairs(contents[i].metadata or {}) do
+      metadata[key] = metadata[key] or value
+    end
+  end
+  local progress <close> = Progress.new("loading", total)
+  for i, shard in ipairs(list) do
+    local input <close> = about(shard.name, file.open, shard.path)
+    about(shard.name, read_tensors, input, contents[i], device, progress, tensors)
+  end
+  return tensors, metadata
+end
+
+---@param path string of a file, of an index, or of a folder that has either
 ---@param device fi.Device
 ---@return table<string, fi.Tensor> tensors
 ---@return table<string, string>? metadata
 function safetensors.load(path, device)
+  local name = shards.in_folder(path)
+  if name then return about(name, safetensors.load, path .. "/" .. name, device) end
+  if shards.is_index(path) then return load_shards(path, device) end
   local input <close> = file.open(path)
-  local header = read_header(input)
-  local metadata = check_metadata(header[METADATA])
-  local tensors = {}
-  for _, entry in ipairs(check_entries(header, file.remaining(input))) do
-    tensors[entry.name] = file.read_tensor(input, entry.shape, entry.dtype, device)
-  end
-  if metadata then return tensors, metadata end
+  local contents, tensors = read_contents(input), {}
+  local progress <close> = Progress.new("loading", contents.bytes)
+  read_tensors(input, contents, device, progress, tensors)
+  if contents.metadata then return tensors, contents.metadata end
   return tensors
 end
 

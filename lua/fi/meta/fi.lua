@@ -255,7 +255,8 @@ function Tensor:free() end
 
 -- Files
 
----A path that ends in .npy gives one tensor. Any other is read as safetensors, and gives tensors by name.
+---A path that ends in .npy gives one tensor. Any other is read as safetensors, and gives tensors by name: a file,
+---the .index.json of shards, or a folder that has model.safetensors or its index.
 ---@param path string
 ---@param options? fi.DeviceOptions
 ---@return any tensors
