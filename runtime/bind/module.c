@@ -146,6 +146,7 @@ int luaopen_fi(lua_State *L) {
   firt_open_faults(L);
   firt_open_kernels(L);
   firt_open_map(L);
+  firt_open_layers(L);
   firt_open_matmul(L);
   firt_open_sample(L);
   firt_open_tuning(L);

@@ -146,6 +146,7 @@ void firt_open_jit(lua_State *L);
 void firt_open_faults(lua_State *L);
 void firt_open_kernels(lua_State *L);
 void firt_open_map(lua_State *L);
+void firt_open_layers(lua_State *L);
 void firt_open_matmul(lua_State *L);
 void firt_open_sample(lua_State *L);
 void firt_open_tuning(lua_State *L);

@@ -372,6 +372,7 @@ void firt_set_last_error(const char *message);
 #include "firt_fault.h"
 #include "firt_jit.h"
 #include "firt_kernel.h"
+#include "firt_layers.h"
 #include "firt_map.h"
 #include "firt_matmul.h"
 #include "firt_sample.h"

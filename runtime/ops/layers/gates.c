@@ -1,0 +1,104 @@
+// The gates of a feed-forward block: activation(gate) * up. On a GPU they are elementwise maps.
+#include <inttypes.h>
+#include <math.h>
+
+#include "core/range.h"
+#include "ops/layers/operands.h"
+#include "ops/map/operands.h"
+
+typedef struct gate_call {
+  firt_activation activation;
+  firt_tensor *gate, *up, *out;
+  bool pdl;
+} gate_call;
+
+// The reference
+
+// (1 + tanh(y)) / 2 is written as a logistic function, and 1 + erf(y) as erfc(-y), so that nothing cancels.
+static double activate(firt_activation activation, double x) {
+  if (activation == FIRT_SILU) return x / (1 + exp(-x));
+  if (activation == FIRT_GELU) return x * erfc(-x * M_SQRT1_2) / 2;
+  return x / (1 + exp(-2 * sqrt(M_2_PI) * (x + 0.044715 * x * x * x)));
+}
+
+static firt_status gate_reference(const void *arguments) {
+  const gate_call *call = arguments;
+  int64_t rows = firt_row_count(call->out), channels = firt_channel_count(call->out);
+  for (int64_t row = 0; row < rows; row++) {
+    for (int64_t i = 0; i < channels; i++) {
+      double opening = activate(call->activation, firt_row_load(call->gate, row, i));
+      firt_row_store(call->out, row, i, opening * firt_row_load(call->up, row, i));
+    }
+  }
+  return FIRT_OK;
+}
+
+// The launch
+
+static firt_term term_of(const char *name, firt_tensor *tensor) {
+  firt_map_input input = {name, {.kind = FIRT_VALUE_TENSOR, .tensor = tensor}};
+  return firt_term_of(&input, &tensor->layout, tensor->layout.dtype);
+}
+
+static firt_status gate_on_gpu(const gate_call *call, firt_stream *stream) {
+  static const struct {
+    const char *kernel, *expression;
+  } forms[] = {[FIRT_SILU] = {"silu_mul", "silu(gate) * up"},
+               [FIRT_GELU] = {"gelu_mul", "gelu(gate) * up"},
+               [FIRT_GELU_TANH] = {"gelu_tanh_mul", "gelu_tanh(gate) * up"}};
+  firt_term terms[] = {term_of("gate", call->gate), term_of("up", call->up)};
+  firt_map_job job = {.kernel = forms[call->activation].kernel,
+                      .header = "layers/gates.cuh",
+                      .expression = forms[call->activation].expression,
+                      .terms = terms,
+                      .count = FIRT_COUNT(terms),
+                      .out = call->out,
+                      .pdl = call->pdl};
+  return firt_launch_map(&job, stream);
+}
+
+// The call
+
+static firt_status queue_gate(gate_call *call, firt_stream *stream) {
+  firt_named gate = {"gate", call->gate}, up = {"up", call->up};
+  FIRT_TRY(firt_check_same_kind(up, gate));
+  FIRT_TRY(firt_check_same_shape("up", call->up, "gate", call->gate));
+  FIRT_TRY(firt_tensor_result("out", &call->gate->layout, stream, &call->out));
+  FIRT_TRY(firt_check_apart_or_same((firt_named){"out", call->out}, gate));
+  FIRT_TRY(firt_check_apart_or_same((firt_named){"out", call->out}, up));
+  if (firt_tensor_count(call->out) == 0) return FIRT_OK;
+  if (call->out->layout.device != FIRT_CPU) return gate_on_gpu(call, stream);
+  void *objects[] = {call->gate, call->up, call->out};
+  return firt_queue_host_op(stream, gate_reference, call, sizeof *call, objects, FIRT_COUNT(objects));
+}
+
+static firt_status queue_halves(gate_call *call, firt_tensor *both, firt_stream *stream) {
+  int last = both->layout.dims - 1;
+  int64_t channels = firt_channel_count(both), half = channels / 2;
+  if (channels % 2 != 0)
+    return firt_refuse("gate has a last dimension of %" PRId64 ", which must be even if up is not given",
+                       channels);
+  call->gate = NULL;
+  firt_status status = firt_tensor_narrow(both, last, 0, half, &call->gate);
+  if (status == FIRT_OK) status = firt_tensor_narrow(both, last, half, half, &call->up);
+  if (status == FIRT_OK) status = queue_gate(call, stream);
+  firt_tensor_release(call->gate);
+  firt_tensor_release(call->up);
+  return status;
+}
+
+firt_status firt_gate(firt_activation activation, firt_tensor *gate, firt_tensor *up,
+                      const firt_gate_options *options, firt_stream *stream, firt_tensor **out) {
+  FIRT_MARK(activation == FIRT_SILU ? "silu_mul" : "gelu_mul");
+  FIRT_REQUIRE(out);
+  if ((unsigned)activation > FIRT_GELU_TANH)
+    return firt_refuse("activation is %d, which is not a firt_activation", (int)activation);
+  firt_gate_options given;
+  FIRT_TRY(firt_read_options("options", options, &given, sizeof given));
+  FIRT_TRY(firt_check_activations((firt_named){"gate", gate}));
+  FIRT_TRY(firt_check_stream(stream, gate->layout.device));
+  gate_call call = {.activation = activation, .gate = gate, .up = up, .out = *out, .pdl = !given.no_pdl};
+  firt_status status = up ? queue_gate(&call, stream) : queue_halves(&call, gate, stream);
+  firt_settle_result(status, call.out, out);
+  return status;
+}

@@ -1,0 +1,42 @@
+// RoPE and the append are one op: it moves the heads of each token, and may turn and scale them on the way.
+#ifndef FIRT_OPS_LAYERS_HEADS_H
+#define FIRT_OPS_LAYERS_HEADS_H
+
+#include "ops/layers/operands.h"
+
+enum { FIRT_MOVE_Q, FIRT_MOVE_K, FIRT_MOVE_V, FIRT_MOVES };
+
+typedef struct firt_move {
+  firt_tensor *from, *to; // NULL if there is no such move; the same in place
+  firt_home home;
+  double scale;
+  bool turns;
+} firt_move;
+
+typedef struct firt_heads_call {
+  firt_move moves[FIRT_MOVES];
+  int64_t tokens;
+  firt_tensor *positions; // NULL if the tables give them, or nothing turns
+  firt_spectrum spectrum;
+  bool interleaved, heads_first, pdl;
+} firt_heads_call;
+
+// Checks [tokens, heads, D], and that it has the device, dtype and tokens of `first`, which may be itself.
+firt_status firt_check_heads(firt_named x, firt_named first);
+// Checks that there is one for each token of `first`.
+firt_status firt_check_token_indices(firt_named indices, firt_named first);
+// Checks a host's rotation of the moves that turn, and puts it in the call.
+firt_status firt_set_rotation(firt_heads_call *call, const firt_rotation *rotation);
+
+firt_heads firt_source_of(const firt_move *move);
+firt_heads firt_destination_of(const firt_heads_call *call, const firt_move *move);
+int64_t firt_page_size(const firt_heads_call *call); // 1 with no cache
+
+// The reference, for one token. A negative slot skips the caches, and FIRT_NO_POSITION all that turns.
+void firt_move_token(const firt_heads_call *call, int64_t token, int64_t slot, int64_t position);
+
+// `tables` are the FIRT_TABLES tensors, or NULLs, that `paging` points into. Both are NULL with no cache.
+firt_status firt_launch_heads(const firt_heads_call *call, const firt_paging *paging,
+                              firt_tensor *const *tables, firt_stream *stream);
+
+#endif

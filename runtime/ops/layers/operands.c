@@ -1,0 +1,145 @@
+#include "ops/layers/operands.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/dtype.h"
+
+// Activations
+
+firt_status firt_check_activations(firt_named x) {
+  FIRT_TRY(firt_check_handle(x.name, x.tensor, FIRT_TENSOR));
+  const firt_layout *layout = &x.tensor->layout;
+  if (layout->dims == 0) return firt_refuse("%s has no dimensions, but must have at least one", x.name);
+  firt_dtype dtype = layout->dtype;
+  if (dtype == FIRT_F16 || dtype == FIRT_BF16 || dtype == FIRT_F32) return FIRT_OK;
+  if (dtype == FIRT_F64 && layout->device == FIRT_CPU) return FIRT_OK;
+  return firt_refuse("%s is %s, but must be f16, bf16 or f32 (or f64 on the CPU)", x.name,
+                     firt_dtype_name(dtype));
+}
+
+firt_status firt_check_same_device(firt_named x, firt_named other) {
+  FIRT_TRY(firt_check_handle(x.name, x.tensor, FIRT_TENSOR));
+  firt_device device = x.tensor->layout.device, wanted = other.tensor->layout.device;
+  if (device == wanted) return FIRT_OK;
+  return firt_refuse("%s is on %s, but %s is on %s", x.name, firt_device_name(device), other.name,
+                     firt_device_name(wanted));
+}
+
+firt_status firt_check_same_kind(firt_named x, firt_named other) {
+  FIRT_TRY(firt_check_same_device(x, other));
+  firt_dtype dtype = x.tensor->layout.dtype, wanted = other.tensor->layout.dtype;
+  if (dtype == wanted) return FIRT_OK;
+  return firt_refuse("%s is %s, but %s is %s; they must be the same", x.name, firt_dtype_name(dtype),
+                     other.name, firt_dtype_name(wanted));
+}
+
+firt_status firt_check_apart(firt_named written, firt_named other) {
+  if (!firt_tensors_overlap(written.tensor, other.tensor)) return FIRT_OK;
+  return firt_refuse("%s overlaps %s, but must be apart from it", written.name, other.name);
+}
+
+firt_status firt_check_apart_or_same(firt_named written, firt_named other) {
+  if (!written.tensor || !other.tensor || firt_same_view(written.tensor, other.tensor)) return FIRT_OK;
+  if (!firt_tensors_overlap(written.tensor, other.tensor)) return FIRT_OK;
+  return firt_refuse("%s overlaps %s, but must be apart from it or be exactly that tensor", written.name,
+                     other.name);
+}
+
+int64_t firt_row_count(const firt_tensor *tensor) {
+  int64_t rows = 1;
+  for (int dim = 0; dim + 1 < tensor->layout.dims; dim++) rows *= tensor->layout.shape[dim];
+  return rows;
+}
+
+int64_t firt_channel_count(const firt_tensor *tensor) { return tensor->layout.shape[tensor->layout.dims - 1]; }
+
+static int64_t offset_of(const firt_layout *layout, int64_t row, int64_t channel) {
+  int64_t offset = channel * layout->strides[layout->dims - 1];
+  for (int dim = layout->dims - 2; dim >= 0; row /= layout->shape[dim--])
+    offset += row % layout->shape[dim] * layout->strides[dim];
+  return offset;
+}
+
+double firt_row_load(const firt_tensor *tensor, int64_t row, int64_t channel) {
+  return firt_load(tensor->layout.dtype, tensor->data, offset_of(&tensor->layout, row, channel));
+}
+
+void firt_row_store(firt_tensor *tensor, int64_t row, int64_t channel, double value) {
+  firt_store(tensor->layout.dtype, tensor->data, offset_of(&tensor->layout, row, channel), value);
+}
+
+bool firt_rows_are_vectors(const firt_tensor *tensor, int width) {
+  if (!tensor) return true;
+  const firt_layout *layout = &tensor->layout;
+  int last = layout->dims - 1, bytes = width * firt_dtype_size(layout->dtype);
+  for (int dim = 0; dim < last; dim++)
+    if (layout->shape[dim] > 1 && layout->strides[dim] % width != 0) return false;
+  return layout->strides[last] == 1 && layout->shape[last] % width == 0 &&
+         (uintptr_t)tensor->data % bytes == 0;
+}
+
+// Indices
+
+firt_status firt_check_indices(firt_named indices, firt_named user) {
+  FIRT_TRY(firt_check_handle(indices.name, indices.tensor, FIRT_TENSOR));
+  const firt_layout *layout = &indices.tensor->layout;
+  if (layout->dtype != FIRT_I32 && layout->dtype != FIRT_I64)
+    return firt_refuse("%s is %s, but must be i32 or i64", indices.name, firt_dtype_name(layout->dtype));
+  if (layout->dims != 1)
+    return firt_refuse("%s has shape %s, but must have 1 dimension", indices.name,
+                       firt_format_shape(layout->dims, layout->shape).text);
+  return layout->device == FIRT_CPU ? FIRT_OK : firt_check_same_device(indices, user);
+}
+
+int64_t firt_index_at(const firt_tensor *indices, int64_t i) {
+  const void *data = indices->data;
+  int64_t at = i * indices->layout.strides[0];
+  return indices->layout.dtype == FIRT_I64 ? ((const int64_t *)data)[at] : ((const int32_t *)data)[at];
+}
+
+firt_table firt_table_of(const firt_tensor *indices) {
+  if (!indices) return (firt_table){0};
+  const firt_layout *layout = &indices->layout;
+  return (firt_table){.data = indices->data,
+                      .step = layout->strides[0] * firt_dtype_size(layout->dtype),
+                      .count = layout->shape[0],
+                      .wide = layout->dtype == FIRT_I64};
+}
+
+firt_status firt_send_integers(const int64_t *values, int64_t count, firt_stream *stream, firt_tensor **sent) {
+  firt_device device = firt_stream_device(stream);
+  size_t bytes = (size_t)count * sizeof *values;
+  firt_staging *staging = NULL;
+  FIRT_TRY(firt_tensor_create(device, FIRT_I64, 1, &count, stream, sent));
+  FIRT_TRY(firt_staging_acquire(device, bytes, &staging));
+  memcpy(firt_staging_data(staging), values, bytes);
+  return firt_staging_send(staging, bytes, *sent, stream);
+}
+
+firt_status firt_send_indices(const firt_tensor *indices, firt_stream *stream, firt_tensor **sent) {
+  if (!indices || indices->layout.device != FIRT_CPU) return FIRT_OK;
+  int64_t count = indices->layout.shape[0];
+  int64_t *values = calloc((size_t)count, sizeof *values);
+  if (!values) return firt_out_of_host_memory();
+  for (int64_t i = 0; i < count; i++) values[i] = firt_index_at(indices, i);
+  firt_status status = firt_send_integers(values, count, stream, sent);
+  free(values);
+  return status;
+}
+
+// The launch
+
+firt_status firt_launch_rows(const firt_row_job *job, firt_stream *stream) {
+  if (job->blocks > INT32_MAX)
+    return firt_fail(FIRT_UNSUPPORTED, "the work needs %" PRId64 " blocks, but one launch takes %d",
+                     job->blocks, INT32_MAX);
+  firt_kernel *kernel = NULL;
+  FIRT_TRY(firt_kernel_get(firt_stream_device(stream), job->stub, job->kernel, 0, &kernel));
+  FIRT_TRY(firt_queue_uses(stream, job->uses, job->use_count));
+  firt_geometry geometry = {.grid = {(unsigned)job->blocks, 1, 1},
+                            .block = {(unsigned)job->lanes, (unsigned)job->rows, 1},
+                            .pdl = job->pdl};
+  return firt_kernel_launch_any(kernel, &geometry, (void *[]){job->arguments}, stream);
+}

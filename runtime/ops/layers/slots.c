@@ -1,0 +1,118 @@
+// The tables are attention's, and so are their checks.
+#include "ops/layers/slots.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops/attention/tables.h"
+#include "ops/walk.h"
+
+static firt_table_limits limits_of(const firt_addressing *addressing) {
+  return (firt_table_limits){
+      .page = (int)addressing->page, .q = {addressing->tokens, "k"}, .kv = {addressing->pages, "k_cache"}};
+}
+
+firt_status firt_check_addressing(const firt_addressing *addressing, firt_named k) {
+  if (addressing->page < 1 || addressing->page > FIRT_MAX_LENGTH)
+    return firt_refuse("k_cache has pages of %" PRId64 " tokens, but they must have 1 to %d", addressing->page,
+                       FIRT_MAX_LENGTH);
+  if (addressing->tables.mask || addressing->tables.param_count)
+    return firt_refuse("the tables have a mask or params, which only attention takes");
+  firt_table_list list = firt_list_tables(&addressing->tables);
+  for (int i = 0; i < FIRT_TABLES; i++) {
+    firt_named table = {firt_table_names[i], list.tensors[i]};
+    if (!table.tensor) continue;
+    if (addressing->slots) return firt_refuse("slots and %s are both given, but only one may be", table.name);
+    FIRT_TRY(firt_check_handle(table.name, table.tensor, FIRT_TENSOR));
+    if (table.tensor->layout.device != FIRT_CPU) FIRT_TRY(firt_check_same_device(table, k));
+  }
+  if (addressing->slots || firt_tables_have_lengths(&addressing->tables)) return FIRT_OK;
+  return firt_refuse("nothing says where the tokens go; give slots, or kv_indptr, kv_indices and "
+                     "kv_last_page_len, or block_table and kv_lens");
+}
+
+bool firt_host_reads_slots(const firt_addressing *addressing) {
+  if (addressing->slots) return addressing->slots->layout.device == FIRT_CPU;
+  firt_table_list list = firt_list_tables(&addressing->tables);
+  for (int i = 0; i < FIRT_TABLES; i++)
+    if (list.tensors[i] && list.tensors[i]->layout.device == FIRT_CPU) return true;
+  return false;
+}
+
+// On the host
+
+static firt_status copy_slots(const firt_addressing *addressing, int64_t *slots) {
+  for (int64_t i = 0; i < addressing->tokens; i++) {
+    slots[i] = firt_index_at(addressing->slots, i);
+    if (slots[i] >= 0 && slots[i] / addressing->page >= addressing->pages)
+      return firt_refuse("slots[%" PRId64 "] is %" PRId64 ", but k_cache has %" PRId64 " pages of %" PRId64
+                         " (slots count from 0)",
+                         i + addressing->tables.origin, slots[i], addressing->pages, addressing->page);
+  }
+  return FIRT_OK;
+}
+
+static firt_status place_batch(const firt_addressing *addressing, const firt_batch *batch, int64_t *slots) {
+  int64_t *positions = slots + addressing->tokens, page = addressing->page;
+  for (int i = 0; i < batch->count; i++) {
+    const firt_request *request = &batch->requests[i];
+    if (request->q_len > request->kv_len)
+      return firt_refuse("%s[%" PRId64 "] gives its request %d keys, but they must include its %d new tokens",
+                         addressing->tables.kv_lens ? "kv_lens" : "kv_last_page_len",
+                         (int64_t)i + addressing->tables.origin, request->kv_len, request->q_len);
+    for (int row = 0; row < request->q_len; row++) {
+      int64_t token = request->q_begin + row, position = request->kv_len - request->q_len + row;
+      positions[token] = position;
+      slots[token] = batch->pages[request->kv_begin + position / page] * page + position % page;
+    }
+  }
+  return FIRT_OK;
+}
+
+// The tables are read through views of their own, since a graph may replay this after their handles are gone.
+static firt_status follow_tables(const firt_addressing *addressing, firt_stream *stream, int64_t *slots) {
+  firt_tables views = {.origin = addressing->tables.origin};
+  firt_tensor **fields[FIRT_TABLES] = {&views.qo_indptr,        &views.kv_indptr,   &views.kv_indices,
+                                       &views.kv_last_page_len, &views.block_table, &views.kv_lens};
+  firt_table_list list = firt_list_tables(&addressing->tables);
+  firt_status status = FIRT_OK;
+  for (int i = 0; i < FIRT_TABLES && status == FIRT_OK; i++)
+    if (list.tensors[i]) status = firt_tensor_alias(list.tensors[i], 0, &list.tensors[i]->layout, fields[i]);
+
+  firt_table_limits limits = limits_of(addressing);
+  firt_owned_batch owned = {0};
+  if (status == FIRT_OK) status = firt_read_tables(&views, &limits, stream, &owned);
+  if (status == FIRT_OK) status = place_batch(addressing, &owned.batch, slots);
+  firt_batch_free(&owned);
+  for (int i = 0; i < FIRT_TABLES; i++) firt_tensor_release(*fields[i]);
+  return status;
+}
+
+firt_status firt_read_slots(const firt_addressing *addressing, firt_stream *stream, int64_t **found) {
+  int64_t tokens = addressing->tokens;
+  int64_t *slots = *found = calloc((size_t)tokens + 1, 2 * sizeof *slots);
+  if (!slots) return firt_out_of_host_memory();
+  for (int64_t i = 0; i < tokens; i++) {
+    slots[i] = -1;
+    slots[tokens + i] = FIRT_NO_POSITION;
+  }
+  return addressing->slots ? copy_slots(addressing, slots) : follow_tables(addressing, stream, slots);
+}
+
+// On a GPU
+
+firt_status firt_paging_of(const firt_addressing *addressing, firt_device device, firt_paging *paging) {
+  *paging = (firt_paging){.slots = firt_table_of(addressing->slots),
+                          .page = firt_divisor_of(addressing->page),
+                          .pages = addressing->pages};
+  if (addressing->slots) return FIRT_OK;
+  static const firt_bounds any = {.capacity = {.requests = FIRT_MAX_LENGTH, .q_tokens = FIRT_MAX_LENGTH}};
+  firt_table_limits limits = limits_of(addressing);
+  limits.bounds = &any;
+  firt_update_params located = {0};
+  FIRT_TRY(firt_locate_tables(&addressing->tables, &limits, device, &located));
+  memcpy(paging->tables, located.tables, sizeof paging->tables);
+  paging->requests = located.requests;
+  return FIRT_OK;
+}
