@@ -68,14 +68,14 @@ end
 local function key_of(options)
   require_options(options, "name", "source")
   local source, problem = options.source, options.problem or "default"
-  local is_path = type(source) == "string" and source:find "^[^\n{;]*%.cuh?$"
-  return tuning.kernel_key({
-    name = options.name,
-    file = is_path and source or type(source) == "table" and source.file or nil,
-    text = not is_path and type(source) == "string" and source or nil,
-    problem = type(problem) == "table" and space.name(problem) or problem,
-    device = options.device,
-  }, table.unpack(as_list(options.include)))
+  if type(problem) == "table" then problem = space.name(problem) end
+  local kernel = { name = options.name, problem = problem, device = options.device }
+  if type(source) == "table" then
+    kernel.file = source.file
+  else
+    kernel[source:find "^[^\n{;]*%.cuh?$" and "file" or "text"] = source
+  end
+  return tuning.kernel_key(kernel, table.unpack(as_list(options.include)))
 end
 
 ---@param options fi.TuneOptions

@@ -34,7 +34,7 @@ int64_t firt_deferral_end(void);
 // Whether the ticket's compile has ended, or does within `milliseconds`.
 bool firt_deferral_wait(int64_t ticket, int milliseconds);
 // Drops the compiles that have not begun and the errors of those that failed, and waits for the rest. Call it
-// before the process exits.
+// before the process exits. After firt_set_interrupt() it does not wait: see firt_jit_is_busy().
 void firt_deferral_cancel(void);
 
 // Files of results
