@@ -97,8 +97,9 @@ lint:
 clean:
 	rm -rf $(B) fi dist
 
+# runtime/cli/call.c follows coroutines, so that Ctrl-C can stop them.
 $(B)/fi: $(CLI_OBJECTS) $(B)/libfirt-lua.a $(B)/libfirt.a
-	$(call show,link) $(LINK) -o $@ $^ $(LUA_LIBS) $(EDIT_LIBS) $(SYSTEM_LIBS)
+	$(call show,link) $(LINK) -Wl,--wrap=lua_resume -o $@ $^ $(LUA_LIBS) $(EDIT_LIBS) $(SYSTEM_LIBS)
 
 $(B)/libfirt.a: $(FIRT_OBJECTS)
 $(B)/libfirt-lua.a: $(BIND_OBJECTS)

@@ -40,9 +40,10 @@ firt_handle *firt_arg_handle(firt_call *call, int index, const char *name, firt_
 
 firt_tensor *firt_arg_tensor(firt_call *call, int index, const char *name) {
   firt_tensor *tensor = firt_arg_handle(call, index, name, FIRT_TENSOR)->tensor;
-  if (firt_tensor_validate(tensor, name) != FIRT_OK)
-    firt_call_fail(call, "%s has been withdrawn by the host", name);
-  return tensor;
+  if (firt_tensor_validate(tensor, name) == FIRT_OK) return tensor;
+  if (firt_tensor_is_lost(tensor))
+    firt_call_fail(call, "%s was lost when its GPU was reset; make it again", name);
+  firt_call_fail(call, "%s has been withdrawn by the host", name);
 }
 
 firt_layout firt_arg_layout(firt_call *call, int index, const char *name) {

@@ -80,6 +80,16 @@ void firt_call_borrow_stream(firt_call *call, firt_stream *stream) {
   state->knows_default_device = stream != NULL;
 }
 
+void firt_call_drop_lost_stream(firt_call *call, firt_device device) {
+  firt_handle **own = &call->state->own[device - FIRT_CPU], *lost = *own;
+  if (!lost || firt_stream_validate(lost->stream, NULL) == FIRT_OK) return;
+  if (*current_of(call, device) == lost) *current_of(call, device) = NULL;
+  *own = NULL;
+  lost->holds = 0;
+  lua_pushnil(call->L);
+  firt_state_anchor(call->L, lua_upvalueindex(1), lost);
+}
+
 static firt_handle *stream_option(firt_call *call) {
   int index = firt_option_index(call, FIRT_OPTION_STREAM);
   return index ? firt_arg_handle(call, index, "stream", FIRT_STREAM) : NULL;

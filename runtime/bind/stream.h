@@ -18,4 +18,7 @@ void firt_call_borrow_stream(firt_call *call, firt_stream *stream);
 // Refuses `action` while a capture is open.
 void firt_call_outside_capture(firt_call *call, const char *action);
 
+// After a reset of `device`, makes way for a new current stream.
+void firt_call_drop_lost_stream(firt_call *call, firt_device device);
+
 #endif

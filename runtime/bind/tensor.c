@@ -104,12 +104,13 @@ static int tensor_item(lua_State *L) {
 static int tensor_describe(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "tostring", 1);
-  bool withdrawn =
-      firt_tensor_validate(firt_arg_handle(&call, 1, SELF, FIRT_TENSOR)->tensor, SELF) != FIRT_OK;
+  const firt_tensor *tensor = firt_arg_handle(&call, 1, SELF, FIRT_TENSOR)->tensor;
+  bool withdrawn = firt_tensor_validate(tensor, SELF) != FIRT_OK;
   firt_push_lua_function(L, "fi.internal.print",
-                         withdrawn               ? "withdrawn"
-                         : call.state->capturing ? "heading"
-                                                 : "tensor");
+                         firt_tensor_is_lost(tensor) ? "lost"
+                         : withdrawn                 ? "withdrawn"
+                         : call.state->capturing     ? "heading"
+                                                     : "tensor");
   lua_pushvalue(L, 1);
   lua_call(L, 1, 1);
   return 1;

@@ -3,19 +3,51 @@
 #include <lauxlib.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
-static lua_State *running;
+#include "firt.h"
 
+static _Atomic(lua_State *) running; // the innermost coroutine
+static volatile int presses;         // of Ctrl-C, during this call
+static volatile int pending;         // whether the last one is still to be raised
+
+static bool must_stop(void) { return pending || presses > 1; }
+
+// Hooks are off while the error's handler runs.
 static void raise_interruption(lua_State *L, lua_Debug *where) {
   (void)where; // any place will do
-  lua_sethook(L, NULL, 0, 0);
-  luaL_error(L, "interrupted!");
+  bool stops = must_stop();
+  pending = false;
+  if (presses < 2) lua_sethook(L, NULL, 0, 0);
+  if (stops) luaL_error(L, "interrupted!");
 }
 
 // Setting a hook is the only thing that Lua lets a signal handler do.
+static void arm(lua_State *L) { lua_sethook(L, raise_interruption, LUA_MASKRET | LUA_MASKCOUNT, 1); }
+
 static void on_interrupt(int number) {
   (void)number; // only SIGINT comes here
-  lua_sethook(running, raise_interruption, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+  static const char stuck[] = "\nfi: the statement is waiting outside Lua; Ctrl-\\ ends the process\n";
+  if (pending && presses == 2 && write(STDERR_FILENO, stuck, sizeof stuck - 1) < 0) return;
+  presses++;
+  pending = true;
+  arm(running);
+}
+
+// Each coroutine has a hook of its own, and Lua does not tell which one runs. So the linker sends its calls
+// of lua_resume here.
+int firt_cli_resume(lua_State *L, lua_State *from, int arguments, int *results) __asm__("__wrap_lua_resume");
+int firt_cli_plain_resume(lua_State *L, lua_State *from, int arguments,
+                          int *results) __asm__("__real_lua_resume");
+
+int firt_cli_resume(lua_State *L, lua_State *from, int arguments, int *results) {
+  lua_State *outer = running;
+  running = L;
+  if (must_stop()) arm(L);
+  int status = firt_cli_plain_resume(L, from, arguments, results);
+  running = outer;
+  if (outer && must_stop()) arm(outer);
+  return status;
 }
 
 static int add_traceback(lua_State *L) {
@@ -27,18 +59,29 @@ static int add_traceback(lua_State *L) {
   return 1;
 }
 
-int firt_cli_call(lua_State *L, int arguments, int results) {
+static int call(lua_State *L, int arguments, int results, int signal_flags) {
   int handler = lua_gettop(L) - arguments;
   lua_pushcfunction(L, add_traceback);
   lua_insert(L, handler);
   running = L;
-  // The handler serves once, so a second Ctrl-C ends a process that is stuck outside Lua.
-  struct sigaction interrupt = {.sa_handler = on_interrupt, .sa_flags = (int)SA_RESETHAND}, before;
+  struct sigaction interrupt = {.sa_handler = on_interrupt, .sa_flags = signal_flags}, before;
   sigaction(SIGINT, &interrupt, &before);
   int status = lua_pcall(L, arguments, results, handler);
   sigaction(SIGINT, &before, NULL);
-  if (lua_gethook(L) == raise_interruption) lua_sethook(L, NULL, 0, 0); // it came too late
+  presses = pending = 0;
+  if (lua_gethook(L) == raise_interruption) lua_sethook(L, NULL, 0, 0);
   lua_remove(L, handler);
+  return status;
+}
+
+int firt_cli_call(lua_State *L, int arguments, int results) {
+  return call(L, arguments, results, (int)SA_RESETHAND);
+}
+
+int firt_cli_call_statement(lua_State *L, int arguments, int results) {
+  firt_set_interrupt(&pending);
+  int status = call(L, arguments, results, 0);
+  firt_set_interrupt(NULL);
   return status;
 }
 

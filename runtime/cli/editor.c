@@ -1,32 +1,92 @@
 #include "cli/editor.h"
 
+#include <errno.h>
 #include <locale.h>
-#include <signal.h>
+#include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+#include <wchar.h>
 
 enum { HISTORY_LENGTH = 1000 };
 
-static volatile sig_atomic_t cancelled;
-
-static void on_interrupt(int number) { cancelled = number; }
-
-static const char *get_prompt(EditLine *terminal) {
+static firt_editor *editor_of(EditLine *terminal) {
   firt_editor *editor = NULL;
   el_get(terminal, EL_CLIENTDATA, &editor);
-  return editor->prompt;
+  return editor;
+}
+
+static const char *get_prompt(EditLine *terminal) { return editor_of(terminal)->prompt; }
+
+// Keys. Each of these functions has one, so none asks which it was.
+
+static unsigned char complete(EditLine *terminal, int key) {
+  (void)key;
+  firt_editor *editor = editor_of(terminal);
+  const LineInfo *line = el_line(terminal);
+  firt_completion completion = {.before = line->buffer,
+                                .length = (size_t)(line->cursor - line->buffer),
+                                .typed_ahead =
+                                    poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0};
+  editor->complete(editor->context, &completion);
+  if (completion.insertion) return el_insertstr(terminal, completion.insertion) == 0 ? CC_REFRESH : CC_NORM;
+  if (!completion.list) return CC_ERROR;
+  printf("\n%s\n", completion.list);
+  el_set(terminal, EL_REFRESH);
+  return CC_NORM;
+}
+
+// As a signal, Ctrl-C would be lost if it came between the prompt and the read.
+static unsigned char cancel(EditLine *terminal, int key) {
+  (void)key;
+  const LineInfoW *line = el_wline(terminal);
+  editor_of(terminal)->cancelled = line->cursor == line->lastchar;
+  if (line->cursor == line->lastchar) return CC_EOF;
+  el_cursor(terminal, (int)(line->lastchar - line->cursor)); // so that the next prompt comes below all of it
+  el_push(terminal, "\003");
+  return CC_CURSOR;
+}
+
+// The terminal marks both ends of a paste. Between them, Tab and Enter are text.
+static unsigned char paste(EditLine *terminal, int key) {
+  (void)key;
+  static const wchar_t end[] = L"\033[201~";
+  wchar_t text[2] = {0}, previous = 0;
+  for (size_t matched = 0; end[matched]; previous = text[0]) {
+    if (el_wgetc(terminal, text) != 1) return CC_EOF;
+    matched = text[0] == end[matched] ? matched + 1 : text[0] == end[0];
+    if (text[0] == L'\n' && previous == L'\r') continue;
+    if (!matched) el_winsertstr(terminal, text[0] == L'\r' ? L"\n" : text);
+  }
+  return CC_REFRESH;
+}
+
+// They come after the user's .editrc, whose choice of vi's keys would drop them.
+static void bind_keys(EditLine *terminal) {
+  el_set(terminal, EL_ADDFN, "fi-complete", "Complete a name", complete);
+  el_set(terminal, EL_ADDFN, "fi-cancel", "Drop the statement", cancel);
+  el_set(terminal, EL_ADDFN, "fi-paste", "Take a paste", paste);
+  el_set(terminal, EL_BIND, "^I", "fi-complete", NULL);
+  el_set(terminal, EL_BIND, "^C", "fi-cancel", NULL);
+  el_set(terminal, EL_BIND, "-a", "^C", "fi-cancel", NULL);
+  el_set(terminal, EL_BIND, "\\e[200~", "fi-paste", NULL);
+  el_set(terminal, EL_SETTY, "-d", "-intr", "-inlcr", "-icrnl", NULL);
 }
 
 void firt_editor_open(firt_editor *editor) {
   *editor = (firt_editor){0};
   if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO)) return;
-  setlocale(LC_CTYPE, ""); // or libedit drops all but ASCII
+  const char *locale = setlocale(LC_CTYPE, ""), *kind = getenv("TERM");
+  if (!locale || strcmp(locale, "C") == 0) setlocale(LC_CTYPE, "C.UTF-8"); // or libedit drops all but ASCII
+  editor->marks_pastes = kind && *kind && strcmp(kind, "dumb") != 0;
   editor->terminal = el_init("fi", stdin, stdout, stderr);
   if (!editor->terminal) return;
   el_set(editor->terminal, EL_CLIENTDATA, editor);
   el_set(editor->terminal, EL_PROMPT, get_prompt);
   el_set(editor->terminal, EL_EDITOR, "emacs");
   el_set(editor->terminal, EL_SIGNAL, 1);
+  el_set(editor->terminal, EL_BIND, "^R", "em-inc-search-prev", NULL);
+  el_set(editor->terminal, EL_BIND, "^W", "ed-delete-prev-word", NULL);
   editor->history = history_init();
   if (editor->history) {
     HistEvent event;
@@ -35,6 +95,7 @@ void firt_editor_open(firt_editor *editor) {
     el_set(editor->terminal, EL_HIST, history, editor->history);
   }
   el_source(editor->terminal, NULL);
+  bind_keys(editor->terminal);
 }
 
 void firt_editor_close(firt_editor *editor) {
@@ -45,21 +106,24 @@ void firt_editor_close(firt_editor *editor) {
 }
 
 static firt_input read_terminal(firt_editor *editor, const char **line) {
-  struct sigaction interrupt = {.sa_handler = on_interrupt}, before;
   int length = 0;
-  cancelled = 0;
-  sigaction(SIGINT, &interrupt, &before);
+  editor->cancelled = false;
+  el_set(editor->terminal, EL_PREP_TERM, 1); // before the prompt shows
+  if (editor->marks_pastes) fputs("\033[?2004h", stdout);
+  fflush(stdout);
   *line = el_gets(editor->terminal, &length);
-  sigaction(SIGINT, &before, NULL);
-  if (cancelled) return FIRT_INPUT_CANCELLED;
+  if (!*line && length < 0 && errno == EINTR) editor->cancelled = true;
+  if (editor->marks_pastes) fputs("\033[?2004l", stdout);
+  fflush(stdout);
+  if (editor->cancelled) return FIRT_INPUT_CANCELLED;
   return *line && length > 0 ? FIRT_INPUT_LINE : FIRT_INPUT_ENDED;
 }
 
 firt_input firt_editor_read(firt_editor *editor, const char *prompt, const char **line) {
   editor->prompt = prompt;
-  if (!editor->terminal) fputs(prompt, stdout);
-  fflush(stdout);
   if (editor->terminal) return read_terminal(editor, line);
+  fputs(prompt, stdout);
+  fflush(stdout);
   ssize_t length = getline(&editor->buffer, &editor->capacity, stdin);
   *line = editor->buffer;
   return length > 0 ? FIRT_INPUT_LINE : FIRT_INPUT_ENDED;

@@ -17,7 +17,8 @@
 
 static void write_notice(void *context, firt_log_level level, const char *message) {
   (void)context; // there is only stderr
-  if (level != FIRT_LOG_PROGRESS || isatty(STDERR_FILENO)) fprintf(stderr, PREFIX "%s\n", message);
+  if (level == FIRT_LOG_PROGRESS && (!isatty(STDERR_FILENO) || firt_cli_is_prompting())) return;
+  fprintf(stderr, PREFIX "%s\n", message);
 }
 
 static void print_version(void) { puts("fi " FIRT_VERSION " (" LUA_RELEASE ")"); }
@@ -149,6 +150,7 @@ static bool prepare(const firt_cli_options *options) {
                                 .kernels = options->kernels,
                                 .record = options->record};
   firt_profile profile;
+  if (options->sync) firt_set_sync_launches(true);
   return succeeded(firt_jit_configure(&settings)) &&
          (options->info || succeeded(firt_default_profile(&profile))) &&
          (!options->clear_cache || succeeded(firt_cli_clear_cache())) &&
@@ -166,5 +168,5 @@ int main(int argc, char **argv) {
   if (!prepare(&options)) return EXIT_FAILURE;
   bool ran = options.compile_kernels ? firt_cli_compile_ahead(&options, run_in_new_state)
                                      : run_in_new_state(&options);
-  return ran ? EXIT_SUCCESS : EXIT_FAILURE;
+  firt_cli_exit(ran ? EXIT_SUCCESS : EXIT_FAILURE);
 }

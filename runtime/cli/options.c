@@ -3,38 +3,41 @@
 #include <string.h>
 
 void firt_cli_usage(FILE *file) {
-  fputs("usage: fi [options] [script [args]]\n"
-        "Runs Lua 5.4 with the module `fi` in a global. With no script it reads stdin, or starts a REPL.\n"
-        "\n"
-        "  -e code        run `code`\n"
-        "  -l module      require `module` into a global of that name; -l name=module picks the name\n"
-        "  -i             start a REPL after the script\n"
-        "  -W             turn Lua's warnings on\n"
-        "  -v, --version  show the version\n"
-        "  --info         show the driver, GPUs, NVRTC, CCCL and cache that were found\n"
-        "  -h, --help     show this help\n"
-        "  --             end the options\n"
-        "  -              end the options, and run stdin as the script\n"
-        "\n"
-        "Kernels:\n"
-        "  --profile name         release, relwithdebinfo (line tables) or debug (device debugging)\n"
-        "  --list-cache           list the compiled kernels in the cache\n"
-        "  --clear-cache          remove them\n"
-        "  --compile-kernels dir  compile the kernels that the script uses, or common ones, into `dir`\n"
-        "  --archs list           the targets for that, such as '80 90a'; all, for release\n"
-        "  --kernels dir          take kernels from such a folder, which needs no NVRTC\n"
-        "  --record file          note the kernels that this run uses, as a script for --compile-kernels\n"
-        "\n"
-        "Environment:\n"
-        "  FIRT_DEVICE       cuda makes a missing GPU an error; cpu skips the GPU\n"
-        "  FIRT_CACHE_DIR    where compiled kernels are kept; else $XDG_CACHE_HOME/fi or ~/.cache/fi\n"
-        "  FIRT_CACHE_LIMIT  the cache's size, such as 500M; 1G by default, and 0 for no limit\n"
-        "  FIRT_PROFILE, FIRT_KERNELS, FIRT_RECORD  as the options of those names\n"
-        "  FIRT_NVRTC        the NVRTC library to use, or its folder\n"
-        "  FIRT_CCCL         a folder that holds CCCL's cub/ and cuda/\n"
-        "  FIRT_KERNEL_PATH  a folder that stands in for the built-in kernel sources\n"
-        "  FIRT_DUMP_DIR     a folder for each kernel's source, PTX, cubin and ptxas report\n",
-        file);
+  fputs(
+      "usage: fi [options] [script [args]]\n"
+      "Runs Lua 5.4 with the module `fi` in a global. With no script it reads stdin, or starts a REPL.\n"
+      "\n"
+      "  -e code        run `code`\n"
+      "  -l module      require `module` into a global of that name; -l name=module picks the name\n"
+      "  -i             start a REPL after the script\n"
+      "  -W             turn Lua's warnings on\n"
+      "  -v, --version  show the version\n"
+      "  --info         show the driver, GPUs, NVRTC, CCCL and cache that were found\n"
+      "  -h, --help     show this help\n"
+      "  --             end the options\n"
+      "  -              end the options, and run stdin as the script\n"
+      "\n"
+      "Kernels:\n"
+      "  --profile name         release, relwithdebinfo (line tables) or debug (device debugging)\n"
+      "  --sync                 wait for each launch, so that a fault names its kernel\n"
+      "  --list-cache           list the compiled kernels in the cache\n"
+      "  --clear-cache          remove them\n"
+      "  --compile-kernels dir  compile the kernels that the script uses, or common ones, into `dir`\n"
+      "  --archs list           the targets for that, such as '80 90a'; all, for release\n"
+      "  --kernels dir          take kernels from such a folder, which needs no NVRTC\n"
+      "  --record file          note the kernels that this run uses, as a script for --compile-kernels\n"
+      "\n"
+      "Environment:\n"
+      "  FIRT_DEVICE       cuda makes a missing GPU an error; cpu skips the GPU\n"
+      "  FIRT_CACHE_DIR    where compiled kernels are kept; else $XDG_CACHE_HOME/fi or ~/.cache/fi\n"
+      "  FIRT_CACHE_LIMIT  the cache's size, such as 500M; 1G by default, and 0 for no limit\n"
+      "  FIRT_PROFILE, FIRT_KERNELS, FIRT_RECORD, FIRT_SYNC=1  as the options of those names\n"
+      "  FIRT_HISTORY      the REPL's history; else $XDG_STATE_HOME/fi/history or ~/.local/state/fi/history\n"
+      "  FIRT_NVRTC        the NVRTC library to use, or its folder\n"
+      "  FIRT_CCCL         a folder that holds CCCL's cub/ and cuda/\n"
+      "  FIRT_KERNEL_PATH  a folder that stands in for the built-in kernel sources\n"
+      "  FIRT_DUMP_DIR     a folder for each kernel's source, PTX, cubin and ptxas report\n",
+      file);
 }
 
 const char *firt_cli_argument(const firt_cli_options *options, int *index) {
@@ -91,6 +94,8 @@ static bool take_option(firt_cli_options *options, int *index) {
     options->version = true;
   else if (is(word, "-h") || is(word, "--help"))
     options->help = true;
+  else if (is(word, "--sync"))
+    options->sync = true;
   else if (is(word, "--info"))
     options->info = true;
   else if (is(word, "--list-cache"))

@@ -11,7 +11,7 @@ typedef struct firt_cli_options {
   int end;         // the index after the last option: the script's, if that is less than argc
   bool from_stdin; // the script is "-"
   bool has_code;   // there is an -e
-  bool interactive, version, help, info, list_cache, clear_cache;
+  bool interactive, sync, version, help, info, list_cache, clear_cache;
   // NULL if not given.
   const char *profile, *kernels, *record, *compile_kernels, *archs;
 } firt_cli_options;

@@ -6,18 +6,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/epoch.h"
 #include "core/error.h"
 #include "core/stream.h"
 
 enum { OLDEST_ARCH = 80 };
 
-// Each half is written once, under the lock, and read without it after its flag is set.
+// Each half is written under the lock, and read without it after its flag is set. Only a reset clears one.
 typedef struct gpu_state {
   atomic_bool known, started;
   CUdevice handle;
   firt_device_info info;
   CUcontext context;
   CUstream side;
+  atomic_bool shared; // with the host
+  int resets;
 } gpu_state;
 
 static gpu_state states[FIRT_MAX_GPUS];
@@ -183,7 +186,7 @@ static void relax(firt_scope *scope) {
   scope->mode = (int)mode;
 }
 
-// The context is kept until the process ends, since loaded kernels and pools live in it.
+// The context is kept until the process ends or resets it, since loaded kernels and pools live in it.
 static firt_status start_in(gpu_state *gpu, CUcontext context) {
   firt_scope scope = {0};
   FIRT_TRY(push(context, &scope));
@@ -198,7 +201,15 @@ static firt_status start_in(gpu_state *gpu, CUcontext context) {
 static firt_status start(firt_device device) {
   gpu_state *gpu = &states[device];
   if (gpu->started) return FIRT_OK;
+  if (gpu->resets > 0)
+    return firt_fail(FIRT_DRIVER_FAILED,
+                     "%s has faulted and could not be reset, so it needs a new process; the CPU still works",
+                     firt_device_name(device));
+  unsigned flags;
+  int active = 0;
   CUcontext primary;
+  FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxGetState, gpu->handle, &flags, &active));
+  if (active && !gpu->context) gpu->shared = true;
   FIRT_TRY(FIRT_CUDA(cuDevicePrimaryCtxRetain, &primary, gpu->handle));
   return start_in(gpu, primary);
 }
@@ -229,6 +240,45 @@ void firt_device_leave(firt_scope scope) {
   CUcontext popped;
   if (scope.relaxed) firt_cuda.cuThreadExchangeStreamCaptureMode(&mode);
   if (scope.pushed) firt_cuda.cuCtxPopCurrent(&popped);
+}
+
+// Resets
+
+firt_epoch firt_epoch_of(firt_device device) {
+  return is_ordinal(device) ? (firt_epoch){&states[device].resets, states[device].resets} : (firt_epoch){0};
+}
+
+void firt_device_share(firt_device device) {
+  if (is_ordinal(device)) states[device].shared = true;
+}
+
+bool firt_device_is_shared(firt_device device) { return states[device].shared; }
+
+// A spoilt context may fail to end, so only what follows tells whether the GPU is back.
+static firt_status restart(firt_device device) {
+  gpu_state *gpu = &states[device];
+  if (gpu->context) firt_cuda.cuDevicePrimaryCtxRelease(gpu->handle);
+  firt_cuda.cuDevicePrimaryCtxReset(gpu->handle);
+  gpu->started = false;
+  gpu->context = NULL;
+  gpu->resets++;
+  CUcontext primary;
+  CUresult result = firt_cuda.cuDevicePrimaryCtxRetain(&primary, gpu->handle);
+  if (result == CUDA_SUCCESS) {
+    gpu->context = primary;
+    return start_in(gpu, primary);
+  }
+  firt_driver_describe(result, "cuDevicePrimaryCtxRetain");
+  return FIRT_DRIVER_FAILED;
+}
+
+firt_status firt_device_reset(firt_device device) {
+  if (locked(restart, device) == FIRT_OK) return FIRT_OK;
+  const char *reason = firt_last_error();
+  return firt_fail(FIRT_DRIVER_FAILED,
+                   "the driver refused to reset %s: %.*s\nOnly a new process can use that GPU. The CPU still "
+                   "works, so its tensors can be saved first.",
+                   firt_device_name(device), (int)strcspn(reason, "\n"), reason);
 }
 
 // The host's contexts
@@ -277,6 +327,7 @@ static firt_status start_adopted(const char *name, firt_device device, CUcontext
 }
 
 static firt_status adopt(const char *name, firt_device device, CUcontext context) {
+  firt_device_share(device);
   if (states[device].started && states[device].context == context) return FIRT_OK;
   pthread_mutex_lock(&states_lock);
   firt_status status = start_adopted(name, device, context);

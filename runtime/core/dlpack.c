@@ -126,6 +126,7 @@ firt_status firt_tensor_to_dlpack(firt_tensor *tensor, firt_stream *stream,
   FIRT_TRY(make_ready(tensor, stream));
   exported_tensor *exported = malloc(sizeof *exported);
   if (!exported) return firt_out_of_host_memory();
+  firt_device_share(tensor->layout.device);
   exported->storage = firt_storage_retain(tensor->storage);
   exported->layout = tensor->layout;
   firt_layout *layout = &exported->layout;

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/fault.h"
 #include "core/library.h"
 
 enum { OLDEST_DRIVER = 12000 };
@@ -100,7 +101,7 @@ bool firt_driver_is_loaded(void) {
   return seen;
 }
 
-void firt_driver_explain(CUresult result, const char *function) {
+void firt_driver_describe(CUresult result, const char *function) {
   const char *name = NULL, *reason = NULL;
   firt_cuda.cuGetErrorName(result, &name);
   firt_cuda.cuGetErrorString(result, &reason);
@@ -108,4 +109,9 @@ void firt_driver_explain(CUresult result, const char *function) {
     firt_set_error("%s failed: %s (%s)", function, reason, name);
   else
     firt_set_error("%s failed with error %d", function, (int)result);
+}
+
+void firt_driver_explain(CUresult result, const char *function) {
+  firt_driver_describe(result, function);
+  if (firt_is_fault(result)) firt_explain_fault();
 }

@@ -25,6 +25,7 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
   X(cuDeviceTotalMem, "_v2")                                                                                 \
   X(cuDevicePrimaryCtxRetain, "")                                                                            \
   X(cuDevicePrimaryCtxRelease, "_v2")                                                                        \
+  X(cuDevicePrimaryCtxReset, "_v2")                                                                          \
   X(cuDevicePrimaryCtxGetState, "")                                                                          \
   X(cuCtxGetDevice, "")                                                                                      \
   X(cuCtxGetCurrent, "")                                                                                     \
@@ -58,9 +59,11 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
   X(cuPointerGetAttributes, "")                                                                              \
   X(cuMemGetInfo, "_v2")                                                                                     \
   X(cuMemPoolCreate, "")                                                                                     \
+  X(cuMemPoolDestroy, "")                                                                                    \
   X(cuMemPoolSetAttribute, "")                                                                               \
   X(cuMemPoolTrimTo, "")                                                                                     \
   X(cuMemAllocFromPoolAsync, "")                                                                             \
+  X(cuMemFree, "_v2")                                                                                        \
   X(cuMemFreeAsync, "")                                                                                      \
   X(cuMemHostAlloc, "")                                                                                      \
   X(cuMemFreeHost, "")                                                                                       \
@@ -99,6 +102,8 @@ firt_status firt_driver_replace(const firt_driver *driver);
 bool firt_driver_is_loaded(void);
 
 // Sets a message that names `function` and the driver's reason.
+void firt_driver_describe(CUresult result, const char *function);
+// The same, but after a fault it says more.
 void firt_driver_explain(CUresult result, const char *function);
 
 static inline firt_status firt_driver_check(CUresult result, const char *function) {

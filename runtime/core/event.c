@@ -19,7 +19,8 @@ static void destroy_event(firt_object *object) {
   firt_event *event = (firt_event *)object;
   firt_release(event->captured);
   firt_scope scope;
-  if (!event->handle || firt_device_enter(event->device, &scope) != FIRT_OK) return;
+  if (!event->handle || firt_is_lost(object->epoch) || firt_device_enter(event->device, &scope) != FIRT_OK)
+    return;
   firt_cuda.cuEventDestroy(event->handle);
   firt_device_leave(scope);
 }
@@ -29,6 +30,7 @@ void firt_event_release(firt_event *event) { firt_release_handle(event, FIRT_EVE
 static firt_status record(firt_event *event, firt_stream *stream) {
   const firt_capture *capture = stream->capture;
   event->device = stream->device;
+  event->object.epoch = stream->object.epoch;
   event->capture = capture ? capture->id : 0;
   if (stream->device == FIRT_CPU) {
     clock_gettime(CLOCK_MONOTONIC, &event->time);

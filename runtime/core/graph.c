@@ -5,6 +5,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "core/fault.h"
 #include "core/order.h"
 #include "core/range.h"
 
@@ -25,7 +26,8 @@ static void free_op(firt_recorded_op *op) {
 static void destroy_graph(firt_object *object) {
   firt_graph *graph = (firt_graph *)object;
   firt_scope scope;
-  if (graph->executable && firt_device_enter(graph->device, &scope) == FIRT_OK) {
+  if (graph->executable && !firt_is_lost(object->epoch) &&
+      firt_device_enter(graph->device, &scope) == FIRT_OK) {
     firt_cuda.cuGraphExecDestroy(graph->executable); // a replay in flight still finishes
     firt_device_leave(scope);
   }
@@ -40,7 +42,9 @@ static void destroy_graph(firt_object *object) {
 
 firt_graph *firt_graph_new(firt_device device) {
   firt_graph *graph = firt_object_new(FIRT_GRAPH, sizeof *graph, destroy_graph);
-  if (graph) graph->device = device;
+  if (!graph) return NULL;
+  graph->device = device;
+  graph->object.epoch = firt_epoch_of(device);
   return graph;
 }
 
@@ -83,7 +87,9 @@ static firt_status launch(firt_graph *graph, firt_stream *stream) {
   firt_status status = declare_uses(graph, stream);
   pthread_mutex_unlock(&firt_order_lock);
   FIRT_TRY(status);
-  return FIRT_CUDA(cuGraphLaunch, graph->executable, stream->handle);
+  FIRT_TRY(firt_launch_begin(stream));
+  FIRT_TRY(FIRT_CUDA(cuGraphLaunch, graph->executable, stream->handle));
+  return firt_launch_end("the replay of a graph", stream);
 }
 
 firt_status firt_graph_replay(firt_graph *graph, firt_stream *stream) {

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/device.h"
+#include "core/epoch.h"
 #include "core/error.h"
 
 #define MIB ((size_t)1 << 20)
@@ -55,6 +55,7 @@ void firt_host_free(void *allocation, size_t bytes) {
 // A pool of our own leaves the host's settings of the default one alone.
 typedef struct gpu_pool {
   CUmemoryPool handle;
+  firt_gpu_block *blocks;
   size_t live;
   cuuint64_t threshold;
 } gpu_pool;
@@ -85,10 +86,38 @@ static firt_status pool_of(firt_device device, CUmemoryPool *handle) {
   return status;
 }
 
-static void account(firt_device device, size_t allocated, size_t freed) {
+static void add_block(firt_gpu_block *block) {
+  gpu_pool *pool = &pools[block->device];
   pthread_mutex_lock(&pools_lock);
-  pools[device].live += allocated - freed;
-  follow_live_size(&pools[device]);
+  block->next = pool->blocks;
+  if (block->next) block->next->place = &block->next;
+  block->place = &pool->blocks;
+  pool->blocks = block;
+  pool->live += block->bytes;
+  follow_live_size(pool);
+  pthread_mutex_unlock(&pools_lock);
+}
+
+static void remove_block(const firt_gpu_block *block) {
+  gpu_pool *pool = &pools[block->device];
+  pthread_mutex_lock(&pools_lock);
+  *block->place = block->next;
+  if (block->next) block->next->place = block->place;
+  pool->live -= block->bytes;
+  follow_live_size(pool);
+  pthread_mutex_unlock(&pools_lock);
+}
+
+// It comes before any new allocation, so that an address which the driver has dropped is still no one's.
+void firt_pool_forget(firt_device device, bool has_context) {
+  gpu_pool *pool = &pools[device];
+  pthread_mutex_lock(&pools_lock);
+  if (has_context && pool->handle) {
+    for (const firt_gpu_block *block = pool->blocks; block; block = block->next)
+      firt_cuda.cuMemFree(firt_gpu_address(block->data));
+    firt_cuda.cuMemPoolDestroy(pool->handle);
+  }
+  *pool = (gpu_pool){0};
   pthread_mutex_unlock(&pools_lock);
 }
 
@@ -111,7 +140,7 @@ static firt_status allocate_from_pool(firt_gpu_block *block, CUstream stream) {
   FIRT_TRY(pool_of(block->device, &handle));
   FIRT_TRY(allocate_from(handle, block->device, block->bytes, stream, &address));
   memcpy((void *)&block->data, &address, sizeof block->data);
-  account(block->device, block->bytes, 0);
+  add_block(block);
   return FIRT_OK;
 }
 
@@ -132,6 +161,7 @@ firt_status firt_set_allocator(const firt_allocator *allocator) {
 }
 
 static firt_status allocate_from_host(firt_gpu_block *block, CUstream stream) {
+  firt_device_share(block->device);
   block->data = block->allocator.allocate(block->allocator.context, block->device, block->bytes, stream);
   if (!block->data) return out_of_memory(block->device, block->bytes);
   if (firt_gpu_address(block->data) % ALIGNMENT == 0) return FIRT_OK;
@@ -149,11 +179,11 @@ firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream,
   return block->allocator.allocate ? allocate_from_host(block, stream) : allocate_from_pool(block, stream);
 }
 
-void firt_gpu_free(const firt_gpu_block *block, CUstream stream) {
+void firt_gpu_free(firt_gpu_block *block, CUstream stream) {
   if (block->allocator.free) {
     block->allocator.free(block->allocator.context, block->device, block->data, block->bytes, stream);
     return;
   }
   firt_cuda.cuMemFreeAsync(firt_gpu_address(block->data), stream);
-  account(block->device, 0, block->bytes);
+  remove_block(block);
 }

@@ -14,12 +14,13 @@ typedef struct firt_gpu_block {
   firt_device device;
   size_t bytes;
   void *data;
-  firt_allocator allocator; // that it came from; zeroed for the pool
+  firt_allocator allocator;             // that it came from; zeroed for the pool
+  struct firt_gpu_block *next, **place; // in its pool's list, so it must not move
 } firt_gpu_block;
 
 // In the order of `stream`, which is not capturing, and in the device's context.
 firt_status firt_gpu_allocate(firt_device device, size_t bytes, CUstream stream, firt_gpu_block *block);
-void firt_gpu_free(const firt_gpu_block *block, CUstream stream);
+void firt_gpu_free(firt_gpu_block *block, CUstream stream);
 
 static inline CUdeviceptr firt_gpu_address(const void *data) { return (uintptr_t)data; }
 

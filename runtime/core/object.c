@@ -82,6 +82,7 @@ void *firt_object_new(firt_kind kind, size_t size, void (*destroy)(firt_object *
   ASAN_UNPOISON_MEMORY_REGION(object + 1, size - sizeof *object);
   memset(object + 1, 0, size - sizeof *object);
   object->destroy = destroy;
+  object->epoch = (firt_epoch){0};
   atomic_store_explicit(&object->references, 1, memory_order_relaxed);
   atomic_store_explicit(&object->held, true, memory_order_release);
   return object;
@@ -123,6 +124,8 @@ firt_status firt_check_handle(const char *name, const void *handle, firt_kind ki
     return firt_refuse("%s is %s, but should be %s", name,
                        (unsigned)object->kind < FIRT_KINDS ? pools[object->kind].noun : "no handle", noun);
   if (!object->held) return firt_refuse("%s is %s that has been released", name, noun);
+  if (firt_is_lost(object->epoch))
+    return firt_refuse("%s is %s that was lost when its GPU was reset; make it again", name, noun);
   if (kind == FIRT_TENSOR && firt_tensor_is_withdrawn(handle))
     return firt_refuse("%s is a tensor whose memory the host has withdrawn", name);
   return FIRT_OK;

@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-#include "firt.h"
+#include "core/epoch.h"
 
 typedef enum firt_kind {
   FIRT_TENSOR,
@@ -22,6 +22,7 @@ typedef struct firt_object {
   firt_kind kind;   // of every object that is ever at this address
   atomic_bool held; // by whoever made it, as a handle
   atomic_int references;
+  firt_epoch epoch;                      // set by whoever gives it something on a GPU
   void (*destroy)(struct firt_object *); // releases what the object owns, but not its own memory
   struct firt_object *next_free;
 } firt_object;
@@ -36,7 +37,7 @@ int64_t firt_object_count(void); // of those that are alive
 void *firt_retain(void *object);
 void firt_release(void *object);
 
-// Refuses NULL, a handle of another kind, one that was released, and a tensor that was withdrawn.
+// Refuses NULL, a handle of another kind, one that was released or lost, and a tensor that was withdrawn.
 firt_status firt_check_handle(const char *name, const void *handle, firt_kind kind);
 
 static inline firt_status firt_check_optional(const char *name, const void *handle, firt_kind kind) {

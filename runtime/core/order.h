@@ -85,6 +85,7 @@ typedef struct firt_user {
 struct firt_storage {
   atomic_int references;
   firt_device device;
+  firt_epoch epoch;
   size_t bytes;
   char *data;
   void *allocation;     // on the CPU, what to free
@@ -110,7 +111,7 @@ firt_status firt_storage_set_maker(firt_storage *storage, firt_stream *stream);
 firt_status firt_storage_create(firt_device device, size_t bytes, firt_stream *stream,
                                 firt_storage **storage);
 firt_storage *firt_storage_retain(firt_storage *storage);
-// Refuses memory that was withdrawn after a plan or a graph took it.
+// Refuses memory that was withdrawn or lost after a plan or a graph took it.
 firt_status firt_storage_check(const firt_storage *storage);
 
 // Retains the storage. The layout is not checked.

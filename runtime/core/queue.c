@@ -6,7 +6,7 @@
 static firt_status declare(firt_stream *stream, const firt_capture_state *host, firt_storage *storage,
                            bool written) {
   if (storage->device != stream->device) return firt_stream_check(stream, storage->device);
-  if (storage->withdrawn) return firt_storage_check(storage);
+  if (storage->withdrawn || firt_is_lost(storage->epoch)) return firt_storage_check(storage);
   if (storage->device == FIRT_CPU) return FIRT_OK;
   if (host->open) return firt_host_capture_use(host, stream, storage);
   return stream->capture ? firt_capture_use(stream, storage, written)

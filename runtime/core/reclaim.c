@@ -60,7 +60,7 @@ static firt_storage *dequeue(void) {
   return storage;
 }
 
-static void give_back(const firt_storage *storage, CUstream stream) {
+static void give_back(firt_storage *storage, CUstream stream) {
   for (int i = 0; i < storage->user_count; i++)
     if (storage->users[i].done) firt_cuda.cuEventDestroy(storage->users[i].done);
   if (!storage->wrapped) firt_gpu_free(&storage->block, stream);
@@ -74,16 +74,18 @@ static bool try_to_free(firt_storage *storage) {
   pthread_rwlock_rdlock(&firt_capture_gate);
   pthread_mutex_lock(&firt_order_lock);
   if (!storage) storage = dequeue();
-  if (storage && firt_device_enter(storage->device, &scope) == FIRT_OK) stream = stream_for_free(storage);
-  if (storage && !stream) enqueue(storage);
+  bool is_lost = storage && firt_is_lost(storage->epoch); // so that its memory is gone already
+  if (storage && !is_lost && firt_device_enter(storage->device, &scope) == FIRT_OK)
+    stream = stream_for_free(storage);
+  if (storage && !is_lost && !stream) enqueue(storage);
   bool is_pooled = stream && !storage->block.allocator.free;
   if (is_pooled) give_back(storage, stream);
   pthread_mutex_unlock(&firt_order_lock);
   if (stream && !is_pooled) give_back(storage, stream);
   pthread_rwlock_unlock(&firt_capture_gate);
   firt_device_leave(scope);
-  if (stream) firt_storage_discard(storage);
-  return stream != NULL;
+  if (stream || is_lost) firt_storage_discard(storage);
+  return stream || is_lost;
 }
 
 void firt_reclaim(firt_storage *storage) {

@@ -2,7 +2,7 @@
 // that one event query usually finds a free buffer. None is ever freed: that would sync the device.
 #include <stdlib.h>
 
-#include "core/device.h"
+#include "core/epoch.h"
 #include "core/error.h"
 #include "core/memory.h"
 #include "core/order.h"
@@ -23,6 +23,7 @@ struct firt_staging {
   firt_staging *next;
   firt_device device;
   int power;
+  bool starts_slab;
   void *data;
   CUevent copied;
   CUstream sender; // NULL if no copy may be in flight; only ever compared, since it may be gone
@@ -77,6 +78,7 @@ static firt_status cut_slab(firt_device device, int power, firt_staging **stagin
     if (i > 0) give_back(&buffers[i]);
   }
   queues[device][power].count += count;
+  buffers->starts_slab = true;
   *staging = buffers;
   return FIRT_OK;
 }
@@ -161,4 +163,25 @@ firt_status firt_staging_send(firt_staging *staging, size_t bytes, firt_tensor *
   FIRT_ON_DEVICE(status, staging->device, send_checked(staging, bytes, to, stream));
   give_back(staging);
   return status;
+}
+
+// A reset has freed the pinned memory and the events.
+void firt_staging_forget(firt_device device) {
+  firt_staging *slabs = NULL;
+  pthread_mutex_lock(&queues_lock);
+  for (buffer_queue *queue = queues[device]; queue <= &queues[device][LARGEST]; queue++) {
+    while (queue->first) {
+      firt_staging *staging = queue->first;
+      queue->first = staging->next;
+      staging->next = slabs;
+      if (staging->starts_slab) slabs = staging;
+    }
+    queue->count = 0;
+  }
+  pthread_mutex_unlock(&queues_lock);
+  while (slabs) {
+    firt_staging *slab = slabs;
+    slabs = slab->next;
+    free(slab);
+  }
 }

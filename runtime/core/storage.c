@@ -76,6 +76,8 @@ firt_status firt_storage_follow(firt_storage *storage, CUstream waiter) {
 }
 
 firt_status firt_storage_check(const firt_storage *storage) {
+  if (firt_is_lost(storage->epoch))
+    return firt_refuse("it uses a tensor that was lost when its GPU was reset");
   return storage->withdrawn ? firt_refuse("it uses a tensor whose memory the host has withdrawn") : FIRT_OK;
 }
 
@@ -89,6 +91,7 @@ firt_storage *firt_storage_new(firt_device device, size_t bytes) {
   }
   atomic_init(&storage->references, 1);
   storage->device = device;
+  storage->epoch = firt_epoch_of(device);
   storage->bytes = bytes;
   return storage;
 }

@@ -11,7 +11,8 @@ static firt_stream *shared_streams; // those that are not retired
 static void destroy_stream(firt_object *object) {
   firt_stream *stream = (firt_stream *)object;
   firt_scope scope;
-  if (!stream->handle || firt_device_enter(stream->device, &scope) != FIRT_OK) return;
+  if (!stream->handle || firt_is_lost(object->epoch) || firt_device_enter(stream->device, &scope) != FIRT_OK)
+    return;
   if (stream->marker) firt_cuda.cuEventDestroy(stream->marker);
   if (!stream->adopted) firt_cuda.cuStreamDestroy(stream->handle);
   firt_device_leave(scope);
@@ -19,7 +20,9 @@ static void destroy_stream(firt_object *object) {
 
 static firt_stream *new_stream(firt_device device) {
   firt_stream *stream = firt_object_new(FIRT_STREAM, sizeof *stream, destroy_stream);
-  if (stream) stream->device = device;
+  if (!stream) return NULL;
+  stream->device = device;
+  stream->object.epoch = firt_epoch_of(device);
   return stream;
 }
 
@@ -53,7 +56,8 @@ firt_status firt_stream_create(firt_device device, int priority, firt_stream **s
 // Streams that the host can reach
 
 void firt_stream_share(firt_stream *stream) {
-  if (stream->shared || stream->device == FIRT_CPU) return;
+  if (stream->shared || stream->device == FIRT_CPU || firt_is_lost(stream->object.epoch)) return;
+  firt_device_share(stream->device);
   stream->shared = true;
   stream->next_shared = shared_streams;
   shared_streams = stream;
@@ -63,7 +67,7 @@ static void *share(firt_stream *stream) {
   pthread_mutex_lock(&firt_order_lock);
   firt_stream_share(stream);
   pthread_mutex_unlock(&firt_order_lock);
-  return stream->native;
+  return firt_is_lost(stream->object.epoch) ? NULL : stream->native;
 }
 
 firt_status firt_stream_adopt(firt_device device, void *cuda_stream, firt_stream **stream) {

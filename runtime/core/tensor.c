@@ -50,6 +50,7 @@ firt_status firt_tensor_on(firt_storage *storage, char *data, const firt_layout 
                            firt_tensor **tensor) {
   firt_tensor *made = firt_object_new(FIRT_TENSOR, sizeof *made, destroy_tensor);
   if (!made) return FIRT_OUT_OF_MEMORY;
+  made->object.epoch = storage->epoch;
   made->storage = firt_storage_retain(storage);
   made->data = data;
   made->layout = *layout;

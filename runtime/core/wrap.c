@@ -121,6 +121,7 @@ firt_status firt_tensor_borrow(const firt_loan *loan, firt_tensor **tensor) {
   FIRT_TRY(check_address(&layout, loan->data, bytes));
   firt_storage *storage = firt_storage_new(layout.device, bytes);
   if (!storage) return FIRT_OUT_OF_MEMORY;
+  firt_device_share(layout.device);
   storage->data = loan->data;
   storage->wrapped = storage->freed_when_idle = true;
   storage->read_only = loan->read_only;

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "jit/ahead.h"
+#include "jit/aside.h"
 #include "jit/copies.h"
 #include "jit/deferral.h"
 #include "jit/dump.h"
@@ -247,6 +248,7 @@ static firt_status find_ahead_or_compile(const char *folder, firt_job *job, cons
 }
 
 firt_status firt_compile(const firt_source *source, const firt_binary **binary) {
+  if (firt_is_interruptible() && !firt_is_deferring()) return firt_compile_aside(source, binary);
   const char *folder = firt_setting("FIRT_KERNELS");
   firt_job job;
   FIRT_TRY(make_job(source, &job));

@@ -8,6 +8,7 @@
 #include <time.h>
 
 #include "core/error.h"
+#include "jit/aside.h"
 #include "jit/source.h"
 
 // A task that succeeds is dropped, since the cache has its kernel.
@@ -32,6 +33,13 @@ static _Thread_local int64_t last_ticket;
 
 bool firt_is_deferring(void) { return deferring; }
 bool firt_is_pool_thread(void) { return in_pool; }
+
+bool firt_pool_is_busy(void) {
+  pthread_mutex_lock(&lock);
+  bool busy = workers > 0;
+  pthread_mutex_unlock(&lock);
+  return busy;
+}
 
 void firt_deferral_begin(void) {
   deferring = true;
@@ -159,9 +167,11 @@ static void drop_all_but_running(void) {
   }
 }
 
+// A thread that can leave its own compiles behind leaves these too.
 void firt_deferral_cancel(void) {
   pthread_mutex_lock(&lock);
-  for (drop_all_but_running(); workers > 0; drop_all_but_running()) pthread_cond_wait(&progressed, &lock);
+  for (drop_all_but_running(); workers > 0 && !firt_is_interruptible(); drop_all_but_running())
+    pthread_cond_wait(&progressed, &lock);
   pthread_cond_broadcast(&progressed);
   pthread_mutex_unlock(&lock);
 }

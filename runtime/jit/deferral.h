@@ -6,6 +6,7 @@
 #include "jit/digest.h"
 
 bool firt_is_deferring(void);
+bool firt_pool_is_busy(void);
 bool firt_is_pool_thread(void);
 
 // FIRT_DEFERRED while the pool has the compile with this key before it, its error if it failed, else FIRT_OK.

@@ -4,8 +4,9 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "core/device.h"
+#include "core/epoch.h"
 #include "core/error.h"
+#include "core/fault.h"
 #include "core/range.h"
 #include "core/stream.h"
 #include "jit/compile.h"
@@ -17,6 +18,7 @@ enum { BUCKETS = 256, FIRST_WITH_CLUSTERS = 90, ANY_SHARED = -1 };
 
 struct firt_kernel {
   CUfunction function;
+  firt_epoch epoch; // of `function`
   firt_device device;
   int shared;        // dynamic, in bytes; ANY_SHARED if each launch says
   bool has_clusters; // and programmatic dependent launch, which came with them
@@ -42,7 +44,10 @@ int64_t firt_jit_generation(void) { return generation; }
 
 // Loading
 
-static firt_status allow_all_shared(const firt_kernel *kernel) {
+static firt_status allow_any_launch(const firt_kernel *kernel) {
+  // A GPU that refuses this refuses clusters of more than 8 at their launch.
+  if (kernel->has_clusters)
+    firt_cuda.cuFuncSetAttribute(kernel->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   const firt_device_info *info = NULL;
   int fixed = 0;
   FIRT_TRY(firt_device_lookup(kernel->device, &info));
@@ -54,7 +59,7 @@ static firt_status allow_all_shared(const firt_kernel *kernel) {
 static firt_status prepare_function(CUmodule module, firt_kernel *kernel) {
   FIRT_TRY(FIRT_CUDA(cuModuleGetFunction, &kernel->function, module, kernel->binary->symbol));
   if (kernel->shared == 0) return FIRT_OK;
-  if (kernel->shared == ANY_SHARED) return allow_all_shared(kernel);
+  if (kernel->shared == ANY_SHARED) return allow_any_launch(kernel);
   FIRT_TRY(FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                      kernel->shared));
   return FIRT_CUDA(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
@@ -71,6 +76,17 @@ static firt_status load_function(firt_kernel *kernel) {
     if (status != FIRT_OK) firt_cuda.cuModuleUnload(module);
   }
   firt_device_leave(scope);
+  if (status == FIRT_OK) kernel->epoch = firt_epoch_of(kernel->device);
+  return status;
+}
+
+// After a reset, each kernel is loaded again when it is first wanted.
+static firt_status revive(firt_kernel *kernel) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  if (!firt_is_lost(kernel->epoch)) return FIRT_OK;
+  pthread_mutex_lock(&lock);
+  firt_status status = firt_is_lost(kernel->epoch) ? load_function(kernel) : FIRT_OK;
+  pthread_mutex_unlock(&lock);
   return status;
 }
 
@@ -87,7 +103,7 @@ static firt_status adopt(request *request, firt_kernel wanted) {
     request->newest = kernel;
   }
   request->current = kernel;
-  return FIRT_OK;
+  return revive(kernel);
 }
 
 // A rehearsal compiles at its end, when it can keep every core busy.
@@ -203,6 +219,8 @@ firt_status firt_kernel_launch_any(const firt_kernel *kernel, const firt_geometr
     return firt_fail(FIRT_UNSUPPORTED, "clusters of blocks need sm_90 or later");
   if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return FIRT_OK;
   FIRT_MARK(kernel->binary->name);
+  FIRT_TRY(revive((firt_kernel *)kernel));
+  FIRT_TRY(firt_launch_begin(stream));
   CUlaunchAttribute attributes[2];
   CUlaunchConfig config = {.gridDimX = grid[0],
                            .gridDimY = grid[1],
@@ -218,7 +236,7 @@ firt_status firt_kernel_launch_any(const firt_kernel *kernel, const firt_geometr
   FIRT_TRY(firt_context_enter(kernel->device, &scope));
   firt_status status = FIRT_CUDA(cuLaunchKernelEx, &config, kernel->function, arguments, NULL);
   firt_device_leave(scope);
-  return status;
+  return status == FIRT_OK ? firt_launch_end(kernel->binary->name, stream) : status;
 }
 
 firt_status firt_kernel_launch(const firt_kernel *kernel, const firt_launch *launch, const void *arguments,

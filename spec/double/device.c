@@ -19,7 +19,7 @@ static const card cards[] = {
 struct CUctx_st {
   double_handle handle; // of a host's own
   int device;
-  bool retained;
+  bool retained, spoilt;
 };
 
 static struct CUctx_st contexts[MOST_GPUS];
@@ -40,6 +40,12 @@ CUcontext double_current_context(void) { return depth > 0 ? stack[depth - 1] : N
 
 int double_current_device(void) { return depth > 0 ? stack[depth - 1]->device : -1; }
 
+CUresult double_context_error(void) {
+  return double_current_context()->spoilt ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+}
+
+void double_spoil_context(void) { double_current_context()->spoilt = true; }
+
 CUresult cuDriverGetVersion(int *driverVersion) {
   *driverVersion = firt_double.version;
   return CUDA_SUCCESS;
@@ -55,6 +61,7 @@ CUresult cuGetErrorName(CUresult error, const char **pStr) {
     NAME(CUDA_ERROR_NO_BINARY_FOR_GPU);
     NAME(CUDA_ERROR_NOT_FOUND);
     NAME(CUDA_ERROR_NOT_SUPPORTED);
+    NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
 #undef NAME
   default: *pStr = NULL;
   }
@@ -63,6 +70,7 @@ CUresult cuGetErrorName(CUresult error, const char **pStr) {
 
 CUresult cuGetErrorString(CUresult error, const char **pStr) {
   *pStr = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "the test double refused";
+  if (error == CUDA_ERROR_ILLEGAL_ADDRESS) *pStr = "a kernel used an illegal address";
   return CUDA_SUCCESS;
 }
 
@@ -124,6 +132,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
   LOCK();
   TRY(check_device(dev));
+  if (contexts[dev].spoilt && !contexts[dev].retained) return CUDA_ERROR_ILLEGAL_ADDRESS;
   firt_double.contexts += !contexts[dev].retained;
   contexts[dev].retained = true;
   contexts[dev].device = dev;
@@ -136,6 +145,20 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
   LOCK();
   firt_double.primary_references--;
   return check_device(dev);
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice dev) {
+  LOCK();
+  TRY(check_device(dev));
+  if (!contexts[dev].retained) return CUDA_SUCCESS;
+  stack[depth++] = &contexts[dev];
+  double_run_until(NULL);
+  depth--;
+  double_end_handles(&contexts[dev]);
+  double_end_pinned();
+  contexts[dev].retained = false;
+  contexts[dev].spoilt &= double_flag("FIRT_DOUBLE_NO_RESET");
+  return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active) {
@@ -186,7 +209,7 @@ CUresult cuCtxPushCurrent(CUcontext ctx) {
 }
 
 CUresult cuCtxPopCurrent(CUcontext *pctx) {
-  ENTER();
+  ENTER_ANY();
   *pctx = stack[--depth];
   return CUDA_SUCCESS;
 }
@@ -196,5 +219,5 @@ CUresult cuCtxSynchronize(void) {
   if (double_open_capture()) return double_spoil_capture(double_open_capture(), "a sync of its context");
   firt_double.syncs++;
   double_run_until(NULL);
-  return CUDA_SUCCESS;
+  return double_context_error();
 }

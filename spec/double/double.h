@@ -11,6 +11,9 @@
 // Settings start from the variables named here. With FIRT_DOUBLE_TRACE=1 each launch is printed on stderr,
 // and with FIRT_DOUBLE_BYTES=1 its parameters. With FIRT_DOUBLE_REPORT=1 the counts are at exit, and with
 // FIRT_DOUBLE_LEAKS=1 memory or a graph that is alive at exit is a fault.
+//
+// A kernel whose name has FIRT_DOUBLE_TRAP in it spoils its context when it runs, as an illegal address does.
+// A reset mends that, unless FIRT_DOUBLE_NO_RESET=1.
 #ifndef FIRT_SPEC_DOUBLE_H
 #define FIRT_SPEC_DOUBLE_H
 

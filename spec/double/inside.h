@@ -15,9 +15,13 @@
     if (tried != CUDA_SUCCESS) return tried;                                                                 \
   } while (0)
 
-// Opens a function of the driver: takes the one lock until it returns. ENTER also needs a current context.
+// Opens a function of the driver: takes the one lock until it returns. ENTER_ANY also needs a current
+// context, and ENTER one that no kernel has spoilt.
 #define LOCK() __attribute__((cleanup(double_unlock), unused)) int locked = double_lock()
 #define ENTER()                                                                                              \
+  ENTER_ANY();                                                                                               \
+  TRY(double_context_error())
+#define ENTER_ANY()                                                                                          \
   LOCK();                                                                                                    \
   if (double_current_device() < 0)                                                                           \
   return double_fault(CUDA_ERROR_INVALID_CONTEXT, "%s with no current context", __func__)
@@ -31,6 +35,11 @@ int double_lock(void);
 void double_unlock(const int *locked);
 int double_current_device(void); // -1 for none
 CUcontext double_current_context(void);
+CUresult double_context_error(void);
+void double_spoil_context(void); // the current one
+// What a reset does.
+void double_end_handles(CUcontext context);
+void double_end_pinned(void);
 
 // Both return `result`.
 __attribute__((format(printf, 2, 3))) CUresult double_reject(CUresult result, const char *format, ...);

@@ -134,6 +134,13 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *poolProps) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemPoolDestroy(CUmemoryPool pool) {
+  ENTER_UNSAFE();
+  TRY(double_check_handle(pool, "pool"));
+  ((double_handle *)pool)->destroyed = true;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attr, void *value) {
   ENTER_UNSAFE();
   if (attr == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) firt_double.release_threshold = *(const int64_t *)value;
@@ -266,6 +273,15 @@ CUresult cuMemFreeHost(void *p) {
   *place = block->next;
   free(block);
   return CUDA_SUCCESS;
+}
+
+void double_end_pinned(void) {
+  while (pinned_blocks) {
+    pinned_block *block = pinned_blocks;
+    pinned_blocks = block->next;
+    firt_double.pinned_bytes -= (int64_t)block->bytes;
+    free(block);
+  }
 }
 
 // Pointers

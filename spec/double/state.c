@@ -94,6 +94,12 @@ void *double_new_handle(const char *kind, size_t size) {
   return handle;
 }
 
+// A pool and its memory belong to no context.
+void double_end_handles(CUcontext context) {
+  for (double_handle *handle = handles; handle; handle = handle->next)
+    if (handle->context == context && strcmp(handle->kind, "pool") != 0) handle->destroyed = true;
+}
+
 CUresult double_check_handle(const void *handle, const char *kind) {
   const double_handle *header = handle;
   if (!header || strcmp(header->kind, kind) != 0)

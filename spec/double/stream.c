@@ -140,7 +140,7 @@ CUresult cuStreamSynchronize(CUstream hStream) {
   TRY(check_running(&hStream, __func__));
   firt_double.syncs++;
   double_run_until(&hStream->clock);
-  return CUDA_SUCCESS;
+  return double_context_error();
 }
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
@@ -206,7 +206,7 @@ CUresult cuEventSynchronize(CUevent hEvent) {
   CUresult result = query(hEvent);
   if (result != CUDA_ERROR_NOT_READY) return result;
   double_run_until(&hEvent->clock);
-  return CUDA_SUCCESS;
+  return double_context_error();
 }
 
 // Only the first version, which every driver has.

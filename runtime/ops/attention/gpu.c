@@ -78,6 +78,22 @@ static firt_status compile(const firt_gpu_plan *plan, char *stub, const char *na
   return status;
 }
 
+firt_status firt_gpu_plan_compile(firt_gpu_plan *plan) {
+  const firt_problem *problem = &plan->problem;
+  int64_t generation = firt_jit_generation();
+  if (firt_has_mask_mod(problem)) FIRT_TRY(compile(plan, firt_sieve_stub(problem), "sieve", 0, &plan->sieve));
+  for (int i = 0; i < plan->strategy.count; i++) {
+    const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
+    FIRT_TRY(
+        compile(plan, firt_attention_stub(problem, tiling), "attention", tiling->shared, &plan->kernels[i]));
+  }
+  if (problem->device_updates)
+    FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/update.cuh\"\n", "update", 0,
+                                   &plan->updater));
+  plan->generation = generation;
+  return FIRT_OK;
+}
+
 firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, firt_tensor *lent,
                                 firt_stream *stream) {
   const firt_problem *problem = &plan->problem;
@@ -85,16 +101,8 @@ firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, fi
     return firt_refuse("the stream is capturing, but planning with mask_mod waits for the GPU; plan first, "
                        "and capture the run");
   FIRT_TRY(firt_workspace_acquire(&plan->workspace, problem->device, lent, stream));
-  if (firt_has_mask_mod(problem)) FIRT_TRY(compile(plan, firt_sieve_stub(problem), "sieve", 0, &plan->sieve));
-  for (int i = 0; i < plan->strategy.count; i++) {
-    const firt_tiling *tiling = &plan->strategy.passes[i].tiling;
-    FIRT_TRY(
-        compile(plan, firt_attention_stub(problem, tiling), "attention", tiling->shared, &plan->kernels[i]));
-    plan->params[i] = fixed_params(plan, i);
-  }
-  if (problem->device_updates)
-    FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/update.cuh\"\n", "update", 0,
-                                   &plan->updater));
+  FIRT_TRY(firt_gpu_plan_compile(plan));
+  for (int i = 0; i < plan->strategy.count; i++) plan->params[i] = fixed_params(plan, i);
   if (plan->sieve) return firt_gpu_plan_update(plan, batch, stream);
   return firt_workspace_load(&plan->workspace, problem, batch, &plan->schedule, stream);
 }

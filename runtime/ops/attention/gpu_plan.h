@@ -14,8 +14,12 @@ struct firt_gpu_plan {
   firt_schedule schedule;
   firt_workspace workspace;
   firt_kernel *kernels[2], *updater, *sieve;
+  int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
   bool torn; // an update failed after it had begun to overwrite mask_mod's params and lists
 };
+
+// Makes the plan's kernels those of the sources as they are now. After a failure it is still out of date.
+firt_status firt_gpu_plan_compile(firt_gpu_plan *plan);
 
 #endif

@@ -95,8 +95,6 @@ static firt_status learn_limits(const firt_device_info *device, firt_build *buil
   if (device->arch < FIRST_WITH_CLUSTERS) return FIRT_OK;
   for (int axis = 0; axis < 3; axis++)
     FIRT_TRY(FIRT_CUDA(cuFuncGetAttribute, &build->fixed_cluster[axis], cluster[axis], function));
-  // A GPU that refuses this refuses clusters of more than 8 at their launch.
-  firt_cuda.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   return FIRT_OK;
 }
 

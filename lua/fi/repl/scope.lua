@@ -1,0 +1,120 @@
+-- Top-level locals that outlive their statement. Each stays a true variable: a statement ends by making a closure
+-- over it, and the upvalues of later statements are joined to that closure's.
+local globals = _G
+local _ENV = require "fi.repl.standard"
+local source = require "fi.repl.source"
+
+---@class fi.repl.Scope
+---@field getters table<string, function> by name; each has its variable as its one upvalue
+---@field constant table<string, boolean>
+---@field to_close any[]
+local Scope = {}
+Scope.__index = Scope
+
+local KEEP = "keep_locals_of_the_repl"
+
+---@return fi.repl.Scope
+function Scope.new() return setmetatable({ getters = {}, constant = {}, to_close = {} }, Scope) end
+
+---`_` is left out, so that `local _, lse = ...` does not hide the last value.
+---@param code string
+---@return string[]
+local function names_in(code)
+  local names, seen = {}, { _ = true, _ENV = true }
+  for name in code:gmatch "[%a_][%w_]*" do
+    if not seen[name] and source.is_name(name) then names[#names + 1] = name end
+    seen[name] = true
+  end
+  return names
+end
+
+---A top-level <close> would close its value at the end of the statement, so it becomes <const>.
+---@param code string
+---@return string code
+---@return table<string, string> attributes by name
+local function take_attributes(code)
+  local attributes = {}
+  local changed = code:gsub("([%a_][%w_]*)(%s*<%s*)(%a+)(%s*>)()", function(name, open, attribute, close, after)
+    if not source.ends_at_top(code:sub(1, after - 1)) then return nil end
+    attributes[name] = attribute
+    return name .. open .. "const" .. close
+  end)
+  return changed, attributes
+end
+
+---@param code string
+---@param names string[]
+---@return string
+local function add_keeping(code, names)
+  local getters = {}
+  for i, name in ipairs(names) do
+    getters[i] = ("%s = function() return %s end"):format(name, name)
+  end
+  local keeping = (";%s { %s };"):format(KEEP, table.concat(getters, ", "))
+  for at in code:gmatch "()%f[%w_]return%f[^%w_]" do
+    if source.ends_at_top(code:sub(1, at - 1)) then return code:sub(1, at - 1) .. keeping .. code:sub(at) end
+  end
+  return code .. "\n" .. keeping
+end
+
+---@param name string
+---@param getter function
+---@param attribute? string
+function Scope:keep(name, getter, attribute)
+  local upvalue, known = debug.getupvalue(getter, 1), self.getters[name]
+  if upvalue == "_ENV" or upvalue and known and debug.upvalueid(getter, 1) == debug.upvalueid(known, 1) then return end
+  local value = getter()
+  if attribute == "close" and value then
+    if not (debug.getmetatable(value) or {}).__close then
+      error(("variable '%s' got a non-closable value"):format(name), 0)
+    end
+    table.insert(self.to_close, value)
+  end
+  -- The compiler makes no variable for a constant that it knows.
+  self.getters[name] = upvalue and getter or function() return value end
+  self.constant[name] = attribute ~= nil
+end
+
+---@param code string a chunk that compiles
+---@return function? statement
+---@return string? problem such as an assignment to a constant
+function Scope:compile(code)
+  local names, attributes, declarations = names_in(code), {}, {}
+  for _, name in ipairs(names) do
+    if self.getters[name] then
+      table.insert(declarations, ("local %s %s = ...;"):format(name, self.constant[name] and "<const>" or ""))
+    end
+  end
+  if code:find "%f[%w_]local%f[^%w_]" then
+    code, attributes = take_attributes(code)
+    code = add_keeping(code, names)
+  end
+  local text = ("local %s = ...; %s return function(...) %s\nend"):format(KEEP, table.concat(declarations), code)
+  local chunk, problem = load(text, source.NAME, "t", globals)
+  if not chunk then return nil, problem end
+  local statement = chunk(function(getters)
+    for _, name in ipairs(names) do
+      self:keep(name, getters[name], attributes[name])
+    end
+  end)
+  for i = 1, debug.getinfo(statement, "u").nups do
+    local getter = self.getters[debug.getupvalue(statement, i)]
+    if getter then debug.upvaluejoin(statement, i, getter, 1) end
+  end
+  return statement
+end
+
+---A local or else a global, read with no metamethod.
+---@param name string
+---@return any
+function Scope:get(name)
+  if self.getters[name] then return self.getters[name]() end
+  return rawget(globals, name)
+end
+
+---Closes the last <close> variable that is still open.
+function Scope:close_one()
+  local _ <close> = table.remove(self.to_close)
+end
+
+return Scope

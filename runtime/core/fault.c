@@ -1,0 +1,109 @@
+#include "core/fault.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/order.h"
+
+enum { REMEMBERED = 64, MOST_NAMED = 5, UNDECIDED = -1 };
+enum { CONTAINED = 226, TENSOR_MEMORY_LEAK = 721 }; // errors that older headers lack
+
+// Threads that launch at once may overwrite each other's entry, which is cheaper than any way to prevent it.
+static _Atomic(const char *) recent[REMEMBERED];
+static atomic_size_t launches;
+static _Atomic(const char *) culprit;
+static atomic_int synchronising = UNDECIDED;
+
+bool firt_is_fault(CUresult result) {
+  switch ((int)result) {
+  case CUDA_ERROR_ECC_UNCORRECTABLE:
+  case CUDA_ERROR_ILLEGAL_ADDRESS:
+  case CUDA_ERROR_LAUNCH_TIMEOUT:
+  case CUDA_ERROR_ASSERT:
+  case CUDA_ERROR_HARDWARE_STACK_ERROR:
+  case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+  case CUDA_ERROR_MISALIGNED_ADDRESS:
+  case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+  case CUDA_ERROR_INVALID_PC:
+  case CUDA_ERROR_LAUNCH_FAILED:
+  case CONTAINED:
+  case TENSOR_MEMORY_LEAK: return true;
+  default: return false;
+  }
+}
+
+// Launches
+
+void firt_set_sync_launches(bool on) { synchronising = on; }
+
+bool firt_sync_launches(void) {
+  if (synchronising == UNDECIDED) {
+    const char *value = getenv("FIRT_SYNC");
+    synchronising = value && *value && strcmp(value, "0") != 0;
+  }
+  return synchronising;
+}
+
+// `suspect` is all that the stream has queued, or NULL.
+static firt_status watch(firt_stream *stream, const char *suspect) {
+  if (!firt_sync_launches() || firt_stream_is_capturing(stream)) return FIRT_OK;
+  firt_scope scope;
+  FIRT_TRY(firt_device_enter(stream->device, &scope));
+  CUresult result = firt_cuda.cuStreamSynchronize(stream->handle);
+  firt_device_leave(scope);
+  if (suspect && firt_is_fault(result)) culprit = suspect;
+  return firt_driver_check(result, "cuStreamSynchronize");
+}
+
+firt_status firt_launch_begin(firt_stream *stream) { return watch(stream, NULL); }
+
+firt_status firt_launch_end(const char *name, firt_stream *stream) {
+  if (firt_stream_was_capturing(stream)) return FIRT_OK;
+  size_t count = atomic_load_explicit(&launches, memory_order_relaxed);
+  atomic_store_explicit(&recent[count % REMEMBERED], name, memory_order_release);
+  atomic_store_explicit(&launches, count + 1, memory_order_release);
+  return watch(stream, name);
+}
+
+void firt_forget_launches(void) {
+  launches = 0;
+  culprit = NULL;
+}
+
+// Messages
+
+static void add_suspects(void) {
+  size_t end = launches, oldest = end > REMEMBERED ? end - REMEMBERED : 0;
+  if (end == 0) {
+    firt_set_error("%s\nThe GPU faulted, but in no launch of this library's.", firt_last_error());
+    return;
+  }
+  firt_set_error("%s\nThe GPU faulted, probably in one of the last launches. Newest first:",
+                 firt_last_error());
+  for (int named = 0; named < MOST_NAMED && end > oldest; named++) {
+    const char *name = recent[--end % REMEMBERED];
+    int times = 1;
+    for (; end > oldest && strcmp(recent[(end - 1) % REMEMBERED], name) == 0; end--) times++;
+    char repeats[32] = "";
+    if (times > 1)
+      (void)snprintf(repeats, sizeof repeats, " (%d times%s)", times, end == oldest && end ? " or more" : "");
+    firt_set_error("%s\n  %.200s%s", firt_last_error(), name, repeats);
+  }
+  firt_set_error("%s\nTo find which, run it again with each launch synchronised: FIRT_SYNC=1, fi --sync, or "
+                 "fi.sync_launches(true).",
+                 firt_last_error());
+}
+
+void firt_explain_fault(void) {
+  const char *known = culprit;
+  if (known)
+    firt_set_error("%s\nThe GPU faulted in %.200s.", firt_last_error(), known);
+  else
+    add_suspects();
+  firt_set_error("%s\nAll that is on the GPU is lost, and the CPU's tensors are intact. fi.recover(), or "
+                 "firt_device_recover, tries to reset the GPU.",
+                 firt_last_error());
+}
