@@ -42,7 +42,7 @@ typedef struct firt_gather_arguments {
 // RoPE and appends
 
 enum {
-  FIRT_MOST_FREQUENCIES = 1024,            // of all the tokens of a block
+  FIRT_MOST_FREQUENCIES = 512,            // of all the tokens of a block
   FIRT_MOST_BLOCK_TOKENS = 32,
   FIRT_THREAD_PAIRS = FIRT_IN_FLIGHT / 2,  // pairs of vectors
   FIRT_MOST_PARTS = 4,                     // two each of q and k; or q, two of k, and v
