@@ -48,6 +48,11 @@ else
   cp -rL /usr/lib/*/lua/5.4/{lfs.so,system,term} "$lib"
 fi
 
+# The Llama example's tokenizer looks here too. PCRE2 itself comes with the system's grep.
+for module in /usr/lib/*/lua/5.4/rex_pcre2.so; do
+  [[ ! -e $module ]] || install -D -m 644 "$module" "$dist/.deps/rocks/lib/lua/5.4/rex_pcre2.so"
+done
+
 cat >"$dist/run-specs" <<'END'
 #!/bin/sh
 # Runs the specs on all cores. It takes the arguments of spec/run.lua: see --help.

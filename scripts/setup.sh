@@ -20,7 +20,8 @@ readonly DLPACK_WHEEL=apache-tvm-ffi==0.1.16
 readonly NVTX_WHEEL=nvidia-nvtx==13.0.85
 readonly BUSTED_ROCK=(busted 2.2.0)
 readonly OLDEST_CUDA=12040
-readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted)
+readonly PACKAGES=(gcc libc6-dev liblua5.4-dev libedit-dev libxxhash-dev lua-argparse lua-dkjson lua-busted
+  lua-rex-pcre2)
 
 fetch_wheels() {
   rm -rf .deps/staging

@@ -1,6 +1,7 @@
 local devices = require "spec.support.devices"
 local lfs = require "lfs"
 local shell = require "spec.support.shell"
+local tiny_llama = require "spec.support.tiny_llama"
 
 local quote = shell.quote
 local build = shell.fi:match "^(.*)/"
@@ -82,6 +83,16 @@ describe("the examples", function()
         function() assert_prints({ device == "cpu" and example.on_cpu or example[2] }, device, shell.fi, example[1]) end
       )
     end
+
+    it("llama.lua continues each prompt", function()
+      local folder = shell.folder()
+      finally(function() folder:remove() end)
+      tiny_llama.write(folder, tiny_llama.weights())
+      local expected = { "ABCD%S%S%S%S+\n%-%-%-\n<s>E%S%S%S%S+\n8 tokens in .* on " .. device }
+      assert_prints(expected, device, shell.fi, "examples/llama.lua", folder.path, "ABCD", "<s>E", "-n", "4")
+      expected = { "1 2 3 %d+ %d+\n2 tokens" }
+      assert_prints(expected, device, shell.fi, "examples/llama.lua", folder.path, "1 2 3", "--ids", "-n", "2")
+    end)
 
     it("decode.c gets two steps right", function()
       local expected = { "step 1 on " .. device .. ", with 32 and 5 keys: right", "with 33 and 6 keys: right" }

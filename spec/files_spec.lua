@@ -196,9 +196,10 @@ describe("progress", function()
     return folder:read ".screen"
   end
 
-  it("shows for large files on a terminal, and is cleared", function()
-    assert.matches("saving 64 MiB: 50%%.*loading 64 MiB: 100%%\r +\rdone", screen_after(round_trip(64)))
-  end)
+  it(
+    "shows for large files on a terminal, and is cleared",
+    function() assert.matches("saving 64 MiB: 50%%.*loading 64 MiB: 100%%\r +\rdone", screen_after(round_trip(64))) end
+  )
 
   it("does not show for small ones", function() assert.matches("^done", screen_after(round_trip(9))) end)
   it("does not show in a pipe", function() assert.equal("", folder:run(round_trip(64)).err) end)

@@ -81,7 +81,9 @@ end
 ---@return integer[]
 local function count_each(counts, name, size)
   local listed, each = type(counts) == "table", {}
-  if listed and #counts ~= size then call.refuse("%s has %d entries, but there are %d sequences", name, #counts, size) end
+  if listed and #counts ~= size then
+    call.refuse("%s has %d entries, but there are %d sequences", name, #counts, size)
+  end
   for i = 1, size do
     local count = counts
     if listed then count = counts[i] end

@@ -1,5 +1,6 @@
 ---@meta
 -- The page allocator, which annotates itself.
+-- luacheck: no unused (only editors read this)
 
 ---@class fi
 local fi = {}

@@ -1,0 +1,155 @@
+local devices = require "spec.support.devices"
+local fi = require "fi"
+local random = require "spec.support.random"
+local refuses = require("spec.support.common").refuses
+
+-- What each sequence of the tables reads from `memory`, which maps slots to tokens.
+local function read_through(tables, page_size, memory)
+  local all = {}
+  for i = 1, #(tables.kv_lens or tables.kv_last_page_len) do
+    local pages = tables.block_table and tables.block_table[i]
+      or table.move(tables.kv_indices, tables.kv_indptr[i] + 1, tables.kv_indptr[i + 1], 1, {})
+    local length = tables.kv_lens and tables.kv_lens[i] or (#pages - 1) * page_size + tables.kv_last_page_len[i]
+    all[i] = {}
+    for at = 0, length - 1 do
+      all[i][at + 1] = memory[pages[at // page_size + 1] * page_size + at % page_size]
+    end
+  end
+  return all
+end
+
+local function distinct_pages(pool, sequences)
+  local seen, count = {}, 0
+  for _, page in ipairs(pool:tables(sequences).kv_indices) do
+    assert(page >= 0 and page < pool.pages)
+    count, seen[page] = count + (seen[page] and 0 or 1), true
+  end
+  return count
+end
+
+describe("a page pool", function()
+  it("gives slots, positions and tables in both forms", function()
+    local pool = fi.pages { pages = 4, page_size = 2 }
+    local batch = { pool:sequence(), pool:sequence(), pool:sequence() }
+    assert.same(
+      { slots = { 0, 1, 2, 4, 5 }, positions = { 0, 1, 2, 0, 1 }, copies = {} },
+      pool:grow(batch, { 3, 0, 2 })
+    )
+    assert.same(
+      {
+        qo_indptr = { 0, 3, 3, 5 },
+        kv_indptr = { 0, 2, 2, 3 },
+        kv_indices = { 0, 1, 2 },
+        kv_last_page_len = { 1, 2, 2 },
+      },
+      pool:tables(batch, { q_lens = { 3, 0, 2 } })
+    )
+    assert.same({ block_table = { { 0, 1 }, {}, { 2 } }, kv_lens = { 3, 0, 2 } }, pool:tables(batch, { form = "vllm" }))
+  end)
+
+  it("copies a shared partial page for all but its last holder", function()
+    local pool = fi.pages { pages = 3, page_size = 4 }
+    local parent = pool:sequence()
+    pool:grow({ parent }, 6)
+    do
+      local child <close> = parent:fork()
+      assert.same({ { from = 1, to = 2 } }, pool:grow({ parent, child }, 1).copies)
+      refuses("pool:grow: out of pages: this needs 1 more, but 0 of 3 are free", pool.grow, pool, { child }, 2)
+    end
+    assert.equal(1, pool.available)
+  end)
+
+  it("keeps every sequence's tokens through random growth, forks, frees and shortages", function()
+    local shortages, copies = 0, 0
+    for seed = 1, 30 do
+      local draw = random(seed)
+      local size = draw:pick { 1, 2, 3, 16 }
+      local pool = fi.pages { pages = draw:between(1, 20), page_size = size }
+      local sequences, expected, memory, token = {}, {}, {}, 0
+      for i = 1, 5 do
+        sequences[i], expected[i] = pool:sequence(), {}
+      end
+
+      local function grow()
+        local counts, before = {}, pool:tables(sequences)
+        for i = 1, 5 do
+          counts[i] = draw:chance(0.5) and draw:between(1, size + 1) or 0
+        end
+        local grown, growth = pcall(pool.grow, pool, sequences, counts)
+        if not grown then
+          assert.matches("out of pages", growth)
+          assert.same(before, pool:tables(sequences))
+          shortages = shortages + 1
+          return
+        end
+        for _, copy in ipairs(growth.copies) do
+          table.move(memory, copy.from * size, copy.from * size + size - 1, copy.to * size)
+          copies = copies + 1
+        end
+        local row = 0
+        for i, count in ipairs(counts) do
+          for _ = 1, count do
+            row, token = row + 1, token + 1
+            assert(growth.positions[row] == #expected[i])
+            memory[growth.slots[row]], expected[i][#expected[i] + 1] = token, token
+          end
+        end
+      end
+
+      for _ = 1, 100 do
+        local i, other = draw:between(1, 5), draw:between(1, 5)
+        if draw:chance(0.5) then
+          grow()
+        else
+          local length = draw:pick { 0, #expected[other], draw:between(0, #expected[other]) }
+          local child = sequences[other]:fork(length)
+          sequences[i]:free()
+          sequences[i], expected[i] = child, table.move(expected[other], 1, length, 1, {})
+        end
+        local form = draw:pick { "flashinfer", "vllm" }
+        assert.same(expected, read_through(pool:tables(sequences, { form = form }), size, memory), "seed " .. seed)
+        assert.equal(pool.pages - distinct_pages(pool, sequences), pool.available)
+      end
+    end
+    assert.is_true(shortages > 100 and copies > 50)
+  end)
+
+  it("refuses bad arguments", function()
+    local pool = fi.pages { pages = 2 }
+    local one = pool:sequence()
+    refuses("pages: pages must be an integer from 1", fi.pages, {})
+    refuses("did you mean 'page_size'", fi.pages, { pages = 1, pagesize = 2 })
+    refuses("more than 2147483647 tokens", fi.pages, { pages = 1 << 30 })
+    refuses("sequences must be a list of sequences", pool.grow, pool, one, 1)
+    refuses("sequences[1] belongs to another pool", pool.grow, fi.pages { pages = 1 }, { one }, 1)
+    refuses("are the same sequence", pool.grow, pool, { one, one }, 1)
+    refuses("counts[1] must be an integer from 0", pool.grow, pool, { one }, { -1 })
+    refuses("counts has 2 entries, but there are 1 sequences", pool.grow, pool, { one }, { 1, 1 })
+    refuses('form must be "flashinfer" or "vllm"', pool.tables, pool, { one }, { form = "other" })
+    refuses("sequence:fork: length must be an integer from 0 to 0", one.fork, one, 1)
+    refuses("caches[1] has 3 pages, but the pool has 2", pool.copy, pool, pool:grow({}, 1), { fi.empty { 3 } })
+    assert.equal(2, pool.available)
+  end)
+
+  devices.each(function(device)
+    for _, form in ipairs { "flashinfer", "vllm" } do
+      it("feeds the append and attention across a fork, in the form of " .. form, function()
+        local on, pool = { device = device }, fi.pages { pages = 4, page_size = 4 }
+        local k, v = fi.zeros({ 4, 4, 1, 64 }, "f16", on), fi.zeros({ 4, 4, 1, 64 }, "f16", on)
+        local function append(sequence, count, value)
+          pool:copy(pool:grow({ sequence }, count), { k, v })
+          local new = fi.full({ count, 1, 64 }, value, "f16", on)
+          fi.append_kv(new, new, k, v, pool:tables({ sequence }, { form = form, q_lens = count }))
+        end
+        local parent = pool:sequence()
+        append(parent, 6, 1)
+        local child = parent:fork()
+        append(child, 2, 5)
+        append(parent, 2, 9)
+        local tables = pool:tables({ parent, pool:sequence(), child }, { form = form })
+        local means = fi.attention(fi.zeros({ 3, 1, 64 }, "f16", on), k, v, tables)
+        assert.same({ { 3 }, { 0 }, { 2 } }, means:select(3, 1):totable())
+      end)
+    end
+  end)
+end)
