@@ -62,9 +62,9 @@ static firt_status softmax_on_gpu(const softmax_operands *operands, firt_stream 
   const char *from = firt_dtype_name(operands->x->layout.dtype);
   char name[48];
   if (operands->wants_log)
-    (void)snprintf(name, sizeof name, "logsumexp<format::%s>", from);
+    (void)snprintf(name, sizeof name, "logsumexp<%s>", from);
   else
-    (void)snprintf(name, sizeof name, "softmax<format::%s, format::%s>", from,
+    (void)snprintf(name, sizeof name, "softmax<%s, %s>", from,
                    firt_dtype_name(operands->out->layout.dtype));
   firt_kernel *kernel = NULL;
   FIRT_TRY(firt_kernel_get(firt_stream_device(stream), "#include \"sample/softmax.cuh\"\n", name, 0, &kernel));
