@@ -183,6 +183,13 @@ describe("a lent workspace", function()
       verify.results(problem, problem:run_plan(plan))
     end)
 
+    it("may not overlap a run's tensors", function()
+      local problem, bytes = setting()
+      local memory = fi.empty({ bytes // 2 }, "f16", { device = device })
+      local plan, out = problem:plan { workspace = memory }, memory:narrow(1, 1, 2 * 4 * 64):view { 2, 4, 64 }
+      common.refuses("out overlaps the plan's workspace", problem.run_plan, problem, plan, { out = out })
+    end)
+
     it("is refused if it is short, misaligned or elsewhere", function()
       local problem, bytes = setting()
       local memory = fi.empty({ bytes + 16 }, "u8", { device = device })

@@ -34,6 +34,25 @@ DEVICE bool mask_mod(const Site &site_, const Values &values_);
 DEVICE float tanhf(float x) { return precise_tanh(x); }
 DEVICE float tanh(float x) { return precise_tanh(x); }
 
+// abs() of an int. Times a float, as a distance nearly always is, it costs no instruction of its own.
+struct Magnitude {
+  int of;
+  DEVICE operator int() const { return ::abs(of); }
+};
+
+template <class Factor>
+DEVICE auto operator*(Factor factor, Magnitude m) {
+  if constexpr (SAME<Factor, float>)
+    return factor * fabsf(float(m.of));
+  else
+    return factor * int(m);
+}
+
+DEVICE Magnitude abs(int x) { return {x}; }
+DEVICE long long abs(long long x) { return ::llabs(x); }
+DEVICE float abs(float x) { return fabsf(x); }
+DEVICE double abs(double x) { return fabs(x); }
+
 #ifndef INFINITY
 #define INFINITY infinity()
 #endif

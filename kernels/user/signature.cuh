@@ -109,6 +109,8 @@ struct ConstLines_ {
 template <class Type_> struct Lines_<const Type_> : ConstLines_<Type_> {};
 template <class Type_> struct Lines_<const volatile Type_> : ConstLines_<Type_> {};
 template <class Type_> struct Lines_<volatile Type_> : Lines_<Type_> {};
+template <class Type_> struct Lines_<Type_ &> : Lines_<Type_ *> {};
+template <class Type_> struct Lines_<Type_ &&> : Lines_<Type_ *> {};
 template <class Type_> struct Lines_<Type_ *__restrict__> : Lines_<Type_ *> {};
 template <class Type_, size_t COUNT_> struct Lines_<Type_[COUNT_]> : Lines_<Type_> {};
 template <class Type_, size_t COUNT_> struct Lines_<const Type_[COUNT_]> : ConstLines_<Type_> {};

@@ -71,7 +71,7 @@ static int binary(lua_State *L, const char *name, firt_operator op) {
 }
 
 static int unary(firt_call *call, firt_operator op) {
-  firt_value a = {FIRT_VALUE_TENSOR, .tensor = firt_arg_tensor(call, 1, "self")};
+  firt_value a = {FIRT_VALUE_TENSOR, .tensor = firt_arg_tensor(call, 1, "the tensor")};
   firt_stream *stream = firt_call_stream(call, device_of(&a, FIRT_CPU));
   firt_tensor **out = firt_option_push_result(call, FIRT_OPTION_OUT);
   FIRT_CALL(call, firt_arithmetic(op, &a, NULL, stream, out));
@@ -112,7 +112,7 @@ static int reduce(lua_State *L, const char *name, firt_reduction reduction) {
   firt_call_begin(&call, L, name, 3);
   if (lua_istable(L, 2) && lua_isnil(L, 3)) lua_insert(L, 2); // options may come in dim's place
   firt_options_read(&call, 3, NULL, FIRT_ONLY(OUT) | FIRT_ONLY(STREAM));
-  firt_tensor *tensor = firt_arg_tensor(&call, 1, "self");
+  firt_tensor *tensor = firt_arg_tensor(&call, 1, "the tensor");
   firt_layout layout = *firt_tensor_layout(tensor);
   int dim = read_dim(&call, 2, layout.dims);
   firt_stream *stream = firt_call_stream(&call, layout.device);

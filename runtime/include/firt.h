@@ -315,7 +315,8 @@ firt_status firt_plan_workspace_size(firt_tensor *q, firt_tensor *k, firt_tensor
                                      int64_t *bytes);
 firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_tensor *v,
                           const firt_layer *layer, firt_stream *stream, firt_tensor **out, firt_tensor **lse);
-// A failed update leaves the plan as it was.
+// A failed update leaves the plan as it was. Only with mask_mod may a lack of memory leave it with no work:
+// runs are then refused, and graphs give empty rows, until an update succeeds.
 firt_status firt_plan_update(firt_plan *plan, const firt_tables *tables, firt_stream *stream);
 // The same for tables on the plan's device, which are read, checked and balanced there when the stream
 // gets to it. It never waits, and it can be captured. After bad tables every row comes out empty.

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "core/error.h"
 #include "jit/ahead.h"
@@ -243,6 +244,9 @@ static firt_status find_ahead_or_compile(const char *folder, firt_job *job, cons
   firt_status status = find_ahead(folder, job, binary);
   if (status != FIRT_NOT_FOUND) return status;
   firt_path absence = firt_path_of("%s", firt_last_error());
+  static atomic_bool warned;
+  if (access(folder, F_OK) != 0 && !atomic_exchange(&warned, true))
+    firt_log(FIRT_LOG_WARNING, "%s (FIRT_KERNELS) does not exist, so kernels are compiled", folder);
   status = compile(job, binary);
   return status == FIRT_NOT_FOUND ? firt_fail(status, "%s\n%s", absence.text, firt_last_error()) : status;
 }

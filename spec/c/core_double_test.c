@@ -101,7 +101,7 @@ static void check_launches(int arch, int shared_kib) {
   CUmodule module;
   CUfunction kernel;
   CHECK_CAUGHT(firt_cuda.cuModuleLoadData(&module, ".version 8.0"), "no cubin");
-  CHECK_CAUGHT(firt_cuda.cuModuleLoadData(&module, cubin_for(80)), "is for sm_80");
+  CHECK_CAUGHT(firt_cuda.cuModuleLoadData(&module, cubin_for(100)), "is for sm_100");
   CHECK_OK(FIRT_CUDA(cuModuleLoadData, &module, cubin_for(arch)));
   CHECK_CAUGHT(firt_cuda.cuModuleGetFunction(&kernel, module, "absent"), "no kernel absent");
   CHECK_OK(FIRT_CUDA(cuModuleGetFunction, &kernel, module, "reverse"));

@@ -237,6 +237,25 @@ TEST(each_visible_pair_is_covered_exactly_once) {
   }
 }
 
+static firt_status keep_every_tile(void *context, const firt_rules *rules, firt_listed_unit *units,
+                                   int count) {
+  (void)context;
+  for (int i = 0; i < count; i++) units[i].unit.end_key = firt_whole_tiles(rules, units[i].unit.end_key);
+  return FIRT_OK;
+}
+
+TEST(keys_that_a_mask_rounds_up_to_tiles_fit_the_limits) {
+  for (int keys = 1000; keys < 4200; keys += 7) {
+    trial t = {.problem = plain_problem(32, 8)};
+    t.problem.batch_invariant = true;
+    add_requests(&t, 1, 1, keys);
+    plan(&t, &CARDS[0]);
+    CHECK_EQUAL(firt_schedule_batch(&t.schedule, &t.strategy, &t.batch, keep_every_tile, NULL), FIRT_OK);
+    check_merges(&t);
+    firt_schedule_free(&t.schedule);
+  }
+}
+
 TEST(the_coverage_check_notices_a_dropped_tile) {
   trial t = {.problem = plain_problem(32, 8)};
   add_requests(&t, 1, 1, 32768);
@@ -275,8 +294,8 @@ TEST(large_batches_are_balanced_however_skewed) {
 
 static void add_tiles(const trial *t, int pass, int block, const firt_item *item, void *tiles) {
   if (pass == 0)
-    ((int *)tiles)[block] +=
-        firt_whole_tiles(&t->strategy.passes[0].rules, item->end_key - item->first_key) / 128;
+    ((int *)tiles)[block] += firt_whole_tiles(&t->strategy.passes[0].rules, item->end_key - item->first_key) /
+                             t->strategy.passes[0].rules.tile_kv;
 }
 
 TEST(short_prompts_beside_decode_get_enough_sms) {

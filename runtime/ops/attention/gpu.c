@@ -101,6 +101,7 @@ firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, fi
     return firt_refuse("the stream is capturing, but planning with mask_mod waits for the GPU; plan first, "
                        "and capture the run");
   FIRT_TRY(firt_workspace_acquire(&plan->workspace, problem->device, lent, stream));
+  plan->borrows = lent != NULL;
   FIRT_TRY(firt_gpu_plan_compile(plan));
   for (int i = 0; i < plan->strategy.count; i++) plan->params[i] = fixed_params(plan, i);
   if (plan->sieve) return firt_gpu_plan_update(plan, batch, stream);
@@ -114,13 +115,25 @@ static firt_status schedule_sparse(firt_gpu_plan *plan, const firt_batch *batch,
   return firt_schedule_batch(&plan->schedule, &plan->strategy, batch, firt_sieve_units, &sieve);
 }
 
-firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
+static firt_status load(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
   FIRT_TRY(plan->sieve ? schedule_sparse(plan, batch, stream)
                        : firt_schedule_batch(&plan->schedule, &plan->strategy, batch, NULL, NULL));
+  FIRT_TRY(firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream));
+  plan->torn = false;
+  return FIRT_OK;
+}
+
+// Zeros are a batch with no work, so a graph that still runs a torn plan gives empty rows.
+static void blank(const firt_gpu_plan *plan, firt_stream *stream) {
+  size_t items = (size_t)plan->strategy.passes[0].blocks + (size_t)plan->strategy.passes[1].blocks;
+  firt_memset(plan->workspace.memory, &(char){0}, 1, sizeof(firt_tables_header) + items * sizeof(firt_item),
+              stream);
+}
+
+firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
   firt_status status; // one entry to the context serves all the driver's calls
-  FIRT_ON_DEVICE(status, plan->problem.device,
-                 firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream));
-  plan->torn &= status != FIRT_OK;
+  FIRT_ON_DEVICE(status, plan->problem.device, load(plan, batch, stream));
+  if (plan->torn) blank(plan, stream);
   return status;
 }
 
@@ -151,6 +164,7 @@ firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_table
 
 firt_status firt_gpu_plan_fault(firt_gpu_plan *plan, firt_stream *stream, firt_fault *fault) {
   firt_tables_header header;
+  FIRT_TRY(firt_check_handle("workspace", plan->workspace.memory, FIRT_TENSOR));
   FIRT_TRY(firt_download(&header, plan->workspace.memory, sizeof header, stream));
   *fault = header.fault;
   return FIRT_OK;

@@ -16,6 +16,7 @@ struct firt_gpu_plan {
   firt_kernel *kernels[2], *updater, *sieve;
   int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
+  bool borrows;                    // its workspace
   bool torn; // an update failed after it had begun to overwrite mask_mod's params and lists
 };
 

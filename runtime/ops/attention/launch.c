@@ -82,9 +82,20 @@ static firt_status catch_up(firt_gpu_plan *plan, const firt_stream *stream) {
   return FIRT_OK;
 }
 
+// A workspace that was lent may be part of a tensor that the run also takes.
+static firt_status check_apart(const firt_gpu_plan *plan, const firt_operands *o) {
+  const firt_tensor *tensors[] = {o->q, o->k, o->v, o->out, o->lse};
+  static const char *const names[] = {"q", "k", "v", "out", "lse"};
+  for (int i = 0; plan->borrows && i < 5; i++)
+    if (firt_tensors_overlap(plan->workspace.memory, tensors[i]))
+      return firt_refuse("%s overlaps the plan's workspace, which needs memory of its own", names[i]);
+  return FIRT_OK;
+}
+
 firt_status firt_gpu_plan_run(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
   if (plan->torn) return firt_refuse("the plan's last update failed midway; update it again");
   if (plan->generation != firt_jit_generation()) FIRT_TRY(catch_up(plan, stream));
+  FIRT_TRY(check_apart(plan, o));
   firt_mapped_params arguments[2] = {0};
   for (int i = 0; i < plan->strategy.count; i++) FIRT_TRY(prepare_launch(plan, i, o, &arguments[i]));
   firt_use uses[8 + FIRT_MAX_PARAMS] = {{o->q, false},

@@ -21,7 +21,8 @@ static int slots_for(int pieces) { return pieces + (pieces > FIRT_FLAT_MERGE_SLO
 static int64_t slot_limit(const firt_pass *pass, const firt_capacity *capacity) {
   const firt_rules *rules = &pass->rules;
   int64_t pieces =
-      firt_fixed_pieces(rules, (int)firt_max(rules->least_rows, rules->group), (int)capacity->kv_len);
+      firt_fixed_pieces(rules, (int)firt_max(rules->least_rows, rules->group),
+                        firt_whole_tiles(rules, (int)capacity->kv_len)); // as mask_mod counts keys
   if (pieces == 0)
     return 5 * (int64_t)pass->blocks / 2; // a cut fills a block and leaves a rest; trees add a few
   pieces = firt_min(pieces, firt_divide_up(capacity->kv_len, rules->tile_kv));

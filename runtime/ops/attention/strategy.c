@@ -7,14 +7,14 @@ static const double READ_EFFICIENCY = 0.93; // of the nominal bandwidth
 static const double SM_BYTES_PER_CLOCK = 24;
 static const double MMA_FLOPS_PER_CLOCK = 1300; // of an SM
 static const double WGMMA_FLOPS_PER_CLOCK = 3000;
-static const double BRIEF_NS = 4000;
-static const double SECOND_PASS_NS = 4000; // what it must save to be worth a compile and a launch
+
+// Which kernels a plan needs depends on no card's speed, so that they can be compiled ahead of time.
+static const double BRIEF_BYTES = 12e6;          // of KV, read in about 4 us
+static const double SECOND_PASS_CHANNELS = 12e6; // of short requests' KV; with fewer it would save under 4 us
 
 static int key_bytes(const firt_problem *problem) {
   return (problem->dim + (problem->latent ? 0 : problem->v_dim)) * firt_dtype_size(problem->k_dtype);
 }
-
-static double bandwidth(const firt_device_info *device) { return READ_EFFICIENCY * device->bandwidth / 1e9; }
 
 static firt_rules rules_for(const firt_problem *problem, const firt_device_info *device,
                             const firt_tiling *tiling, int64_t rows) {
@@ -38,7 +38,7 @@ static firt_rules rules_for(const firt_problem *problem, const firt_device_info 
       .most_rows = INT32_MAX,
       .streams = rows <= tiling->tile_q,
       .compute_ns = (float)(2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate),
-      .bandwidth = (float)bandwidth(device),
+      .bandwidth = (float)(READ_EFFICIENCY * device->bandwidth / 1e9),
       .sm_bandwidth = (float)(SM_BYTES_PER_CLOCK * device->clock / 1e9),
   };
 }
@@ -47,7 +47,7 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
                             const firt_device_info *device, int64_t rows, firt_strategy *strategy) {
   firt_pass *pass = &strategy->passes[strategy->count++];
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
-  bool is_brief = !problem->batch_invariant && keys * key_bytes(problem) / bandwidth(device) < BRIEF_NS;
+  bool is_brief = !problem->batch_invariant && keys * key_bytes(problem) < BRIEF_BYTES;
   bool is_long = !problem->batch_invariant && bounds->capacity.kv_len >= 2048 && problem->window_left >= 512;
   FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_long, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
@@ -78,7 +78,7 @@ static int64_t keys_within(const firt_problem *problem, const firt_batch *batch,
 // The rows of a second pass's tiles, or 0 for no such pass. They are the fewest that take most of the keys
 // of the short requests: a larger tile for a few odd ones would slow all the others.
 static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *bounds,
-                                const firt_batch *batch, const firt_strategy *strategy) {
+                                const firt_batch *batch) {
   const firt_config *config = &problem->config;
   int64_t limit = firt_short_rows(problem), rows = 16;
   if (config->tile_q || config->family == FIRT_WGMMA || firt_group(problem) > limit) return 0;
@@ -89,8 +89,8 @@ static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *
   int64_t keys = keys_within(problem, batch, limit);
   while (8 * keys_within(problem, batch, rows) < 7 * keys) rows *= 2;
   if ((bounds->declared || problem->device_updates) && bounds->capacity.requests > 1) return rows;
-  double saved = (double)keys * problem->kv_heads * strategy->passes[0].rules.compute_ns / strategy->sms;
-  return saved > SECOND_PASS_NS ? rows : 0;
+  double channels = (double)keys * problem->kv_heads * (problem->dim + problem->v_dim);
+  return channels > SECOND_PASS_CHANNELS ? rows : 0;
 }
 
 // With batch_invariant a request's kernel must not depend on the capacity, so there are just two: one
@@ -99,12 +99,13 @@ static firt_status add_passes(const firt_problem *problem, const firt_bounds *bo
                               const firt_device_info *device, firt_strategy *strategy) {
   int64_t rows = firt_max(1, bounds->capacity.q_len) * firt_group(problem);
   bool is_short = rows <= firt_short_rows(problem);
-  if (problem->batch_invariant && bounds->capacity.q_len > 1) {
+  if (problem->batch_invariant &&
+      (bounds->capacity.q_len > 1 || !is_short || problem->config.family == FIRT_WGMMA)) {
     rows = INT32_MAX;
     is_short = false;
   }
   FIRT_TRY(add_pass(problem, bounds, device, rows, strategy));
-  rows = is_short ? 0 : second_pass_rows(problem, bounds, batch, strategy);
+  rows = is_short ? 0 : second_pass_rows(problem, bounds, batch);
   return rows ? add_pass(problem, bounds, device, rows, strategy) : FIRT_OK;
 }
 

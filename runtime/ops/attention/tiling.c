@@ -23,7 +23,7 @@ static int key_bytes(const firt_problem *problem) {
 static int given_or(int given, int64_t otherwise) { return given ? given : (int)otherwise; }
 static bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
 
-int firt_short_rows(const firt_problem *problem) { return problem->latent ? 2 * WARP_ROWS : 4 * WARP_ROWS; }
+int firt_short_rows(const firt_problem *problem) { return problem->latent ? WARP_ROWS : 4 * WARP_ROWS; }
 
 // The mma family
 
@@ -139,29 +139,46 @@ static int box_keys(const firt_problem *problem, int tile_kv) {
   return keys;
 }
 
-// A wide tile spreads a round's fixed costs over more keys, and wastes more of them on a short request.
-// Rewriting scores, and the widest heads, need the registers for other things.
-static int widest_tile_kv(const firt_problem *problem, firt_demand demand) {
-  if (problem->v_dim > 192) return 64;
-  bool is_plain = problem->soft_cap == 0 && !problem->has_alibi && !problem->has_mask && !problem->mods;
-  return demand.is_long && is_plain && problem->dim <= 128 && box_keys(problem, 160) >= 16 ? 160 : 128;
+// A third consumer keeps the tensor cores busier, where registers allow one and requests fill its rows.
+static int default_consumers(const firt_problem *problem, firt_demand demand) {
+  int widest = problem->page % SWIZZLE_ROWS ? 64 : 128; // a producer with no TMA needs more of them
+  if (problem->dim > widest || problem->v_dim > widest) return 2;
+  int64_t with_two = firt_divide_up(demand.rows, 128) * 128,
+          with_three = firt_divide_up(demand.rows, 192) * 192;
+  return with_three <= with_two + with_two / (problem->v_dim > 64 ? 10 : 4) ? 3 : 2;
 }
 
-// Narrow heads spend as long on the softmax as on the products, and a third consumer fills the gaps.
+// A wide tile spreads a round's fixed costs over more keys, and wastes more of them on a short request.
+// Rewriting scores, and the widest heads, need the registers for other things.
+static int widest_tile_kv(const firt_problem *problem, firt_demand demand, int tile_q) {
+  bool is_plain = problem->soft_cap == 0 && !problem->has_alibi && !problem->has_mask && !problem->mods;
+  bool may_widen = demand.is_long && is_plain && problem->dim <= 128 && box_keys(problem, 160) >= 16;
+  if (problem->v_dim > 192) return 64;
+  if (tile_q == 192) return problem->v_dim <= 64 ? 128 : may_widen ? 80 : 64;
+  return may_widen ? 160 : 128;
+}
+
+// Narrow tiles leave room for a third stage, beside two tiles of Q.
+static int default_stages(const firt_problem *problem, const firt_device_info *device, firt_tiling tiling) {
+  tiling.stages = 3;
+  return wgmma_shared(problem, &tiling, 2) <= device->shared_per_block ? 3 : 2;
+}
+
 static firt_status choose_wgmma(const firt_problem *problem, const firt_device_info *device,
                                 firt_demand demand, firt_tiling *t) {
   static const int WIDTHS[] = {176, 160, 128, 96, 80, 64};
   const firt_config *config = &problem->config;
   *t = (firt_tiling){.family = FIRT_WGMMA, .teams = 1, .depth = problem->latent ? 2 : 1, .blocks_per_sm = 1};
-  int consumers = problem->dim <= 64 && problem->v_dim <= 64 ? 3 : 2;
+  int consumers = config->tile_kv ? 2 : default_consumers(problem, demand);
   t->tile_q = given_or(config->tile_q, consumers / t->depth * (int64_t)WARPGROUP_ROWS);
   t->threads = (t->tile_q / WARPGROUP_ROWS * t->depth + 1) * WARPGROUP;
-  t->stages = given_or(config->stages, 2);
-  if (t->stages < 2 || t->stages > 6)
-    return firt_refuse("config.stages is %d, but the wgmma family takes 2 to 6", t->stages);
+  if (config->stages == 1 || config->stages > 6)
+    return firt_refuse("config.stages is %d, but the wgmma family takes 2 to 6", config->stages);
   for (size_t i = 0; i < sizeof WIDTHS / sizeof *WIDTHS; i++) {
     t->tile_kv = WIDTHS[i];
-    if ((config->tile_kv ? t->tile_kv != config->tile_kv : t->tile_kv > widest_tile_kv(problem, demand)) ||
+    t->stages = given_or(config->stages, default_stages(problem, device, *t));
+    if ((config->tile_kv ? t->tile_kv != config->tile_kv
+                         : t->tile_kv > widest_tile_kv(problem, demand, t->tile_q)) ||
         !wgmma_fits(problem, device, t))
       continue;
     t->box_keys = box_keys(problem, t->tile_kv);
