@@ -5,7 +5,9 @@ local json = require "dkjson"
 local timing = require "bench.timing"
 
 local stream = fi.current_stream()
-for _, case in ipairs(json.decode(arg[1]) --[[@as table[] ]]) do
+for _, case in
+  ipairs(json.decode(arg[1]) --[[@as table[] ]])
+do
   local sets = {}
   for i = 1, case.sets do
     local logits <close> = fi.randn({ case.rows, case.vocab }, "f32", { seed = i })

@@ -78,9 +78,10 @@ devices.each(function(device)
     local row = list(20, function(i) return (i * 7 % 20) / 8 - 1 end)
 
     for _, options in ipairs(SAMPLERS) do
-      it("passes for " .. common.show(options), function()
-        assert.is_true(fits(draws(repeated(row, DRAWS), options), distribution(row, options)))
-      end)
+      it(
+        "passes for " .. common.show(options),
+        function() assert.is_true(fits(draws(repeated(row, DRAWS), options), distribution(row, options))) end
+      )
     end
 
     it("passes along the offsets of one seed, and across seeds", function()
@@ -290,7 +291,10 @@ devices.gpu(function(device)
 
     it("draws what the CPU does from flat and peaked logits of large ones", function()
       local flat = normal(128256)
-      local differences = check(flat) + check(flat:to "bf16") + check((flat * 4):to "f16") + check(normal(270001) * 3 - 50)
+      local differences = check(flat)
+        + check(flat:to "bf16")
+        + check((flat * 4):to "f16")
+        + check(normal(270001) * 3 - 50)
       assert.is_true(differences <= 1, differences .. " draws differ")
     end)
 

@@ -65,7 +65,8 @@ struct Row {
   DEVICE uint4 load_piece(i64 index) const {
     if (LIKELY(has_piece_at(index))) return *(const uint4 *)(data + index * Format::BYTES);
     auto word = [&](int i) {
-      return SAME<Format, f32> ? bits_at(index + i) : bits_at(index + 2 * i) | bits_at(index + 2 * i + 1) << 16;
+      return SAME<Format, f32> ? bits_at(index + i)
+                               : bits_at(index + 2 * i) | bits_at(index + 2 * i + 1) << 16;
     };
     return {word(0), word(1), word(2), word(3)};
   }

@@ -112,7 +112,8 @@ struct Maxima {
 
   template <class Use>
   DEVICE void for_each(int, Use use) const {
-    for (int i = threadIdx.x; i < of.count; i += FIRT_DRAW_THREADS) use(Keys<Format>::value(of.segments[i].most));
+    for (int i = threadIdx.x; i < of.count; i += FIRT_DRAW_THREADS)
+      use(Keys<Format>::value(of.segments[i].most));
   }
 };
 
@@ -155,10 +156,12 @@ struct Sampler {
     });
     __syncthreads();
     Crossing segment = find_crossing(
-        logits.count, [&](int i) { return logits.segments[i].mass; }, [&](u64 total) { return share_of(total, uniform); });
+        logits.count, [&](int i) { return logits.segments[i].mass; },
+        [&](u64 total) { return share_of(total, uniform); });
     int first = segment.index * FIRT_SEGMENT;
     Crossing place = find_crossing(
-        FIRT_SEGMENT, [&](int i) { return kept_mass(logits.row[first + i]); }, [&](u64) { return segment.rest; });
+        FIRT_SEGMENT, [&](int i) { return kept_mass(logits.row[first + i]); },
+        [&](u64) { return segment.rest; });
     return first + place.index;
   }
 
@@ -166,7 +169,8 @@ struct Sampler {
     constexpr double WEIGHTLESS = -23; // exp of this rounds to no mass
     double largest = Key::value(top);
     int floor = max(least, Key::first_from(largest + WEIGHTLESS * filters.temperature));
-    if (filters.top_k > 0 && filters.top_k < logits.row.length) floor = top_k_floor(floor, int(filters.top_k));
+    if (filters.top_k > 0 && filters.top_k < logits.row.length)
+      floor = top_k_floor(floor, int(filters.top_k));
     if (filters.top_p < 1) floor = top_p_floor(floor, filters.top_p);
     if (filters.min_p > 0) floor = max(floor, Key::first_from(firt_min_p_floor(&filters, largest)));
     return floor;
@@ -174,7 +178,8 @@ struct Sampler {
 };
 
 template <class Format>
-__global__ void __launch_bounds__(FIRT_DRAW_THREADS) draw(const __grid_constant__ firt_sample_arguments sample) {
+__global__ void __launch_bounds__(FIRT_DRAW_THREADS)
+    draw(const __grid_constant__ firt_sample_arguments sample) {
   __shared__ Histogram histogram;
   i64 row = blockIdx.x;
   firt_segment *segments = sample.segments + row * sample.segment_count;

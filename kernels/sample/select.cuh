@@ -109,7 +109,8 @@ DEVICE int select_key(Histogram &histogram, const Source<Format> &values, int lo
     listed = histogram.listed;
 
     Crossing bin = find_crossing(
-        BINS, [&](int i) { return histogram[i]; }, [&](u64 total) { return round ? rest : wanted_of(total); });
+        BINS, [&](int i) { return histogram[i]; },
+        [&](u64 total) { return round ? rest : wanted_of(total); });
     if (bin.index < 0) break;
     rest = bin.rest;
     high = int(u32(high) - (u32(bin.index) << shift));

@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(1024) logsumexp(const __grid_constant__ firt_s
   for (i64 index = blockIdx.x; index < arguments.rows.count; index += gridDim.x) {
     firt_offsets at = firt_walk_to(&arguments.rows, index);
     Normalizer all = normalizer_of(Row<Format>(arguments.x, at.a, arguments.length, arguments.stride));
-    if (threadIdx.x == 0) ((float *)arguments.out)[at.b] = (all.shift() + logf(all.sum)) * arguments.log_scale;
+    if (threadIdx.x == 0)
+      ((float *)arguments.out)[at.b] = (all.shift() + logf(all.sum)) * arguments.log_scale;
   }
 }
 

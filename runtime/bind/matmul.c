@@ -8,7 +8,8 @@ static int fi_matmul(lua_State *L) {
   firt_call call;
   firt_call_begin(&call, L, "matmul", 3);
   firt_options_read_own(&call, 3, NULL,
-                        FIRT_ONLY(OUT) | FIRT_ONLY(STREAM) | FIRT_ONLY(PDL) | FIRT_ONLY(OUT_DTYPE), multiplying);
+                        FIRT_ONLY(OUT) | FIRT_ONLY(STREAM) | FIRT_ONLY(PDL) | FIRT_ONLY(OUT_DTYPE),
+                        multiplying);
   // One table of options may serve a whole model, but cuBLASLt decides how its own kernels are launched.
   (void)firt_option_boolean(&call, FIRT_OPTION_PDL, true);
   firt_matmul_options options = {.size = sizeof options,

@@ -21,7 +21,8 @@ TEST(constants_are_the_toolkits) {
 
 // An enumeration with no negative member is compatible with unsigned.
 TEST(functions_have_the_toolkits_types) {
-#define CHECK_FUNCTION(name, ...) CHECK(__builtin_types_compatible_p(__typeof__(&(name)), __typeof__(firt_lt.name)));
+#define CHECK_FUNCTION(name, ...)                                                                            \
+  CHECK(__builtin_types_compatible_p(__typeof__(&(name)), __typeof__(firt_lt.name)));
   FIRT_LT_FUNCTIONS(CHECK_FUNCTION)
   CHECK_FUNCTION(cublasLtGetStatusString, unsigned)
 }

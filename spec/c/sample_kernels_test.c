@@ -35,7 +35,8 @@ TEST(they_compile_for_sm_89) {
 }
 
 TEST(they_spill_nothing_on_sm_90) {
-  expect_to_compile(90, (const char *[]){"survey<f32>", "draw<f32>", "draw<bf16>", "softmax<f32, f32>", NULL});
+  expect_to_compile(90,
+                    (const char *[]){"survey<f32>", "draw<f32>", "draw<bf16>", "softmax<f32, f32>", NULL});
 }
 
 TEST(they_compile_for_sm_100) {

@@ -59,9 +59,9 @@ static firt_status open_first(const places *places, bool chosen, int major, void
   firt_path cure = firt_path_of("install the CUDA toolkit, or `pip install nvidia-cublas%s`, or set "
                                 "FIRT_CUBLASLT to the library or its folder",
                                 major == OLDEST_MAJOR ? "-cu12" : "");
-  return firt_library_open("cuBLASLt", candidates, places->count,
-                           chosen ? "FIRT_CUBLASLT must name the library or its folder, or be unset" : cure.text,
-                           library);
+  return firt_library_open(
+      "cuBLASLt", candidates, places->count,
+      chosen ? "FIRT_CUBLASLT must name the library or its folder, or be unset" : cure.text, library);
 }
 
 // None that is newer than the driver, and rather the host's own copy than a second one.

@@ -22,7 +22,9 @@ typedef struct call {
 
 static firt_status describe_matrix(const firt_matrix *matrix, firt_lt_layout *layout) {
   firt_dtype dtype = matrix->tensor->layout.dtype;
-  unsigned type = dtype == FIRT_F16 ? FIRT_CUDA_R_16F : dtype == FIRT_BF16 ? FIRT_CUDA_R_16BF : FIRT_CUDA_R_32F;
+  unsigned type = dtype == FIRT_F16    ? FIRT_CUDA_R_16F
+                  : dtype == FIRT_BF16 ? FIRT_CUDA_R_16BF
+                                       : FIRT_CUDA_R_32F;
   return FIRT_LT(cublasLtMatrixLayoutCreate, layout, type, matrix->rows, matrix->columns, matrix->leading);
 }
 
@@ -36,8 +38,10 @@ static firt_status describe(call *call) {
   FIRT_TRY(describe_matrix(&gemm->b, &call->b));
   FIRT_TRY(describe_matrix(&gemm->d, &call->d));
   FIRT_TRY(FIRT_LT(cublasLtMatmulDescCreate, &call->operation, FIRT_CUBLAS_COMPUTE_32F, FIRT_CUDA_R_32F));
-  FIRT_TRY(set(call, FIRT_CUBLASLT_MATMUL_DESC_TRANSA, gemm->a.transposed ? FIRT_CUBLAS_OP_T : FIRT_CUBLAS_OP_N));
-  FIRT_TRY(set(call, FIRT_CUBLASLT_MATMUL_DESC_TRANSB, gemm->b.transposed ? FIRT_CUBLAS_OP_T : FIRT_CUBLAS_OP_N));
+  FIRT_TRY(
+      set(call, FIRT_CUBLASLT_MATMUL_DESC_TRANSA, gemm->a.transposed ? FIRT_CUBLAS_OP_T : FIRT_CUBLAS_OP_N));
+  FIRT_TRY(
+      set(call, FIRT_CUBLASLT_MATMUL_DESC_TRANSB, gemm->b.transposed ? FIRT_CUBLAS_OP_T : FIRT_CUBLAS_OP_N));
   if (!gemm->bias) return FIRT_OK;
   FIRT_TRY(set(call, FIRT_CUBLASLT_MATMUL_DESC_EPILOGUE, FIRT_CUBLASLT_EPILOGUE_BIAS));
   return FIRT_LT(cublasLtMatmulDescSetAttribute, call->operation, FIRT_CUBLASLT_MATMUL_DESC_BIAS_POINTER,
@@ -136,9 +140,9 @@ static firt_status multiply(const call *call, const firt_lt_choice *choice, firt
   firt_use uses[] = {{a, false}, {b, false}, {gemm->bias, false}, {d, true}, {workspace, true}};
   FIRT_TRY(firt_queue_uses(stream, uses, FIRT_COUNT(uses)));
   const float one = 1, zero = 0; // by which D's old contents are not read
-  return FIRT_LT(cublasLtMatmul, call->handle, call->operation, &one, a->data, call->a, b->data, call->b, &zero,
-                 d->data, call->d, d->data, call->d, &choice->algorithm, workspace ? workspace->data : NULL,
-                 choice->workspace, firt_stream_handle(stream));
+  return FIRT_LT(cublasLtMatmul, call->handle, call->operation, &one, a->data, call->a, b->data, call->b,
+                 &zero, d->data, call->d, d->data, call->d, &choice->algorithm,
+                 workspace ? workspace->data : NULL, choice->workspace, firt_stream_handle(stream));
 }
 
 // Each call has its own workspace, if it needs any, so no stream or graph waits for another.

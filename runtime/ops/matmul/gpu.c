@@ -31,9 +31,10 @@ static firt_matrix factor(firt_tensor *tensor, int dim) {
 // A row-major result is the column-major product of the transposes, in the other order.
 static firt_status launch(const firt_product *p, firt_stream *stream) {
   int b_k = p->transpose_b, b_n = !b_k;
-  firt_gemm gemm = is_stored_along(&p->out->layout, 1)
-                       ? (firt_gemm){factor(p->b, b_n), factor(p->a, 1), stored_along(p->out, 1, false), p->bias}
-                       : (firt_gemm){factor(p->a, 0), factor(p->b, b_k), stored_along(p->out, 0, false), NULL};
+  firt_gemm gemm =
+      is_stored_along(&p->out->layout, 1)
+          ? (firt_gemm){factor(p->b, b_n), factor(p->a, 1), stored_along(p->out, 1, false), p->bias}
+          : (firt_gemm){factor(p->a, 0), factor(p->b, b_k), stored_along(p->out, 0, false), NULL};
   return firt_gemm_launch(&gemm, stream);
 }
 

@@ -25,8 +25,7 @@ typedef struct sample_operands {
 
 static firt_status get_kernel(const sample_operands *operands, const char *name, firt_kernel **kernel) {
   char instance[32];
-  (void)snprintf(instance, sizeof instance, "%s<%s>", name,
-                 firt_dtype_name(operands->sampling.dtype));
+  (void)snprintf(instance, sizeof instance, "%s<%s>", name, firt_dtype_name(operands->sampling.dtype));
   return firt_kernel_get(operands->tensors[LOGITS]->layout.device, "#include \"sample/sample.cuh\"\n",
                          instance, 0, kernel);
 }

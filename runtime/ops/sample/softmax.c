@@ -64,10 +64,10 @@ static firt_status softmax_on_gpu(const softmax_operands *operands, firt_stream 
   if (operands->wants_log)
     (void)snprintf(name, sizeof name, "logsumexp<%s>", from);
   else
-    (void)snprintf(name, sizeof name, "softmax<%s, %s>", from,
-                   firt_dtype_name(operands->out->layout.dtype));
+    (void)snprintf(name, sizeof name, "softmax<%s, %s>", from, firt_dtype_name(operands->out->layout.dtype));
   firt_kernel *kernel = NULL;
-  FIRT_TRY(firt_kernel_get(firt_stream_device(stream), "#include \"sample/softmax.cuh\"\n", name, 0, &kernel));
+  FIRT_TRY(
+      firt_kernel_get(firt_stream_device(stream), "#include \"sample/softmax.cuh\"\n", name, 0, &kernel));
   firt_use uses[] = {{operands->x, false}, {operands->out, true}};
   FIRT_TRY(firt_queue_uses(stream, uses, FIRT_COUNT(uses)));
   int64_t rows = operands->arguments.rows.count;
