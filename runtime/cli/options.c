@@ -33,6 +33,7 @@ void firt_cli_usage(FILE *file) {
       "  FIRT_CACHE_LIMIT  the cache's size, such as 500M; 1G by default, and 0 for no limit\n"
       "  FIRT_PROFILE, FIRT_KERNELS, FIRT_RECORD, FIRT_SYNC=1  as the options of those names\n"
       "  FIRT_HISTORY      the REPL's history; else $XDG_STATE_HOME/fi/history or ~/.local/state/fi/history\n"
+      "  FIRT_CUBLASLT     the cuBLASLt library to use, or its folder\n"
       "  FIRT_NVRTC        the NVRTC library to use, or its folder\n"
       "  FIRT_CCCL         a folder that holds CCCL's cub/ and cuda/\n"
       "  FIRT_KERNEL_PATH  a folder that stands in for the built-in kernel sources\n"
