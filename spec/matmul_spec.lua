@@ -24,7 +24,7 @@ end
 devices.each(function(device)
   local on, seed = { device = device }, 0
 
-  -- Small integers, whose sums are exact in f32 in any order, and mostly in 16 bits too.
+  -- Small integers, whose sums are exact in any order.
   local function random(shape, dtype)
     seed = seed + 1
     return (fi.randn(shape, "f32", { seed = seed, device = "cpu" }) * 1.5):to("i32"):to(dtype):to(device)
@@ -89,6 +89,7 @@ devices.each(function(device)
       local runs = {}
       for i = 1, 2 do
         local run = { stream = fi.stream(on), a = random({ 2, 4096 }, "f16"), b = random({ 4096, 8 }, "f16") }
+        fi.sync()
         fi.on(run.stream, function()
           run.graph = fi.capture(function() run.out = fi.matmul(run.a, run.b, { out_dtype = "f32" }) end)
           run.a:fill(i)

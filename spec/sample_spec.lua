@@ -222,6 +222,7 @@ devices.each(function(device)
     it("reads its tensors at each replay of a graph", function()
       local logits, offset = normal(4, 500):to(device), fi.zeros({ 1 }, "i64", on)
       local ids, stream = fi.empty({ 4 }, "i32", on), fi.stream(on)
+      fi.sync()
       fi.on(stream, function()
         local graph = fi.capture(function() fi.sample(logits, { top_k = 99, seed = 1, offset = offset, out = ids }) end)
         for step = 1, 3 do

@@ -94,6 +94,7 @@ devices.each(function(device)
 
     it("give base 2 on request, and can be captured", function()
       local x, log, probabilities = fi.full({ 8 }, NAN, "f32", on), nil, nil
+      fi.sync()
       fi.on(fi.stream(on), function()
         local graph = fi.capture(function()
           log, probabilities = fi.logsumexp(x, { lse_base = 2 }), fi.softmax(x)
