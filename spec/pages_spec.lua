@@ -35,15 +35,12 @@ describe("a page pool", function()
       { slots = { 0, 1, 2, 4, 5 }, positions = { 0, 1, 2, 0, 1 }, copies = {} },
       pool:grow(batch, { 3, 0, 2 })
     )
-    assert.same(
-      {
-        qo_indptr = { 0, 3, 3, 5 },
-        kv_indptr = { 0, 2, 2, 3 },
-        kv_indices = { 0, 1, 2 },
-        kv_last_page_len = { 1, 2, 2 },
-      },
-      pool:tables(batch, { q_lens = { 3, 0, 2 } })
-    )
+    assert.same({
+      qo_indptr = { 0, 3, 3, 5 },
+      kv_indptr = { 0, 2, 2, 3 },
+      kv_indices = { 0, 1, 2 },
+      kv_last_page_len = { 1, 2, 2 },
+    }, pool:tables(batch, { q_lens = { 3, 0, 2 } }))
     assert.same({ block_table = { { 0, 1 }, {}, { 2 } }, kv_lens = { 3, 0, 2 } }, pool:tables(batch, { form = "vllm" }))
   end)
 
