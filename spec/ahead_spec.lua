@@ -75,6 +75,11 @@ describe("a folder of kernels", function()
     assert.equal("1\ttrue\n", (scratch.run { "--kernels", "out", "-e", code }))
   end)
 
+  it("draws a warning if it does not exist", function()
+    local _, warning = scratch.run { "--kernels", "mistyped", "-e", "fi.randn { 4 }" }
+    assert.matches("mistyped (FIRT_KERNELS) does not exist", warning, 1, true)
+  end)
+
   it("is for every target by default, in release alone", function()
     local out, err = scratch.run { "--compile-kernels", "out", "-e", "io.write(fi.device_info().arch, ' ')" }
     assert.equal("", err)

@@ -170,6 +170,12 @@ describe("a launch", function()
     rejects("but it is a tensor that has been freed", fill, out, 2, 1)
   end)
 
+  it("takes a tensor for a reference, which is an address", function()
+    local kernel = compile("__global__ void by_reference(const float &a, float *out) { *out = a; }", "by_reference")
+    accepts(kernel, zeros "f32", zeros "f32")
+    rejects("must be a tensor of f32", kernel, 2.5, zeros "f32")
+  end)
+
   it("matches each pointer with its dtypes and alignment, as a parameter and as a field", function()
     local pointers = {
       { "half", "f16" },

@@ -9,6 +9,7 @@ static const double MMA_FLOPS_PER_CLOCK = 1300; // of an SM
 static const double WGMMA_FLOPS_PER_CLOCK = 3000;
 
 // Which kernels a plan needs depends on no card's speed, so that they can be compiled ahead of time.
+enum { SMALL_ROWS = 256 * 192 };
 static const double BRIEF_BYTES = 12e6;          // of KV, read in about 4 us
 static const double SECOND_PASS_CHANNELS = 12e6; // of short requests' KV; with fewer it would save under 4 us
 
@@ -49,7 +50,9 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
   bool is_brief = !problem->batch_invariant && keys * key_bytes(problem) < BRIEF_BYTES;
   bool is_long = !problem->batch_invariant && bounds->capacity.kv_len >= 2048 && problem->window_left >= 512;
-  FIRT_TRY(firt_choose_tiling(problem, device, (firt_demand){rows, is_long, is_brief}, &pass->tiling));
+  bool is_small = !problem->batch_invariant && bounds->capacity.q_tokens * problem->q_heads < SMALL_ROWS;
+  FIRT_TRY(
+      firt_choose_tiling(problem, device, (firt_demand){rows, is_long, is_small, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))

@@ -38,6 +38,7 @@ firt_status firt_choose_strategy(const firt_problem *problem, const firt_bounds 
 typedef struct firt_demand {
   int64_t rows;  // of the largest request
   bool is_long;  // rows see thousands of keys
+  bool is_small; // the batch has rows for only a tile or two on each SM
   bool is_brief; // a launch takes only microseconds
 } firt_demand;
 

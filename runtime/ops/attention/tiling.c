@@ -47,8 +47,8 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, int team_warps) {
   int channels = problem->dim + problem->v_dim, keys = 16;
-  int most = channels <= 256 && team_warps == MAX_WARPS ? 128 : 64;
-  if (channels > 320) most = 32;
+  if (channels <= 256 && team_warps == MAX_WARPS && !problem->latent) return 96; // 128 spills
+  int most = channels > 320 ? 32 : 64;
   while (keys < most && 2 * keys * key_bytes(problem) <= 8192 * team_warps) keys *= 2;
   return (int)firt_max(keys, problem->latent ? 32 : 4 * team_warps);
 }
@@ -91,7 +91,7 @@ static firt_status choose_mma(const firt_problem *problem, const firt_device_inf
       firt_min(device->shared_per_block, device->shared_per_sm / t->blocks_per_sm - RESERVED_SHARED);
   t->stages = 2;
   while (!config->teams && t->teams > 1 && mma_shared(problem, t) > room) t->teams /= 2;
-  while (!config->tile_kv && t->tile_kv > 32 && mma_shared(problem, t) > room) t->tile_kv /= 2;
+  while (!config->tile_kv && t->tile_kv > 32 && mma_shared(problem, t) > room) t->tile_kv -= 32;
   int64_t stage = (int64_t)t->teams * t->tile_kv * key_bytes(problem);
   t->threads = mma_threads(t);
   t->stages = given_or(config->stages, firt_min(4, firt_max(2, STREAMING_BYTES / parts / stage)));
@@ -142,6 +142,7 @@ static int box_keys(const firt_problem *problem, int tile_kv) {
 // A third consumer keeps the tensor cores busier, where registers allow one and requests fill its rows.
 static int default_consumers(const firt_problem *problem, firt_demand demand) {
   int widest = problem->page % SWIZZLE_ROWS ? 64 : 128; // a producer with no TMA needs more of them
+  if (demand.is_small && !demand.is_long) return 2;     // fewer, larger items would balance badly
   if (problem->dim > widest || problem->v_dim > widest) return 2;
   int64_t with_two = firt_divide_up(demand.rows, 128) * 128,
           with_three = firt_divide_up(demand.rows, 192) * 192;
