@@ -1,4 +1,4 @@
-// The one argument of each kernel in this folder. It is both C and CUDA. Strides count elements.
+// The one argument of each kernel in this folder. It is both C and CUDA.
 #pragma once
 
 #ifndef __CUDACC__
@@ -8,25 +8,39 @@
 #include "attention/update.h"
 #include "shared/arguments.h"
 
-// Norms
+// Norms and gates, whose strides count elements
 
-enum { FIRT_NORM_X, FIRT_NORM_RESIDUAL, FIRT_NORM_OUT, FIRT_NORM_TENSORS };
-enum { FIRT_MOST_NORM_THREADS = 1024 };
+enum { FIRT_X, FIRT_SECOND, FIRT_OUT, FIRT_ROW_TENSORS }; // the second is the residual, or `up`
 
-typedef struct firt_norm_tensor {
+enum {
+  FIRT_MOST_NORM_THREADS = 1024,
+  FIRT_GATE_VECTORS = FIRT_IN_FLIGHT / 2, // of each input, for each thread
+};
+
+typedef struct firt_row_tensor {
   void *data;
   long long channel, strides[FIRT_MAX_AXES];
-} firt_norm_tensor;
+} firt_row_tensor;
 
-// Rows lie along `dims` axes, of which the first is innermost.
+// Tensors of one shape. Their rows lie along `dims` axes (none for one row), of which the first is innermost.
+typedef struct firt_rows {
+  long long count, channels;
+  int dims;
+  firt_row_tensor tensors[FIRT_ROW_TENSORS];
+  firt_divisor sizes[FIRT_MAX_AXES];
+} firt_rows;
+
 typedef struct firt_norm_arguments {
   const void *weight;
-  long long weight_stride, rows, channels;
+  long long weight_stride;
   float eps, share, weight_offset; // `share` is 1 / channels
-  int dims;
-  firt_norm_tensor tensors[FIRT_NORM_TENSORS];
-  firt_divisor sizes[FIRT_MAX_AXES];
+  firt_rows rows;
 } firt_norm_arguments;
+
+typedef struct firt_gate_arguments {
+  firt_divisor slices; // blocks that share a row
+  firt_rows rows;
+} firt_gate_arguments;
 
 // Gathers, whose strides count words
 
@@ -39,13 +53,14 @@ typedef struct firt_gather_arguments {
   firt_offsets row, column; // strides of the table and the result
 } firt_gather_arguments;
 
-// RoPE and appends
+// RoPE and appends, whose strides count bytes
 
 enum {
-  FIRT_MOST_FREQUENCIES = 512,            // of all the tokens of a block
-  FIRT_MOST_BLOCK_TOKENS = 32,
-  FIRT_THREAD_PAIRS = FIRT_IN_FLIGHT / 2,  // pairs of vectors
-  FIRT_MOST_PARTS = 4,                     // two each of q and k; or q, two of k, and v
+  FIRT_THREAD_TOKENS = FIRT_IN_FLIGHT / 2, // a thread has the same pair of vectors in each
+  FIRT_MOST_BLOCK_TOKENS = 64,
+  FIRT_MOST_FREQUENCIES = 256,
+  FIRT_MOST_ANGLES = FIRT_THREAD_TOKENS * FIRT_MOST_FREQUENCIES, // of all the tokens of a block
+  FIRT_MOST_PARTS = 4, // two each of q and k; or q, two of k, and v
 };
 
 #define FIRT_NO_POSITION (-0x7fffffffffffffffLL - 1)
@@ -86,7 +101,7 @@ typedef struct firt_part {
   int first_pair; // among a token's
   int channels, step, gap;
   firt_home home;
-  int turns, is_scaled;
+  int turns;
 } firt_part;
 
 // Where tokens go in a cache: by `slots` if those are given, else by the tables, else nowhere.

@@ -1,8 +1,12 @@
-// The activations of the gates, for map/map.cuh. At the memory's speed an element may cost about fifty
-// instructions, so none of these divides or branches.
+// The gates of a feed-forward block: activation(gate) * up.
+//
+// The threads along x share a slice of a row, which they stream through registers. A vector is read and written
+// by the same thread, so the result may replace an input. Locating a row once, and not each vector as
+// map/map.cuh does, leaves time for the activations: at the memory's speed an element may cost about fifty
+// instructions in all, so none of them divides or branches.
 #pragma once
 
-#include "map/map.cuh"
+#include "layers/row.cuh"
 
 // 1 / (1 + 2^-y)
 DEVICE float logistic_in_base_2(float y) { return reciprocal_approx(1 + exp2_approx(-y)); }
@@ -24,4 +28,35 @@ DEVICE float gelu(float x) {
   for (int i = 1; i < sizeof P / sizeof *P; i++) exponent = exponent * t + P[i];
   float tail = t * exp2_approx(exponent - LOG2_E / 2 * x * x);
   return x * (x < 0 ? tail : 1 - tail);
+}
+
+enum class Activation { SILU, GELU, GELU_TANH };
+
+template <Activation ACTIVATION>
+DEVICE float activate(float x) {
+  if constexpr (ACTIVATION == Activation::SILU) return silu(x);
+  else if constexpr (ACTIVATION == Activation::GELU) return gelu(x);
+  else return gelu_tanh(x);
+}
+
+template <class Type, int WIDTH, Activation ACTIVATION>
+__global__ void __launch_bounds__(FIRT_THREADS, 4) gate(const __grid_constant__ firt_gate_arguments arguments) {
+  u32 group = u32(firt_divide(blockIdx.x, &arguments.slices));
+  u32 slice = blockIdx.x - group * u32(arguments.slices.value), step = blockDim.x * WIDTH;
+  const Row<Type, WIDTH> row(arguments.rows, i64(group) * blockDim.y + threadIdx.y);
+  i64 first = i64(slice) * (FIRT_GATE_VECTORS * step) + threadIdx.x * WIDTH;
+  wait_for_predecessor();
+  release_successor();
+
+  Vector<Type, WIDTH> gates[FIRT_GATE_VECTORS], ups[FIRT_GATE_VECTORS];
+#pragma unroll
+  for (int i = 0; i < FIRT_GATE_VECTORS; i++) {
+    gates[i] = row.load(FIRT_X, first + i * step);
+    ups[i] = row.load(FIRT_SECOND, first + i * step);
+  }
+#pragma unroll
+  for (int i = 0; i < FIRT_GATE_VECTORS; i++) {
+    auto product = [&](int j) { return activate<ACTIVATION>(gates[i][j]) * ups[i][j]; };
+    row.store(FIRT_OUT, first + i * step, Vector<Type, WIDTH>::of(product));
+  }
 }

@@ -1,9 +1,9 @@
 // RoPE and the append: moves the heads of each token, and may turn and scale them on the way.
 //
-// The threads along x share a token, or a slice of one. Each first asks for its pairs of vectors. While those
-// travel, one thread for each token looks up its position and its page, and the block works out the
-// frequencies and then a cosine and sine for each token and frequency. These sit in shared memory, for all
-// heads. Both channels of a turn are read and written by the same thread, so it can work in place.
+// A thread has one pair of vectors of one head, at the same place in FIRT_THREAD_TOKENS tokens, and first asks
+// for those. While they travel, one thread for each token looks up its position and its page, and the block
+// works out the frequencies and then a cosine and sine for each token and frequency. These sit in shared memory,
+// for all heads. Both channels of a turn are read and written by the same thread, so it can work in place.
 #pragma once
 
 #include "layers/indices.cuh"
@@ -18,7 +18,7 @@ enum class Turns { NONE, ACROSS, WITHIN };
 struct alignas(FIRT_WIDE) Angles {
   // Threads read runs of up to eight, which without the gaps would all start in the same two banks.
   static constexpr int RUN = 8, GAP = 2;
-  float2 padded[FIRT_MOST_FREQUENCIES / RUN * (RUN + GAP)];
+  float2 padded[FIRT_MOST_ANGLES / RUN * (RUN + GAP)];
 
   DEVICE float2 &operator[](u32 i) { return padded[i + i / RUN * GAP]; }
 
@@ -57,43 +57,67 @@ template <class To>
 DEVICE float quotient(float x, const firt_part &part) {
   double estimate = x * part.inverse_scale;
   double exact = fma(-fma(estimate, part.scale, -double(x)), part.inverse_scale, estimate);
-  constexpr u32 LOST_BITS = (1 << 29) - 1;
-  u32 odd = __float_as_uint(__double2float_rz(exact)) | ((__double2loint(exact) & LOST_BITS) != 0);
-  return fabsf(x) == infinity() ? x : SAME<To, float> ? float(exact) : __uint_as_float(odd);
+  // A narrow format needs to know only whether the low word is zero. Its top bit, which a float keeps, says so.
+  u32 low = __double2loint(exact);
+  float cut = __double2float_rz(__hiloint2double(__double2hiint(exact), low | -low));
+  return fabsf(x) == infinity() ? x : SAME<To, float> ? float(exact) : cut;
 }
 
 // Pairs
 
-template <class Type, int WIDTH, Turns TURNS>
-struct Pair {
-  const firt_part *part;
-  int head, number; // within the head
-  bool exists;
-  Vector<Type, WIDTH> vectors[2];
+// What a block shares.
+struct Tokens {
+  Angles angles;
+  double frequencies[FIRT_MOST_FREQUENCIES];
+  Place places[FIRT_MOST_BLOCK_TOKENS];
+};
 
-  DEVICE void locate(const firt_heads_arguments &arguments, i64 token, int pair) {
+// Keys and Values are the types of the caches, or void if there are none.
+template <class Type, int WIDTH, Turns TURNS, class Keys, class Values, bool SCALES>
+struct Pair {
+  static constexpr bool HAS_CACHE = !SAME<Keys, void>;
+
+  const firt_part &part;
+  const char *from; // in the thread's first token
+  char *to;         // in the first token of all, or the first slot
+  int number;       // within the head
+  int halves = 0;   // the vectors that it has
+  Vector<Type, WIDTH> vectors[FIRT_THREAD_TOKENS][2];
+
+  static DEVICE const firt_part &part_of(const firt_heads_arguments &arguments, int pair) {
     int index = 0;
 #pragma unroll
     for (int i = 1; i < FIRT_MOST_PARTS; i++) index += pair >= arguments.parts[i].first_pair;
-    part = &arguments.parts[index];
-    exists = token < arguments.tokens && pair < arguments.pairs;
-    u32 in_part = pair - part->first_pair;
-    head = int(firt_divide(in_part, &part->head_pairs));
-    number = in_part - head * int(part->head_pairs.value);
+    return arguments.parts[index];
   }
 
-  DEVICE int channel(int half) const { return number * (WIDTH > 1 ? WIDTH : part->step) + half * part->gap; }
-  DEVICE bool has(int half) const { return exists && (half == 0 || channel(half) < part->channels); }
-
-  DEVICE i64 offset_in(const firt_heads &heads, int half) const {
-    return head * heads.head + offset_in_row<WIDTH>(channel(half), heads.channel);
+  DEVICE Pair(const firt_heads_arguments &arguments, i64 token, int pair) : part(part_of(arguments, pair)) {
+    if (pair >= arguments.pairs) return;
+    u32 in_part = pair - part.first_pair, head = u32(firt_divide(in_part, &part.head_pairs));
+    number = in_part - head * u32(part.head_pairs.value);
+    u32 channel = number * part.step;
+    halves = channel + part.gap < part.channels ? 2 : 1;
+    from = part.from.data + token * part.from.token + head * part.from.head + channel * part.from.channel;
+    to = part.to.data + head * part.to.head + channel * part.to.channel;
   }
 
-  DEVICE void load(i64 token) {
-    const firt_heads &from = part->from;
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      if (has(half)) vectors[half].load(from.data, token * from.token + offset_in(from, half));
+  // In bytes. Wide vectors lie only in dense rows.
+  template <class Of>
+  DEVICE i64 gap_in(const firt_heads &heads) const {
+    return WIDTH > 1 ? u32(part.gap * sizeof(typename Element<Of>::Bits)) : part.gap * heads.channel;
+  }
+
+  DEVICE void load(int token) {
+    if (halves == 0) return;
+    const char *first = from + token * part.from.token;
+    vectors[token][0].load(first);
+    if (halves == 2) vectors[token][1].load(first + gap_in<Type>(part.from));
+  }
+
+  template <class To>
+  DEVICE void store(const Vector<To, WIDTH> (&both)[2], char *first) const {
+    both[0].store(first);
+    if (halves == 2) both[1].store(first + gap_in<To>(part.to));
   }
 
   DEVICE void turn_all(float (&x)[2][WIDTH], Angles &angles, u32 first_angle) const {
@@ -106,54 +130,42 @@ struct Pair {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         float2 run[WIDTH / 2];
-        angles.read(first_angle + channel(half) / 2, run);
+        angles.read(first_angle + (number * WIDTH + half * part.gap) / 2, run);
 #pragma unroll
         for (int i = 0; i < WIDTH / 2; i++) turn(x[half][2 * i], x[half][2 * i + 1], run[i]);
       }
     }
   }
 
-  template <class To>
-  DEVICE void store(const Vector<To, WIDTH> &vector, i64 start, int half) const {
-    if (has(half)) vector.store(part->to.data, start + offset_in(part->to, half));
+  template <class To, bool SCALED>
+  DEVICE void store_as(const float (&x)[2][WIDTH], char *first) const {
+    auto convert = [&](const float *half) {
+      return Vector<To, WIDTH>::of([&](int i) { return SCALED ? quotient<To>(half[i], part) : half[i]; });
+    };
+    store<To>({convert(x[0]), convert(x[1])}, first);
   }
 
-  template <class To, bool MAY_SCALE>
-  DEVICE void store_as(float (&x)[2][WIDTH], i64 start) const {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      if (MAY_SCALE && part->is_scaled)
-        for (float &value : x[half]) value = quotient<To>(value, *part);
-      store(Vector<To, WIDTH>::of([&](int i) { return x[half][i]; }), start, half);
-    }
-  }
-
-  // Keys and Values are void if there is no cache.
-  template <class Keys, class Values>
-  DEVICE void deliver(i64 token, const Place &place, Angles &angles, u32 first_angle) const {
-    constexpr bool HAS_CACHE = !SAME<Keys, void>;
-    bool is_cached = HAS_CACHE && (TURNS == Turns::NONE || part->home != FIRT_TO_TOKENS);
-    bool turns = TURNS != Turns::NONE && part->turns;
-    if (!exists || (is_cached && place.page < 0) || (turns && place.position == FIRT_NO_POSITION)) return;
-    i64 start = is_cached ? place.page * part->to.page + place.offset * part->to.token : token * part->to.token;
-    bool is_value = part->home == FIRT_TO_V_CACHE;
-    bool keeps_type = !is_cached || (is_value ? SAME<Values, Type> : SAME<Keys, Type>);
-    if (keeps_type && !turns && !(HAS_CACHE && part->is_scaled)) {
-      store(vectors[0], start, 0);
-      store(vectors[1], start, 1);
-      return;
-    }
+  DEVICE void deliver(const Vector<Type, WIDTH> (&both)[2], i64 token, const Place &place, Angles &angles,
+                      u32 first_angle) const {
+    if (halves == 0) return;
+    bool is_cached = HAS_CACHE && (TURNS == Turns::NONE || part.home != FIRT_TO_TOKENS);
+    bool turns = TURNS != Turns::NONE && part.turns;
+    if ((is_cached && place.page < 0) || (turns && place.position == FIRT_NO_POSITION)) return;
+    char *first = to + (is_cached ? place.page * part.to.page : 0) + (is_cached ? place.offset : token) * part.to.token;
+    bool is_value = part.home == FIRT_TO_V_CACHE;
+    bool keeps_type = !is_cached || (!SCALES && (is_value ? SAME<Values, Type> : SAME<Keys, Type>));
+    if (keeps_type && !turns) return store(both, first);
 
     float x[2][WIDTH];
 #pragma unroll
-    for (int i = 0; i < WIDTH; i++) x[0][i] = vectors[0][i], x[1][i] = vectors[1][i];
+    for (int i = 0; i < WIDTH; i++) x[0][i] = both[0][i], x[1][i] = both[1][i];
     if (turns) turn_all(x, angles, first_angle);
-    if (!is_cached) return store_as<Type, false>(x, start);
+    if (keeps_type) return store_as<Type, false>(x, first);
     if constexpr (HAS_CACHE) {
       if (SAME<Keys, Values> || !is_value)
-        store_as<Keys, true>(x, start);
+        store_as<Keys, SCALES>(x, first);
       else
-        store_as<Values, true>(x, start);
+        store_as<Values, SCALES>(x, first);
     }
   }
 };
@@ -162,54 +174,60 @@ struct Pair {
 
 template <bool HAS_CACHE>
 DEVICE Place place_of(const firt_heads_arguments &arguments, i64 token) {
-  if (token >= arguments.tokens) return nowhere();
   i64 given = arguments.positions.data ? entry_of(arguments.positions, token) : 0;
   Place place = HAS_CACHE ? place_in_cache(arguments.paging, token) : nowhere();
   if (arguments.positions.data) place.position = given;
   return place;
 }
 
-template <class Type, int WIDTH, Turns TURNS, class Keys, class Values>
+// For the `count` tokens of the threads along x, which are the block's from `first` on.
+DEVICE void find_angles(const firt_spectrum &spectrum, Tokens &tokens, u32 first, int count) {
+  const int frequencies = spectrum.frequencies;
+#pragma unroll 1
+  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < frequencies; i += blockDim.x * blockDim.y)
+    tokens.frequencies[i] = firt_frequency(&spectrum, i);
+  __syncthreads();
+  static_assert(FIRT_THREAD_TOKENS == 2, "one comparison finds an angle's token");
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count * frequencies; i += blockDim.x) {
+    int token = i >= frequencies;
+    tokens.angles[first * frequencies + i] = angle_of(tokens.frequencies[i - token * frequencies],
+                                                      tokens.places[first + token].position, spectrum.amplitude);
+  }
+}
+
+template <class Type, int WIDTH, Turns TURNS, class Keys, class Values, bool SCALES>
 DEVICE void move_heads(const firt_heads_arguments &arguments) {
-  __shared__ Place places[FIRT_MOST_BLOCK_TOKENS];
-  __shared__ double frequencies[FIRT_MOST_FREQUENCIES];
-  __shared__ Angles angles;
-  const firt_spectrum &spectrum = arguments.spectrum;
+  __shared__ Tokens tokens;
   u32 group = u32(firt_divide(blockIdx.x, &arguments.slices));
-  u32 slice = blockIdx.x - group * u32(arguments.slices.value), first_angle = threadIdx.y * spectrum.frequencies;
-  i64 token = i64(group) * blockDim.y + threadIdx.y;
-  Pair<Type, WIDTH, TURNS> pairs[FIRT_THREAD_PAIRS];
-#pragma unroll
-  for (int i = 0; i < FIRT_THREAD_PAIRS; i++)
-    pairs[i].locate(arguments, token, (slice * FIRT_THREAD_PAIRS + i) * blockDim.x + threadIdx.x);
+  u32 slice = blockIdx.x - group * u32(arguments.slices.value), first = threadIdx.y * FIRT_THREAD_TOKENS;
+  i64 token = i64(group) * (blockDim.y * FIRT_THREAD_TOKENS) + first;
+  int count = int(min(arguments.tokens - token, i64(FIRT_THREAD_TOKENS)));
+  Pair<Type, WIDTH, TURNS, Keys, Values, SCALES> pair(arguments, token, slice * blockDim.x + threadIdx.x);
   wait_for_predecessor();
   release_successor();
 
 #pragma unroll
-  for (auto &pair : pairs) pair.load(token);
-  if (threadIdx.x == blockDim.x - 1) // the first threads have the frequencies
-    places[threadIdx.y] = place_of<!SAME<Keys, void>>(arguments, token);
-  if constexpr (TURNS != Turns::NONE) {
-#pragma unroll 1
-    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < spectrum.frequencies; i += blockDim.x * blockDim.y)
-      frequencies[i] = firt_frequency(&spectrum, i);
-    __syncthreads();
-#pragma unroll 1
-    for (int i = threadIdx.x; i < spectrum.frequencies; i += blockDim.x)
-      angles[first_angle + i] = angle_of(frequencies[i], places[threadIdx.y].position, spectrum.amplitude);
-  }
+  for (int i = 0; i < FIRT_THREAD_TOKENS; i++)
+    if (i < count) pair.load(i);
+  int looked_up = blockDim.x - 1 - threadIdx.x; // by the last threads, since the first have the frequencies
+  if (looked_up < count) tokens.places[first + looked_up] = place_of<!SAME<Keys, void>>(arguments, token + looked_up);
+  if constexpr (TURNS != Turns::NONE) find_angles(arguments.spectrum, tokens, first, count);
   __syncthreads();
 #pragma unroll
-  for (auto &pair : pairs) pair.template deliver<Keys, Values>(token, places[threadIdx.y], angles, first_angle);
+  for (int i = 0; i < FIRT_THREAD_TOKENS; i++)
+    if (i < count)
+      pair.deliver(pair.vectors[i], token + i, tokens.places[first + i], tokens.angles,
+                   (first + i) * arguments.spectrum.frequencies);
 }
 
 template <class Type, int WIDTH, Turns TURNS>
 __global__ void __launch_bounds__(FIRT_THREADS, 4) rope(const __grid_constant__ firt_heads_arguments arguments) {
-  move_heads<Type, WIDTH, TURNS, void, void>(arguments);
+  move_heads<Type, WIDTH, TURNS, void, void, false>(arguments);
 }
 
-template <class Type, int WIDTH, Turns TURNS, class Keys, class Values>
+template <class Type, int WIDTH, Turns TURNS, class Keys, class Values, bool SCALES>
 __global__ void __launch_bounds__(FIRT_THREADS, 4)
     append_kv(const __grid_constant__ firt_heads_arguments arguments) {
-  move_heads<Type, WIDTH, TURNS, Keys, Values>(arguments);
+  move_heads<Type, WIDTH, TURNS, Keys, Values, SCALES>(arguments);
 }

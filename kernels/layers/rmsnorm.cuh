@@ -6,7 +6,7 @@
 // and written by the same thread, so the result may replace x.
 #pragma once
 
-#include "layers/vector.cuh"
+#include "layers/row.cuh"
 
 // Over `lanes` neighbouring threads of a warp, which all get the same bits.
 DEVICE float sum_in_warp(float x, int lanes) {
@@ -28,55 +28,25 @@ DEVICE float sum_in_row(float x) {
 }
 
 template <class Type, class Weight, int WIDTH>
-struct NormRow {
+struct NormRow : Row<Type, WIDTH> {
   using Values = Vector<Type, WIDTH>;
   using Weights = Vector<Weight, WIDTH>;
 
   const firt_norm_arguments &arguments;
-  typename Values::Bits *starts[FIRT_NORM_TENSORS];
-  i64 channels; // 0 past the last row
 
-  DEVICE explicit NormRow(const firt_norm_arguments &arguments) : arguments(arguments) {
-    i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
-    channels = row < arguments.rows ? arguments.channels : 0;
-#pragma unroll
-    for (int i = 0; i < FIRT_NORM_TENSORS; i++)
-      starts[i] = static_cast<typename Values::Bits *>(arguments.tensors[i].data);
-    int axis = 0;
-    auto step = [&](i64 position) {
-#pragma unroll
-      for (int i = 0; i < FIRT_NORM_TENSORS; i++) starts[i] += position * arguments.tensors[i].strides[axis];
-    };
-#pragma unroll 1
-    for (; axis + 1 < arguments.dims; axis++) {
-      i64 outer = firt_divide(row, &arguments.sizes[axis]);
-      step(row - outer * arguments.sizes[axis].value);
-      row = outer;
-    }
-    step(row);
-  }
-
-  DEVICE Values load(int tensor, i64 channel) const {
-    Values values;
-    if (channel < channels)
-      values.load(starts[tensor], offset_in_row<WIDTH>(channel, arguments.tensors[tensor].channel));
-    return values;
-  }
+  DEVICE explicit NormRow(const firt_norm_arguments &arguments)
+      : Row<Type, WIDTH>(arguments.rows, i64(blockIdx.x) * blockDim.y + threadIdx.y), arguments(arguments) {}
 
   DEVICE Weights load_weights(i64 channel) const {
+    auto *start = static_cast<const typename Weights::Bits *>(arguments.weight);
     Weights weights;
-    if (channel < channels) weights.load(arguments.weight, offset_in_row<WIDTH>(channel, arguments.weight_stride));
+    if (channel < this->channels) weights.load(start + this->offset_of(channel, arguments.weight_stride));
     return weights;
-  }
-
-  DEVICE void store(int tensor, i64 channel, const Values &values) const {
-    if (channel < channels)
-      values.store(starts[tensor], offset_in_row<WIDTH>(channel, arguments.tensors[tensor].channel));
   }
 
   DEVICE Values add_to_residual(i64 channel, const Values &x, const Values &residual) const {
     Values sums = Values::of([&](int i) { return x[i] + residual[i]; });
-    store(FIRT_NORM_RESIDUAL, channel, sums);
+    this->store(FIRT_SECOND, channel, sums);
     return sums;
   }
 
@@ -88,7 +58,7 @@ struct NormRow {
   }
 
   DEVICE void store_result(i64 channel, const Values &x, const Weights &weights, float scale) const {
-    store(FIRT_NORM_OUT, channel,
+    this->store(FIRT_OUT, channel,
           Values::of([&](int i) { return x[i] * scale * (weights[i] + arguments.weight_offset); }));
   }
 };
@@ -105,8 +75,8 @@ __global__ void __launch_bounds__(FIRT_MOST_NORM_THREADS)
   Vector<Weight, WIDTH> weights[HELD];
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
-    x[i] = row.load(FIRT_NORM_X, first + i * step);
-    if (ADDS) residuals[i] = row.load(FIRT_NORM_RESIDUAL, first + i * step);
+    x[i] = row.load(FIRT_X, first + i * step);
+    if (ADDS) residuals[i] = row.load(FIRT_SECOND, first + i * step);
   }
 #pragma unroll
   for (int i = 0; i < HELD; i++) weights[i] = row.load_weights(first + i * step);
@@ -119,8 +89,8 @@ __global__ void __launch_bounds__(FIRT_MOST_NORM_THREADS)
   }
 #pragma unroll 1
   for (i64 channel = first + HELD * step; channel < row.channels; channel += step) {
-    auto more = row.load(FIRT_NORM_X, channel);
-    if (ADDS) more = row.add_to_residual(channel, more, row.load(FIRT_NORM_RESIDUAL, channel));
+    auto more = row.load(FIRT_X, channel);
+    if (ADDS) more = row.add_to_residual(channel, more, row.load(FIRT_SECOND, channel));
     squares += row.squares_of(more);
   }
 
@@ -129,6 +99,6 @@ __global__ void __launch_bounds__(FIRT_MOST_NORM_THREADS)
   for (int i = 0; i < HELD; i++) row.store_result(first + i * step, x[i].pinned(), weights[i].pinned(), scale);
 #pragma unroll 1
   for (i64 channel = first + HELD * step; channel < row.channels; channel += step)
-    row.store_result(channel, row.load(ADDS ? FIRT_NORM_RESIDUAL : FIRT_NORM_X, channel),
+    row.store_result(channel, row.load(ADDS ? FIRT_SECOND : FIRT_X, channel),
                      row.load_weights(channel), scale);
 }

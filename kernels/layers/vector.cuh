@@ -39,9 +39,8 @@ struct Vector {
 
   u32 words[WORDS] = {};
 
-  // Offsets count elements.
-  DEVICE void load(const void *data, i64 offset) {
-    auto *from = reinterpret_cast<const Transfer *>(static_cast<const Bits *>(data) + offset);
+  DEVICE void load(const void *address) {
+    auto *from = static_cast<const Transfer *>(address);
 #pragma unroll
     for (int i = 0; i < TRANSFERS; i++) {
       Transfer transfer = from[i];
@@ -52,8 +51,8 @@ struct Vector {
     }
   }
 
-  DEVICE void store(void *data, i64 offset) const {
-    auto *to = reinterpret_cast<Transfer *>(static_cast<Bits *>(data) + offset);
+  DEVICE void store(void *address) const {
+    auto *to = static_cast<Transfer *>(address);
 #pragma unroll
     for (int i = 0; i < TRANSFERS; i++) {
       Transfer transfer;
@@ -101,8 +100,3 @@ struct Vector {
   }
 };
 
-// The offset of a channel. Wide vectors lie only in dense rows, which saves a multiplication.
-template <int WIDTH>
-DEVICE i64 offset_in_row(i64 channel, i64 stride) {
-  return WIDTH > 1 ? channel : channel * stride;
-}

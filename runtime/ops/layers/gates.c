@@ -1,10 +1,11 @@
-// The gates of a feed-forward block: activation(gate) * up. On a GPU they are elementwise maps.
+// The gates of a feed-forward block: activation(gate) * up.
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 
 #include "core/range.h"
-#include "ops/layers/operands.h"
-#include "ops/map/operands.h"
+#include "ops/layers/rows.h"
+#include "ops/map/launch.h"
 
 typedef struct gate_call {
   firt_activation activation;
@@ -35,26 +36,27 @@ static firt_status gate_reference(const void *arguments) {
 
 // The launch
 
-static firt_term term_of(const char *name, firt_tensor *tensor) {
-  firt_map_input input = {name, {.kind = FIRT_VALUE_TENSOR, .tensor = tensor}};
-  return firt_term_of(&input, &tensor->layout, tensor->layout.dtype);
-}
-
 static firt_status gate_on_gpu(const gate_call *call, firt_stream *stream) {
-  static const struct {
-    const char *kernel, *expression;
-  } forms[] = {[FIRT_SILU] = {"silu_mul", "silu(gate) * up"},
-               [FIRT_GELU] = {"gelu_mul", "gelu(gate) * up"},
-               [FIRT_GELU_TANH] = {"gelu_tanh_mul", "gelu_tanh(gate) * up"}};
-  firt_term terms[] = {term_of("gate", call->gate), term_of("up", call->up)};
-  firt_map_job job = {.kernel = forms[call->activation].kernel,
-                      .header = "layers/gates.cuh",
-                      .expression = forms[call->activation].expression,
-                      .terms = terms,
-                      .count = FIRT_COUNT(terms),
-                      .out = call->out,
-                      .pdl = call->pdl};
-  return firt_launch_map(&job, stream);
+  static const char *const names[] = {[FIRT_SILU] = "SILU", [FIRT_GELU] = "GELU", [FIRT_GELU_TANH] = "GELU_TANH"};
+  firt_dtype dtype = call->out->layout.dtype;
+  int width = FIRT_WIDE / firt_dtype_size(dtype);
+  if (!firt_rows_are_vectors(call->gate, width) || !firt_rows_are_vectors(call->up, width) ||
+      !firt_rows_are_vectors(call->out, width))
+    width = 1;
+  char kernel[64];
+  (void)snprintf(kernel, sizeof kernel, "gate<%s, %d, Activation::%s>", firt_element_type(dtype), width,
+                 names[call->activation]);
+  firt_gate_arguments arguments = {.rows = firt_rows_of(call->gate, call->up, call->out)};
+  firt_use uses[] = {{call->gate, false}, {call->up, false}, {call->out, true}};
+  firt_row_job job = {.stub = "#include \"layers/gates.cuh\"\n",
+                      .kernel = kernel,
+                      .arguments = &arguments,
+                      .pdl = call->pdl,
+                      .uses = uses,
+                      .use_count = FIRT_COUNT(uses)};
+  int64_t threads = firt_divide_up(arguments.rows.channels / width, FIRT_GATE_VECTORS);
+  arguments.slices = firt_slice_rows(&job, arguments.rows.count, threads, FIRT_THREADS);
+  return firt_launch_rows(&job, stream);
 }
 
 // The call

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "core/range.h"
-#include "ops/layers/operands.h"
+#include "ops/layers/rows.h"
 #include "ops/walk.h"
 
 typedef struct gather_call {

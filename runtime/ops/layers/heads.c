@@ -48,21 +48,26 @@ firt_status firt_set_rotation(firt_heads_call *call, const firt_rotation *rotati
 
 // Strides
 
+static int64_t bytes_along(const firt_tensor *tensor, int dim) {
+  return tensor->layout.strides[dim] * firt_dtype_size(tensor->layout.dtype);
+}
+
 static firt_heads heads_of(const firt_tensor *tensor) {
-  const int64_t *strides = tensor->layout.strides;
-  return (firt_heads){.data = tensor->data, .token = strides[0], .head = strides[1], .channel = strides[2]};
+  return (firt_heads){.data = tensor->data,
+                      .token = bytes_along(tensor, 0),
+                      .head = bytes_along(tensor, 1),
+                      .channel = bytes_along(tensor, 2)};
 }
 
 firt_heads firt_source_of(const firt_move *move) { return heads_of(move->from); }
 
 firt_heads firt_destination_of(const firt_heads_call *call, const firt_move *move) {
   if (move->home == FIRT_TO_TOKENS) return heads_of(move->to);
-  const int64_t *strides = move->to->layout.strides;
   return (firt_heads){.data = move->to->data,
-                      .page = strides[0],
-                      .token = strides[call->heads_first ? 2 : 1],
-                      .head = strides[call->heads_first ? 1 : 2],
-                      .channel = strides[3]};
+                      .page = bytes_along(move->to, 0),
+                      .token = bytes_along(move->to, call->heads_first ? 2 : 1),
+                      .head = bytes_along(move->to, call->heads_first ? 1 : 2),
+                      .channel = bytes_along(move->to, 3)};
 }
 
 int64_t firt_page_size(const firt_heads_call *call) {
@@ -80,8 +85,7 @@ typedef struct token_view {
 } token_view;
 
 static void *element_at(const token_view *view, int64_t head, int64_t channel) {
-  int64_t offset = view->start + head * view->heads.head + channel * view->heads.channel;
-  return view->heads.data + offset * firt_dtype_size(view->dtype);
+  return view->heads.data + view->start + head * view->heads.head + channel * view->heads.channel;
 }
 
 static double load(const token_view *view, int64_t head, int64_t channel) {

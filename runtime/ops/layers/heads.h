@@ -2,7 +2,7 @@
 #ifndef FIRT_OPS_LAYERS_HEADS_H
 #define FIRT_OPS_LAYERS_HEADS_H
 
-#include "ops/layers/operands.h"
+#include "ops/layers/rows.h"
 
 enum { FIRT_MOVE_Q, FIRT_MOVE_K, FIRT_MOVE_V, FIRT_MOVES };
 

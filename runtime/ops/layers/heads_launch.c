@@ -14,8 +14,8 @@ static int vector_width(const firt_heads_call *call, firt_dtype dtype) {
   return call->spectrum.frequencies % width == 0 ? width : 1;
 }
 
-static firt_heads from_channel(firt_heads heads, const firt_tensor *tensor, int channel) {
-  heads.data += channel * heads.channel * firt_dtype_size(tensor->layout.dtype);
+static firt_heads from_channel(firt_heads heads, int channel) {
+  heads.data += channel * heads.channel;
   return heads;
 }
 
@@ -33,8 +33,8 @@ static void add_part(cutter *cut, const firt_move *move, int first, int channels
   int head_pairs = (int)firt_divide_up(channels / cut->width, 2);
   bool neighbours = turns && cut->call->interleaved && cut->width == 1;
   cut->arguments->parts[cut->parts++] =
-      (firt_part){.from = from_channel(firt_source_of(move), move->from, first),
-                  .to = from_channel(firt_destination_of(cut->call, move), move->to, first),
+      (firt_part){.from = from_channel(firt_source_of(move), first),
+                  .to = from_channel(firt_destination_of(cut->call, move), first),
                   .head_pairs = firt_divisor_of(head_pairs),
                   .scale = move->scale,
                   .inverse_scale = 1 / move->scale,
@@ -43,8 +43,7 @@ static void add_part(cutter *cut, const firt_move *move, int first, int channels
                   .step = neighbours ? 2 : cut->width,
                   .gap = neighbours ? 1 : head_pairs * cut->width,
                   .home = move->home,
-                  .turns = turns,
-                  .is_scaled = move->scale != 1};
+                  .turns = turns};
   cut->arguments->pairs += heads * head_pairs;
 }
 
@@ -62,18 +61,11 @@ static void cut_into_parts(const firt_heads_call *call, int width, firt_heads_ar
 
 // Blocks
 
-// A block takes several short tokens, or an even slice of a long one.
 static void shape_blocks(firt_heads_arguments *arguments, firt_row_job *job) {
-  enum { GROUP = 8 }; // threads whose vectors fill a cache line
-  int64_t threads = firt_divide_up(arguments->pairs, FIRT_THREAD_PAIRS);
-  int64_t slices = firt_divide_up(threads, FIRT_THREADS);
-  job->lanes = (int)firt_divide_up(threads, slices * GROUP) * GROUP;
-  int64_t rows = firt_min(FIRT_THREADS / job->lanes, arguments->tokens);
-  if (arguments->spectrum.frequencies) rows = firt_min(rows, FIRT_MOST_FREQUENCIES / arguments->spectrum.frequencies);
-  _Static_assert(FIRT_THREADS / GROUP <= FIRT_MOST_BLOCK_TOKENS, "each token of a block has a place");
-  job->rows = (int)rows;
-  job->blocks = firt_divide_up(arguments->tokens, rows) * slices;
-  arguments->slices = firt_divisor_of(slices);
+  int frequencies = arguments->spectrum.frequencies;
+  int most_tokens = (int)firt_min(FIRT_MOST_BLOCK_TOKENS, FIRT_MOST_ANGLES / firt_max(frequencies, 1));
+  arguments->slices = firt_slice_rows(job, firt_divide_up(arguments->tokens, FIRT_THREAD_TOKENS),
+                                      arguments->pairs, most_tokens / FIRT_THREAD_TOKENS);
 }
 
 // The launch
@@ -86,8 +78,9 @@ static void name_kernel(char *name, size_t size, const firt_heads_call *call, fi
   if (k->home == FIRT_TO_TOKENS)
     (void)snprintf(name, size, "rope<%s, %d, Turns::%s>", firt_element_type(dtype), width, pairing);
   else
-    (void)snprintf(name, size, "append_kv<%s, %d, Turns::%s, %s, %s>", firt_element_type(dtype), width, pairing,
-                   firt_element_type(k->to->layout.dtype), firt_element_type((v->to ? v : k)->to->layout.dtype));
+    (void)snprintf(name, size, "append_kv<%s, %d, Turns::%s, %s, %s, %s>", firt_element_type(dtype), width, pairing,
+                   firt_element_type(k->to->layout.dtype), firt_element_type((v->to ? v : k)->to->layout.dtype),
+ k->scale != 1 || (v->to && v->scale != 1) ? "true" : "false");
 }
 
 static firt_status launch(const firt_heads_call *call, firt_tensor *positions, const firt_paging *paging,

@@ -1,10 +1,7 @@
 #include "ops/layers/operands.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "core/dtype.h"
 
 // Activations
 
@@ -45,39 +42,6 @@ firt_status firt_check_apart_or_same(firt_named written, firt_named other) {
   if (!firt_tensors_overlap(written.tensor, other.tensor)) return FIRT_OK;
   return firt_refuse("%s overlaps %s, but must be apart from it or be exactly that tensor", written.name,
                      other.name);
-}
-
-int64_t firt_row_count(const firt_tensor *tensor) {
-  int64_t rows = 1;
-  for (int dim = 0; dim + 1 < tensor->layout.dims; dim++) rows *= tensor->layout.shape[dim];
-  return rows;
-}
-
-int64_t firt_channel_count(const firt_tensor *tensor) { return tensor->layout.shape[tensor->layout.dims - 1]; }
-
-static int64_t offset_of(const firt_layout *layout, int64_t row, int64_t channel) {
-  int64_t offset = channel * layout->strides[layout->dims - 1];
-  for (int dim = layout->dims - 2; dim >= 0; row /= layout->shape[dim--])
-    offset += row % layout->shape[dim] * layout->strides[dim];
-  return offset;
-}
-
-double firt_row_load(const firt_tensor *tensor, int64_t row, int64_t channel) {
-  return firt_load(tensor->layout.dtype, tensor->data, offset_of(&tensor->layout, row, channel));
-}
-
-void firt_row_store(firt_tensor *tensor, int64_t row, int64_t channel, double value) {
-  firt_store(tensor->layout.dtype, tensor->data, offset_of(&tensor->layout, row, channel), value);
-}
-
-bool firt_rows_are_vectors(const firt_tensor *tensor, int width) {
-  if (!tensor) return true;
-  const firt_layout *layout = &tensor->layout;
-  int last = layout->dims - 1, bytes = width * firt_dtype_size(layout->dtype);
-  for (int dim = 0; dim < last; dim++)
-    if (layout->shape[dim] > 1 && layout->strides[dim] % width != 0) return false;
-  return layout->strides[last] == 1 && layout->shape[last] % width == 0 &&
-         (uintptr_t)tensor->data % bytes == 0;
 }
 
 // Indices
@@ -127,19 +91,4 @@ firt_status firt_send_indices(const firt_tensor *indices, firt_stream *stream, f
   firt_status status = firt_send_integers(values, count, stream, sent);
   free(values);
   return status;
-}
-
-// The launch
-
-firt_status firt_launch_rows(const firt_row_job *job, firt_stream *stream) {
-  if (job->blocks > INT32_MAX)
-    return firt_fail(FIRT_UNSUPPORTED, "the work needs %" PRId64 " blocks, but one launch takes %d",
-                     job->blocks, INT32_MAX);
-  firt_kernel *kernel = NULL;
-  FIRT_TRY(firt_kernel_get(firt_stream_device(stream), job->stub, job->kernel, 0, &kernel));
-  FIRT_TRY(firt_queue_uses(stream, job->uses, job->use_count));
-  firt_geometry geometry = {.grid = {(unsigned)job->blocks, 1, 1},
-                            .block = {(unsigned)job->lanes, (unsigned)job->rows, 1},
-                            .pdl = job->pdl};
-  return firt_kernel_launch_any(kernel, &geometry, (void *[]){job->arguments}, stream);
 }

@@ -5,9 +5,8 @@
 #include <stdio.h>
 
 #include "core/range.h"
-#include "ops/layers/operands.h"
+#include "ops/layers/rows.h"
 #include "ops/map/launch.h"
-#include "ops/walk.h"
 
 typedef struct norm_call {
   firt_tensor *x, *weight, *residual, *out;
@@ -40,39 +39,6 @@ static firt_status norm_reference(const void *arguments) {
 
 // The launch
 
-typedef const firt_tensor *norm_tensors[FIRT_NORM_TENSORS];
-
-static bool continues_last_axis(const firt_norm_arguments *arguments, const norm_tensors tensors, int dim) {
-  int last = arguments->dims - 1;
-  if (last < 0) return false;
-  for (int i = 0; i < FIRT_NORM_TENSORS; i++)
-    if (tensors[i]->layout.strides[dim] != arguments->tensors[i].strides[last] * arguments->sizes[last].value)
-      return false;
-  return true;
-}
-
-// With as few axes as the strides allow, and at least one.
-static void lay_out_rows(firt_norm_arguments *arguments, const norm_tensors tensors) {
-  const firt_layout *x = &tensors[FIRT_NORM_X]->layout;
-  for (int i = 0; i < FIRT_NORM_TENSORS; i++) {
-    arguments->tensors[i].data = tensors[i]->data;
-    arguments->tensors[i].channel = tensors[i]->layout.strides[x->dims - 1];
-  }
-  for (int dim = x->dims - 2; dim >= 0; dim--) {
-    if (x->shape[dim] == 1) continue;
-    if (continues_last_axis(arguments, tensors, dim)) {
-      arguments->sizes[arguments->dims - 1].value *= x->shape[dim];
-      continue;
-    }
-    for (int i = 0; i < FIRT_NORM_TENSORS; i++)
-      arguments->tensors[i].strides[arguments->dims] = tensors[i]->layout.strides[dim];
-    arguments->sizes[arguments->dims++].value = x->shape[dim];
-  }
-  if (arguments->dims == 0) arguments->dims = 1;
-  for (int axis = 0; axis + 1 < arguments->dims; axis++)
-    arguments->sizes[axis] = firt_divisor_of(arguments->sizes[axis].value);
-}
-
 static int vector_width(const norm_call *norm) {
   int width = FIRT_WIDE / firt_dtype_size(norm->x->layout.dtype);
   bool wide = firt_rows_are_vectors(norm->x, width) && firt_rows_are_vectors(norm->weight, width) &&
@@ -95,12 +61,10 @@ static firt_status norm_on_gpu(const norm_call *norm, firt_stream *stream) {
   int64_t rows = firt_row_count(norm->x), channels = firt_channel_count(norm->x);
   firt_norm_arguments arguments = {.weight = norm->weight->data,
                                    .weight_stride = norm->weight->layout.strides[0],
-                                   .rows = rows,
-                                   .channels = channels,
                                    .eps = (float)norm->eps,
                                    .share = (float)(1 / (double)channels),
-                                   .weight_offset = (float)norm->weight_offset};
-  lay_out_rows(&arguments, (norm_tensors){norm->x, norm->residual ? norm->residual : norm->x, norm->out});
+                                   .weight_offset = (float)norm->weight_offset,
+ .rows = firt_rows_of(norm->x, norm->residual ? norm->residual : norm->x, norm->out)};
 
   int width = vector_width(norm), held = norm->residual ? FIRT_IN_FLIGHT / 2 : FIRT_IN_FLIGHT;
   int lanes = lanes_for(firt_divide_up(channels / width, held));
