@@ -18,16 +18,18 @@ static firt_editor *editor_of(EditLine *terminal) {
 
 static const char *get_prompt(EditLine *terminal) { return editor_of(terminal)->prompt; }
 
+static bool input_waits(void) {
+  return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0;
+}
+
 // Keys. Each of these functions has one, so none asks which it was.
 
 static unsigned char complete(EditLine *terminal, int key) {
   (void)key;
   firt_editor *editor = editor_of(terminal);
   const LineInfo *line = el_line(terminal);
-  firt_completion completion = {.before = line->buffer,
-                                .length = (size_t)(line->cursor - line->buffer),
-                                .typed_ahead =
-                                    poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0};
+  firt_completion completion = {
+      .before = line->buffer, .length = (size_t)(line->cursor - line->buffer), .typed_ahead = input_waits()};
   editor->complete(editor->context, &completion);
   if (completion.insertion) return el_insertstr(terminal, completion.insertion) == 0 ? CC_REFRESH : CC_NORM;
   if (!completion.list) return CC_ERROR;
@@ -45,6 +47,12 @@ static unsigned char cancel(EditLine *terminal, int key) {
   el_cursor(terminal, (int)(line->lastchar - line->cursor)); // so that the next prompt comes below all of it
   el_push(terminal, "\003");
   return CC_CURSOR;
+}
+
+static unsigned char leave(EditLine *terminal, int key) {
+  (void)key;
+  const LineInfoW *line = el_wline(terminal);
+  return line->buffer == line->lastchar ? CC_EOF : CC_NORM;
 }
 
 // The terminal marks both ends of a paste. Between them, Tab and Enter are text.
@@ -65,6 +73,7 @@ static unsigned char paste(EditLine *terminal, int key) {
 static void bind_keys(EditLine *terminal) {
   el_set(terminal, EL_ADDFN, "fi-complete", "Complete a name", complete);
   el_set(terminal, EL_ADDFN, "fi-cancel", "Drop the statement", cancel);
+  el_set(terminal, EL_ADDFN, "fi-leave", "Leave, if the line is empty", leave);
   el_set(terminal, EL_ADDFN, "fi-paste", "Take a paste", paste);
   el_set(terminal, EL_BIND, "^I", "fi-complete", NULL);
   el_set(terminal, EL_BIND, "^C", "fi-cancel", NULL);
@@ -108,6 +117,8 @@ void firt_editor_close(firt_editor *editor) {
 static firt_input read_terminal(firt_editor *editor, const char **line) {
   int length = 0;
   editor->cancelled = false;
+  // A Ctrl-D that was typed before the editor took the terminal over arrives as a NUL.
+  el_set(editor->terminal, EL_BIND, "^@", input_waits() ? "fi-leave" : "em-set-mark", NULL);
   el_set(editor->terminal, EL_PREP_TERM, 1); // before the prompt shows
   if (editor->marks_pastes) fputs("\033[?2004h", stdout);
   fflush(stdout);

@@ -124,6 +124,8 @@ local fi = {}
 ---@field clock number of an SM, in hertz
 
 ---The default device: the first GPU, else the CPU, as FIRT_DEVICE allows.
+---
+---    print(fi.device())
 ---@return fi.Device
 function fi.device() end
 
@@ -156,6 +158,9 @@ function fi.now() end
 ---@field device fi.Device
 local Tensor = {}
 
+---A tensor of these values.
+---
+---    print(fi.tensor({ { 1, 2 }, { 3, 4 } }, "f16", { device = "cpu" }))
 ---@param values table|number|boolean nested arrays; a bare value gives no dimensions
 ---@param dtype? fi.Dtype f32
 ---@param options? fi.TensorOptions
@@ -163,6 +168,9 @@ local Tensor = {}
 ---@overload fun(values: table|number|boolean, options: fi.TensorOptions): fi.Tensor
 function fi.tensor(values, dtype, options) end
 
+---A tensor whose values are whatever its memory held.
+---
+---    local out = fi.empty({ 4, 8, 64 }, "bf16")
 ---@param shape integer[]
 ---@param dtype? fi.Dtype f32
 ---@param options? fi.TensorOptions
@@ -170,6 +178,9 @@ function fi.tensor(values, dtype, options) end
 ---@overload fun(shape: integer[], options: fi.TensorOptions): fi.Tensor
 function fi.empty(shape, dtype, options) end
 
+---A tensor of zeros.
+---
+---    print(fi.zeros({ 2, 3 }, "i32"))
 ---@param shape integer[]
 ---@param dtype? fi.Dtype f32
 ---@param options? fi.TensorOptions
@@ -177,6 +188,9 @@ function fi.empty(shape, dtype, options) end
 ---@overload fun(shape: integer[], options: fi.TensorOptions): fi.Tensor
 function fi.zeros(shape, dtype, options) end
 
+---A tensor of one value.
+---
+---    print(fi.full({ 2, 3 }, 0.5, "f16"))
 ---@param shape integer[]
 ---@param value number|boolean
 ---@param dtype? fi.Dtype f32
@@ -186,6 +200,8 @@ function fi.zeros(shape, dtype, options) end
 function fi.full(shape, value, dtype, options) end
 
 ---Standard normal values. A seed gives the same ones, to rounding, on each device.
+---
+---    print(fi.randn({ 2, 3 }, "bf16", { seed = 1 }))
 ---@param shape integer[]
 ---@param dtype? fi.Dtype f32
 ---@param options? fi.RandomOptions
@@ -194,6 +210,9 @@ function fi.full(shape, value, dtype, options) end
 function fi.randn(shape, dtype, options) end
 
 ---Whether |a - b| <= atol + rtol * |b| everywhere. NaN never passes; equal infinities do.
+---
+---    local x = fi.randn { 8 }
+---    print(fi.allclose(x:to "f16", x, { rtol = 1e-3, atol = 1e-4 }))
 ---@param a fi.Tensor
 ---@param b fi.Tensor
 ---@param options? fi.Tolerances
@@ -201,6 +220,8 @@ function fi.randn(shape, dtype, options) end
 function fi.allclose(a, b, options) end
 
 ---A dense copy in another dtype, on another device, or both.
+---
+---    print(fi.randn({ 4 }):to("f16", "cpu"))
 ---@param target fi.Dtype|fi.Device
 ---@param options? fi.StreamOptions
 ---@return fi.Tensor
@@ -208,61 +229,102 @@ function fi.allclose(a, b, options) end
 function Tensor:to(target, options) end
 
 ---Nested arrays of floats, integers or booleans, as the dtype has it.
+---
+---    print(fi.tensor({ { 1, 2 }, { 3, 4 } }):totable()[2][1])
 ---@return any
 function Tensor:totable() end
 
 ---The only element: a float, an integer or a boolean, as the dtype has it.
+---
+---    print(fi.tensor({ 5, 6 }):select(1, 2):item())
 ---@return any
 function Tensor:item() end
 
+---Writes another tensor's values into this one.
+---
+---    print(fi.empty({ 2 }, "f16"):copy(fi.tensor { 1, 2 }))
 ---@param source fi.Tensor of the same shape, and any dtype, strides and device
 ---@param options? fi.StreamOptions
 ---@return fi.Tensor self
 function Tensor:copy(source, options) end
 
+---Writes one value everywhere.
+---
+---    print(fi.empty({ 2, 2 }):fill(7))
 ---@param value number|boolean
 ---@param options? fi.StreamOptions
 ---@return fi.Tensor self
 function Tensor:fill(value, options) end
 
 ---A dense copy.
+---
+---    print(fi.zeros({ 2, 3 }):transpose(1, 2):clone().strides[1])
 ---@param options? fi.StreamOptions
 ---@return fi.Tensor
 function Tensor:clone(options) end
 
+---The same memory in another shape.
+---
+---    print(fi.tensor({ 1, 2, 3, 4, 5, 6 }):view { 2, -1 })
 ---@param shape integer[] one size may be -1
 ---@return fi.Tensor view
 function Tensor:view(shape) end
 
+---`n` positions of a dimension, from `first`. Both count from 1.
+---
+---    local t = fi.tensor { { 1, 2, 3 }, { 4, 5, 6 } }
+---    print(t:narrow(2, 2, 2))
 ---@param dim integer
 ---@param first integer
 ---@param n integer
 ---@return fi.Tensor view
 function Tensor:narrow(dim, first, n) end
 
+---One position of a dimension. Both count from 1.
+---
+---    local t = fi.tensor { { 1, 2, 3 }, { 4, 5, 6 } }
+---    print(t:select(1, 2))
 ---@param dim integer
 ---@param position integer
 ---@return fi.Tensor view without that dimension
 function Tensor:select(dim, position) end
 
+---Swaps two dimensions.
+---
+---    local t = fi.tensor { { 1, 2, 3 }, { 4, 5, 6 } }
+---    print(t:transpose(1, 2))
 ---@param a integer
 ---@param b integer
 ---@return fi.Tensor view
 function Tensor:transpose(a, b) end
 
 ---Views, plans, graphs and queued work keep the memory for as long as they need it.
+---
+---    local t = fi.empty { 1024, 1024 }
+---    t:free()
 function Tensor:free() end
 
 -- Files
 
 ---A path that ends in .npy gives one tensor. Any other is read as safetensors, and gives tensors by name: a file,
 ---the .index.json of shards, or a folder that has model.safetensors or its index.
+---
+---    local path = os.tmpname()
+---    fi.save(path, { weights = fi.randn { 2, 2 } })
+---    print(fi.load(path).weights)
+---    os.remove(path)
 ---@param path string
 ---@param options? fi.DeviceOptions
 ---@return any tensors
 ---@return table<string, string>? metadata
 function fi.load(path, options) end
 
+---Writes safetensors or, if the path ends in .npy, one tensor.
+---
+---    local path = os.tmpname()
+---    fi.save(path, { weights = fi.randn { 2, 2 } })
+---    print(fi.load(path).weights)
+---    os.remove(path)
 ---@param path string
 ---@param tensors table<string, fi.Tensor>|fi.Tensor one tensor for .npy
 ---@param metadata? table<string, string>
@@ -280,6 +342,10 @@ local Event = {}
 ---@class fi.Graph
 local Graph = {}
 
+---A new stream.
+---
+---    local urgent = fi.stream { priority = -1 }
+---    local t = fi.zeros({ 4 }, { stream = urgent })
 ---@param options? fi.NewStreamOptions
 ---@return fi.Stream
 function fi.stream(options) end
@@ -289,6 +355,8 @@ function fi.stream(options) end
 function fi.current_stream(device) end
 
 ---Calls `fn(...)` with `stream` current, and returns its results.
+---
+---    local t = fi.on(fi.stream(), function() return fi.zeros { 4 } end)
 ---@param stream fi.Stream
 ---@param fn function
 ---@param ... any
@@ -296,23 +364,42 @@ function fi.current_stream(device) end
 function fi.on(stream, fn, ...) end
 
 ---Waits for a device or, with none given, for all that this Lua state has used.
+---
+---    local t = fi.randn { 1024 }
+---    fi.sync()
 ---@param device? fi.Device
 function fi.sync(device) end
 
 ---Records the ops that `fn` queues, without running them.
+---
+---    local x, y = fi.randn { 4 }, fi.empty { 4 }
+---    local graph = fi.capture(function() y:copy(x) end)
+---    graph:replay()
 ---@param fn function
 ---@param options? fi.StreamOptions
 ---@return fi.Graph graph
 ---@return any ... what `fn` returned
 function fi.capture(fn, options) end
 
+---An event behind the work that is queued so far.
+---
+---    local s = fi.current_stream()
+---    local start = s:record()
+---    s:sleep(2)
+---    print(start:elapsed(s:record()))
 ---@return fi.Event
 function Stream:record() end
 
 ---Later work on this stream waits; the host does not.
+---
+---    local a, b = fi.stream(), fi.stream()
+---    b:wait(a:record())
 ---@param other fi.Event|fi.Stream
 function Stream:wait(other) end
 
+---Waits for the stream's work.
+---
+---    fi.current_stream():sync()
 function Stream:sync() end
 
 ---Keeps the stream busy, so that work can be queued behind it.
@@ -322,12 +409,22 @@ function Stream:sleep(milliseconds) end
 function Stream:free() end
 
 ---Waits for both events.
+---
+---    local s = fi.current_stream()
+---    local start = s:record()
+---    s:sleep(2)
+---    print(start:elapsed(s:record()))
 ---@param later fi.Event
 ---@return number milliseconds
 function Event:elapsed(later) end
 
 function Event:free() end
 
+---Queues the recorded ops, on the tensors that they were recorded with.
+---
+---    local x, y = fi.randn { 4 }, fi.empty { 4 }
+---    local graph = fi.capture(function() y:copy(x) end)
+---    graph:replay()
 ---@param options? fi.StreamOptions
 function Graph:replay(options) end
 
@@ -342,6 +439,10 @@ function Graph:free() end
 local Plan = {}
 
 ---Plans and runs in one call.
+---
+---    local q, k = fi.randn({ 4, 8, 64 }, "bf16"), fi.randn({ 99, 2, 64 }, "bf16")
+---    local v = fi.randn({ 99, 2, 64 }, "bf16")
+---    local out, lse = fi.attention(q, k, v, { causal = true })
 ---@param q fi.Tensor [tokens, Hq, D]
 ---@param k fi.Tensor [tokens, Hkv, D] or [pages, page, Hkv, D]
 ---@param v fi.Tensor as k, with Dv for D
@@ -351,6 +452,10 @@ local Plan = {}
 function fi.attention(q, k, v, options) end
 
 ---Reads shapes, dtypes and tables, but not the values of q, k and v.
+---
+---    local q, k = fi.randn({ 4, 8, 64 }, "bf16"), fi.randn({ 99, 2, 64 }, "bf16")
+---    local plan = fi.plan(q, k, k, { causal = true })
+---    local out, lse = plan:run(q, k, k)
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
@@ -366,6 +471,11 @@ function fi.plan(q, k, v, options) end
 ---@return integer bytes
 function fi.workspace_size(q, k, v, options) end
 
+---Attention for one layer, with the plan's tables.
+---
+---    local q, k = fi.randn({ 4, 8, 64 }, "bf16"), fi.randn({ 99, 2, 64 }, "bf16")
+---    local plan = fi.plan(q, k, k, { causal = true })
+---    local out, lse = plan:run(q, k, k)
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
@@ -375,6 +485,10 @@ function fi.workspace_size(q, k, v, options) end
 function Plan:run(q, k, v, options) end
 
 ---Takes new lengths and pages in place, so that graphs stay valid.
+---
+---    local q, k = fi.randn({ 2, 8, 64 }, "bf16"), fi.randn({ 99, 2, 64 }, "bf16")
+---    local plan = fi.plan(q, k, k, { kv_indptr = { 0, 4, 8 }, capacity = { kv_len = 64 } })
+---    plan:update { kv_indptr = { 0, 64, 99 } }
 ---@param tables fi.Update
 ---@param options? fi.UpdateOptions
 function Plan:update(tables, options) end
@@ -390,6 +504,9 @@ fi.cascade = require "fi.cascade"
 -- LSE ops
 
 ---Attention over the keys of both states.
+---
+---    local v, s = fi.randn({ 1, 8, 64 }, "f16"), fi.randn { 1, 8 }
+---    local merged, lse = fi.merge_state(v, s, v:clone(), s:clone())
 ---@param v_a fi.Tensor [n, heads, d]
 ---@param s_a fi.Tensor f32 [n, heads]
 ---@param v_b fi.Tensor
@@ -399,6 +516,9 @@ fi.cascade = require "fi.cascade"
 ---@return fi.Tensor s
 function fi.merge_state(v_a, s_a, v_b, s_b, options) end
 
+---Attention over the keys of all the states.
+---
+---    local v, s = fi.merge_states(fi.randn({ 1, 4, 8, 64 }, "f16"), fi.randn { 1, 4, 8 })
 ---@param v fi.Tensor [n, states, heads, d]
 ---@param s fi.Tensor f32 [n, states, heads]
 ---@param options? fi.LseOptions
@@ -406,6 +526,9 @@ function fi.merge_state(v_a, s_a, v_b, s_b, options) end
 ---@return fi.Tensor s
 function fi.merge_states(v, s, options) end
 
+---The LSE of a softmax's running maximum and sum.
+---
+---    print(fi.lse_from_md(fi.tensor { { 0, 8 }, { 1, 1 } }))
 ---@param md fi.Tensor f32 [..., 2] of (max, sum)
 ---@param options? fi.LseOptions
 ---@return fi.Tensor lse f32 [...]

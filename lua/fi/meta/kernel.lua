@@ -42,6 +42,9 @@ local fi = {}
 local Kernel = {}
 
 ---Compiles a CUDA C++ kernel, or finds it in the cache.
+---
+---    local scale = fi.kernel("__global__ void scale(float *x, float a) { x[threadIdx.x] *= a; }", "scale")
+---    print(scale:info().registers)
 ---@param source string|fi.KernelFile the text, or a path that ends in .cu or .cuh
 ---@param name string such as "scale", "blas::scale" or "sum<float, 128>"
 ---@param options? fi.KernelOptions
@@ -49,6 +52,10 @@ local Kernel = {}
 function fi.kernel(source, name, options) end
 
 ---Checks and converts each argument by the kernel's signature, and queues it.
+---
+---    -- Needs a GPU.
+---    local scale = fi.kernel("__global__ void scale(float *x, float a) { x[threadIdx.x] *= a; }", "scale")
+---    scale:launch({ grid = 1, block = 32 }, fi.randn { 32 }, 2)
 ---@param options fi.KernelLaunchOptions
 ---@param ... fi.KernelArgument
 function Kernel:launch(options, ...) end

@@ -14,6 +14,9 @@ local fi = {}
 ---@field dtype? fi.Dtype of the result; the default is out's, else what the inputs promote to
 
 ---Evaluates a CUDA expression for each element, in one kernel on a GPU. Tensors broadcast.
+---
+---    -- Needs a GPU.
+---    print(fi.map("a * x + y", { a = 2, x = fi.randn { 4 }, y = fi.randn { 4 } }))
 ---@param expression string such as "a * x + y"
 ---@param inputs table<string, fi.Operand> by the names that the expression uses
 ---@param options? fi.MapOptions

@@ -18,7 +18,8 @@ local LAZY = getmetatable(fi).modules
 local function tokens_of(text)
   local tokens, at = {}, text:find "%S"
   while at do
-    local token, last = '"', nil
+    local token = '"'
+    local last
     local dashes, level = text:match("^(%-?%-?)%[(=*)%[", at)
     local quote = text:match("^['\"]", at)
     if level and dashes ~= "-" then

@@ -64,8 +64,10 @@ end
 ---@return any done
 ---@return string? problem
 function History:append(line)
-  for slash in self.path:gmatch "()/" do
-    self.host.make_folder(self.path:sub(1, slash))
+  local parent = ""
+  for name in self.path:gmatch "[^/]*/" do
+    parent = parent .. name
+    self.host.make_folder(parent)
   end
   local _ <close> = self:lock()
   local file <close>, problem = io.open(self.path, "a")

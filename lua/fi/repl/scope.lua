@@ -52,7 +52,8 @@ local function add_keeping(code, names)
   end
   local keeping = (";%s { %s };"):format(KEEP, table.concat(getters, ", "))
   for at in code:gmatch "()%f[%w_]return%f[^%w_]" do
-    if source.ends_at_top(code:sub(1, at - 1)) then return code:sub(1, at - 1) .. keeping .. code:sub(at) end
+    local before = code:sub(1, at - 1)
+    if source.ends_at_top(before) then return before .. keeping .. code:sub(#before + 1) end
   end
   return code .. "\n" .. keeping
 end
@@ -113,8 +114,6 @@ function Scope:get(name)
 end
 
 ---Closes the last <close> variable that is still open.
-function Scope:close_one()
-  local _ <close> = table.remove(self.to_close)
-end
+function Scope:close_one() local _ <close> = table.remove(self.to_close) end
 
 return Scope

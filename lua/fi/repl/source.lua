@@ -12,7 +12,9 @@ end
 
 ---@param key any
 ---@return boolean
-function source.is_name(key) return type(key) == "string" and key:find "^[%a_][%w_]*$" ~= nil and not source.KEYWORDS[key] end
+function source.is_name(key)
+  return type(key) == "string" and key:find "^[%a_][%w_]*$" ~= nil and not source.KEYWORDS[key]
+end
 
 ---@param text string
 ---@return boolean
