@@ -40,19 +40,22 @@ DEVICE float activate(float x) {
 }
 
 template <class Type, int WIDTH, Activation ACTIVATION>
-__global__ void __launch_bounds__(FIRT_THREADS, 4) gate(const __grid_constant__ firt_gate_arguments arguments) {
+__global__ void __launch_bounds__(FIRT_THREADS, 3) gate(const __grid_constant__ firt_gate_arguments arguments) {
   u32 group = u32(firt_divide(blockIdx.x, &arguments.slices));
   u32 slice = blockIdx.x - group * u32(arguments.slices.value), step = blockDim.x * WIDTH;
   const Row<Type, WIDTH> row(arguments.rows, i64(group) * blockDim.y + threadIdx.y);
   i64 first = i64(slice) * (FIRT_GATE_VECTORS * step) + threadIdx.x * WIDTH;
+  if (first >= row.channels) return;
   wait_for_predecessor();
   release_successor();
 
   Vector<Type, WIDTH> gates[FIRT_GATE_VECTORS], ups[FIRT_GATE_VECTORS];
 #pragma unroll
   for (int i = 0; i < FIRT_GATE_VECTORS; i++) {
-    gates[i] = row.load(FIRT_X, first + i * step);
-    ups[i] = row.load(FIRT_SECOND, first + i * step);
+    // Behind a test, ptxas puts the last load after arithmetic that waits for the first.
+    i64 channel = first + i * step < row.channels ? first + i * step : first;
+    ups[i].load(row.address(FIRT_SECOND, channel));
+    gates[i].load(row.address(FIRT_X, channel));
   }
 #pragma unroll
   for (int i = 0; i < FIRT_GATE_VECTORS; i++) {

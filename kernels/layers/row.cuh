@@ -32,14 +32,18 @@ struct Row {
   // Wide vectors lie only in dense rows, which saves a multiplication.
   static DEVICE i64 offset_of(i64 channel, i64 stride) { return WIDTH > 1 ? channel : channel * stride; }
 
+  DEVICE void *address(int tensor, i64 channel) const {
+    return starts[tensor] + offset_of(channel, rows.tensors[tensor].channel);
+  }
+
   // Past the row's end, loads give zeros and stores do nothing.
   DEVICE Values load(int tensor, i64 channel) const {
     Values values;
-    if (channel < channels) values.load(starts[tensor] + offset_of(channel, rows.tensors[tensor].channel));
+    if (channel < channels) values.load(address(tensor, channel));
     return values;
   }
 
   DEVICE void store(int tensor, i64 channel, const Values &values) const {
-    if (channel < channels) values.store(starts[tensor] + offset_of(channel, rows.tensors[tensor].channel));
+    if (channel < channels) values.store(address(tensor, channel));
   }
 };

@@ -1,0 +1,116 @@
+---@meta
+-- The ops around attention: norms, gates, gathers, RoPE and appends.
+-- luacheck: no unused (declarations have no bodies)
+
+---@class fi
+local fi = {}
+
+---@class fi.LayerOptions: fi.OutOptions, fi.LaunchOptions
+
+---@class fi.NormOptions: fi.OutOptions, fi.LaunchOptions
+---@field eps? number 1e-6 by default
+---@field residual? fi.Tensor x is added to it in place, and the norm is of that sum
+---@field gemma? boolean the factor is 1 + weight
+
+---`x / sqrt(mean(x^2) + eps) * weight`, over the last dimension.
+---
+---    local x, weight = fi.randn({ 4, 64 }, "bf16"), fi.full({ 64 }, 1, "bf16")
+---    local y = fi.rmsnorm(x, weight, { eps = 1e-5 })
+---@param x fi.Tensor
+---@param weight fi.Tensor
+---@param options? fi.NormOptions
+---@return fi.Tensor
+function fi.rmsnorm(x, weight, options) end
+
+---`gate * sigmoid(gate) * up`.
+---
+---    local hidden = fi.silu_mul(fi.randn({ 4, 128 }, "bf16")) -- [4, 64]
+---@param gate fi.Tensor
+---@param up? fi.Tensor without it, the two are the halves of gate's last dimension
+---@param options? fi.LayerOptions
+---@return fi.Tensor
+function fi.silu_mul(gate, up, options) end
+
+---@class fi.GeluOptions: fi.LayerOptions
+---@field approximate? "none"|"tanh" "none" by default
+
+---`gelu(gate) * up`.
+---
+---    local hidden = fi.gelu_mul(fi.randn { 4, 64 }, fi.randn { 4, 64 }, { approximate = "tanh" })
+---@param gate fi.Tensor
+---@param up? fi.Tensor without it, the two are the halves of gate's last dimension
+---@param options? fi.GeluOptions
+---@return fi.Tensor
+function fi.gelu_mul(gate, up, options) end
+
+---Rows of a table. A bad id is an error or, if it is on a GPU, gives a row of zeros.
+---
+---    local embeddings = fi.gather(fi.randn { 100, 64 }, { 0, 99, 7 }) -- [3, 64]
+---@param table fi.Tensor [rows, width]
+---@param ids fi.Indices from 0
+---@param options? fi.LayerOptions
+---@return fi.Tensor
+function fi.gather(table, ids, options) end
+
+---The rope_scaling or rope_parameters of a Hugging Face configuration.
+---@class fi.ScalingOptions
+---@field rope_type? "default"|"linear"|"llama3"|"yarn"
+---@field type? string the older name of rope_type
+---@field rope_theta? number stands for theta
+---@field partial_rotary_factor? number stands for rotary_dim, as a share of the head
+---@field factor? number
+---@field original_max_position_embeddings? number
+---@field low_freq_factor? number
+---@field high_freq_factor? number
+---@field attention_factor? number
+---@field beta_fast? number
+---@field beta_slow? number
+---@field mscale? number
+---@field mscale_all_dim? number
+---@field truncate? boolean
+---@field finetuned? boolean changes nothing, as in transformers
+
+---@class fi.RotationOptions
+---@field theta? number 10,000 by default
+---@field interleaved? boolean channel 2i pairs with 2i + 1, not i with i + rotary_dim / 2
+---@field rotary_dim? integer the leading channels of a head that turn; all by default
+---@field scaling? fi.ScalingOptions
+
+---@class fi.RopeOptions: fi.RotationOptions, fi.LaunchOptions
+---@field out? (fi.Tensor?)[] a tensor for q and one for k, which are then left alone
+
+---Rotates q and k in place. One of them may be nil.
+---
+---    local q, k = fi.randn({ 2, 8, 64 }, "bf16"), fi.randn({ 2, 2, 64 }, "bf16")
+---    fi.rope(q, k, { 5, 6 }, { theta = 5e5 })
+---@param q? fi.Tensor [tokens, heads, D]
+---@param k? fi.Tensor likewise
+---@param positions fi.Indices one for each token, from 0
+---@param options? fi.RopeOptions
+---@return fi.Tensor q
+---@return fi.Tensor k
+function fi.rope(q, k, positions, options) end
+
+---@class fi.FusedRopeOptions: fi.RotationOptions
+---@field q? fi.Tensor rotated in place
+---@field positions? fi.Indices by default those that the tables imply
+
+---@class fi.AppendOptions: fi.Tables, fi.LaunchOptions
+---@field slots? fi.Indices in place of tables: page * page size + offset for each token; a negative one is skipped
+---@field layout? "NHD"|"HND"
+---@field k_scale? number the cache gets k / k_scale
+---@field v_scale? number likewise
+---@field rope? fi.FusedRopeOptions rotates k on its way
+
+---Writes new keys and values into pages. The tables are attention's, after the append.
+---
+---    local k, cache = fi.randn({ 2, 1, 64 }, "bf16"), fi.zeros({ 4, 16, 1, 64 }, "e4m3")
+---    fi.append_kv(k, nil, cache, nil, { block_table = { { 3 }, { 1 } }, kv_lens = { 9, 1 }, k_scale = 0.02 })
+---@param k fi.Tensor [tokens, heads, D]
+---@param v? fi.Tensor likewise
+---@param k_cache fi.Tensor
+---@param v_cache? fi.Tensor
+---@param options fi.AppendOptions
+function fi.append_kv(k, v, k_cache, v_cache, options) end
+
+return fi
