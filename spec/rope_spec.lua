@@ -58,8 +58,13 @@ end
 local HALF_STEP = { f32 = 2 ^ -24, f16 = 2 ^ -11, bf16 = 2 ^ -8 }
 local POSITIONS = { 0, 1, 4097, 131071, 1000000 }
 local YARN = { rope_type = "yarn", factor = 40, original_max_position_embeddings = 4096 }
-local LLAMA3 =
-  { rope_type = "llama3", factor = 32, low_freq_factor = 1, high_freq_factor = 4, original_max_position_embeddings = 8192 }
+local LLAMA3 = {
+  rope_type = "llama3",
+  factor = 32,
+  low_freq_factor = 1,
+  high_freq_factor = 4,
+  original_max_position_embeddings = 8192,
+}
 
 devices.each(function(device)
   local on = { device = device }

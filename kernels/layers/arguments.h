@@ -60,7 +60,7 @@ enum {
   FIRT_MOST_BLOCK_TOKENS = 64,
   FIRT_MOST_FREQUENCIES = 256,
   FIRT_MOST_ANGLES = FIRT_THREAD_TOKENS * FIRT_MOST_FREQUENCIES, // of all the tokens of a block
-  FIRT_MOST_PARTS = 4, // two each of q and k; or q, two of k, and v
+  FIRT_MOST_PARTS = 4,                                           // two each of q and k; or q, two of k, and v
 };
 
 #define FIRT_NO_POSITION (-0x7fffffffffffffffLL - 1)

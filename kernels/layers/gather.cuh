@@ -8,7 +8,8 @@
 #include "map/types.cuh"
 
 template <int BYTES>
-__global__ void __launch_bounds__(FIRT_THREADS, 4) gather(const __grid_constant__ firt_gather_arguments arguments) {
+__global__ void __launch_bounds__(FIRT_THREADS, 4)
+    gather(const __grid_constant__ firt_gather_arguments arguments) {
   using Word = typename Access<BYTES>::Word;
   i64 first = i64(blockIdx.x) * FIRT_TILE + threadIdx.x;
   i64 rows[FIRT_IN_FLIGHT], columns[FIRT_IN_FLIGHT], ids[FIRT_IN_FLIGHT];
@@ -27,7 +28,8 @@ __global__ void __launch_bounds__(FIRT_THREADS, 4) gather(const __grid_constant_
   Word words[FIRT_IN_FLIGHT] = {};
 #pragma unroll
   for (int i = 0; i < FIRT_IN_FLIGHT; i++)
-    if (is_below(ids[i], arguments.rows)) words[i] = table[ids[i] * arguments.row.a + columns[i] * arguments.column.a];
+    if (is_below(ids[i], arguments.rows))
+      words[i] = table[ids[i] * arguments.row.a + columns[i] * arguments.column.a];
   Word *out = static_cast<Word *>(arguments.out);
 #pragma unroll
   for (int i = 0; i < FIRT_IN_FLIGHT; i++)

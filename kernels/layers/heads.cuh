@@ -1,9 +1,10 @@
 // RoPE and the append: moves the heads of each token, and may turn and scale them on the way.
 //
-// A thread has one pair of vectors of one head, at the same place in FIRT_THREAD_TOKENS tokens, and first asks
-// for those. While they travel, one thread for each token looks up its position and its page, and the block
-// works out the frequencies and then a cosine and sine for each token and frequency. These sit in shared memory,
-// for all heads. Both channels of a turn are read and written by the same thread, so it can work in place.
+// A thread has one pair of vectors of one head, at the same place in FIRT_THREAD_TOKENS tokens, and first
+// asks for those. While they travel, one thread for each token looks up its position and its page, and the
+// block works out the frequencies and then a cosine and sine for each token and frequency. These sit in
+// shared memory, for all heads. Both channels of a turn are read and written by the same thread, so it can
+// work in place.
 #pragma once
 
 #include "layers/indices.cuh"
@@ -57,7 +58,8 @@ template <class To>
 DEVICE float quotient(float x, const firt_part &part) {
   double estimate = x * part.inverse_scale;
   double exact = fma(-fma(estimate, part.scale, -double(x)), part.inverse_scale, estimate);
-  // A narrow format needs to know only whether the low word is zero. Its top bit, which a float keeps, says so.
+  // A narrow format needs to know only whether the low word is zero. Its top bit, which a float keeps, says
+  // so.
   u32 low = __double2loint(exact);
   float cut = __double2float_rz(__hiloint2double(__double2hiint(exact), low | -low));
   return fabsf(x) == infinity() ? x : SAME<To, float> ? float(exact) : cut;
@@ -151,7 +153,8 @@ struct Pair {
     bool is_cached = HAS_CACHE && (TURNS == Turns::NONE || part.home != FIRT_TO_TOKENS);
     bool turns = TURNS != Turns::NONE && part.turns;
     if ((is_cached && place.page < 0) || (turns && place.position == FIRT_NO_POSITION)) return;
-    char *first = to + (is_cached ? place.page * part.to.page : 0) + (is_cached ? place.offset : token) * part.to.token;
+    char *first =
+        to + (is_cached ? place.page * part.to.page : 0) + (is_cached ? place.offset : token) * part.to.token;
     bool is_value = part.home == FIRT_TO_V_CACHE;
     bool keeps_type = !is_cached || (!SCALES && (is_value ? SAME<Values, Type> : SAME<Keys, Type>));
     if (keeps_type && !turns) return store(both, first);
@@ -191,8 +194,9 @@ DEVICE void find_angles(const firt_spectrum &spectrum, Tokens &tokens, u32 first
 #pragma unroll 1
   for (int i = threadIdx.x; i < count * frequencies; i += blockDim.x) {
     int token = i >= frequencies;
-    tokens.angles[first * frequencies + i] = angle_of(tokens.frequencies[i - token * frequencies],
-                                                      tokens.places[first + token].position, spectrum.amplitude);
+    tokens.angles[first * frequencies + i] =
+        angle_of(tokens.frequencies[i - token * frequencies], tokens.places[first + token].position,
+                 spectrum.amplitude);
   }
 }
 
@@ -211,7 +215,8 @@ DEVICE void move_heads(const firt_heads_arguments &arguments) {
   for (int i = 0; i < FIRT_THREAD_TOKENS; i++)
     if (i < count) pair.load(i);
   int looked_up = blockDim.x - 1 - threadIdx.x; // by the last threads, since the first have the frequencies
-  if (looked_up < count) tokens.places[first + looked_up] = place_of<!SAME<Keys, void>>(arguments, token + looked_up);
+  if (looked_up < count)
+    tokens.places[first + looked_up] = place_of<!SAME<Keys, void>>(arguments, token + looked_up);
   if constexpr (TURNS != Turns::NONE) find_angles(arguments.spectrum, tokens, first, count);
   __syncthreads();
 #pragma unroll
@@ -222,7 +227,8 @@ DEVICE void move_heads(const firt_heads_arguments &arguments) {
 }
 
 template <class Type, int WIDTH, Turns TURNS>
-__global__ void __launch_bounds__(FIRT_THREADS, 4) rope(const __grid_constant__ firt_heads_arguments arguments) {
+__global__ void __launch_bounds__(FIRT_THREADS, 4)
+    rope(const __grid_constant__ firt_heads_arguments arguments) {
   move_heads<Type, WIDTH, TURNS, void, void, false>(arguments);
 }
 

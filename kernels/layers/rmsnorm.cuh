@@ -1,9 +1,9 @@
 // The root-mean-square norm of each row, after an optional residual add.
 //
-// The threads along x share a row: a power of two within a warp, or whole warps. Each asks for HELD vectors of
-// the row and of the weights at once and keeps them in registers, so a row costs one trip to memory. Only what
-// is beyond the reach of a full block is read twice. Shared memory holds one sum for each warp. A vector is read
-// and written by the same thread, so the result may replace x.
+// The threads along x share a row: a power of two within a warp, or whole warps. Each asks for HELD vectors
+// of the row and of the weights at once and keeps them in registers, so a row costs one trip to memory. Only
+// what is beyond the reach of a full block is read twice. Shared memory holds one sum for each warp. A vector
+// is read and written by the same thread, so the result may replace x.
 #pragma once
 
 #include "layers/row.cuh"
@@ -59,7 +59,7 @@ struct NormRow : Row<Type, WIDTH> {
 
   DEVICE void store_result(i64 channel, const Values &x, const Weights &weights, float scale) const {
     this->store(FIRT_OUT, channel,
-          Values::of([&](int i) { return x[i] * scale * (weights[i] + arguments.weight_offset); }));
+                Values::of([&](int i) { return x[i] * scale * (weights[i] + arguments.weight_offset); }));
   }
 };
 
@@ -96,9 +96,10 @@ __global__ void __launch_bounds__(FIRT_MOST_NORM_THREADS)
 
   float scale = rsqrtf(sum_in_row(squares) * arguments.share + arguments.eps);
 #pragma unroll
-  for (int i = 0; i < HELD; i++) row.store_result(first + i * step, x[i].pinned(), weights[i].pinned(), scale);
+  for (int i = 0; i < HELD; i++)
+    row.store_result(first + i * step, x[i].pinned(), weights[i].pinned(), scale);
 #pragma unroll 1
   for (i64 channel = first + HELD * step; channel < row.channels; channel += step)
-    row.store_result(channel, row.load(ADDS ? FIRT_SECOND : FIRT_X, channel),
-                     row.load_weights(channel), scale);
+    row.store_result(channel, row.load(ADDS ? FIRT_SECOND : FIRT_X, channel), row.load_weights(channel),
+                     scale);
 }

@@ -23,7 +23,8 @@ DEVICE u32 pack_saturated(float low, float high) {
 template <class Format>
 DEVICE u32 pack_bytes(const float *x) {
   u32 bytes = __byte_perm(pack_saturated<Format>(x[0], x[1]), pack_saturated<Format>(x[2], x[3]), 0x5410);
-  if (LIKELY(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))) != infinity())) return bytes;
+  if (LIKELY(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))) != infinity()))
+    return bytes;
 #pragma unroll
   for (int i = 0; i < 4; i++) bytes += u32(fabsf(x[i]) == infinity()) << 8 * i;
   return bytes;
@@ -99,4 +100,3 @@ struct Vector {
     return vector;
   }
 };
-

@@ -83,7 +83,8 @@ static firt_tensor *option_indices(firt_call *call, firt_option option) {
 }
 
 static firt_tensor *arg_indices(firt_call *call, int index, const char *name) {
-  return firt_arg_array(call, index, name, (firt_array_form){.dtype = FIRT_I64, .no_booleans = true}, FIRT_CPU);
+  return firt_arg_array(call, index, name, (firt_array_form){.dtype = FIRT_I64, .no_booleans = true},
+                        FIRT_CPU);
 }
 
 static bool no_pdl(firt_call *call) { return !firt_option_boolean(call, FIRT_OPTION_PDL, true); }
@@ -250,7 +251,8 @@ static int fi_append_kv(lua_State *L) {
                                  .rotation = rope ? &rotation : NULL,
                                  .q = option_tensor(&call, Q),
                                  .positions = option_indices(&call, POSITIONS),
-                                 .heads_first = firt_option_either(&call, FIRT_OPTION_LAYOUT, "NHD", "HND") == 2,
+                                 .heads_first =
+                                     firt_option_either(&call, FIRT_OPTION_LAYOUT, "NHD", "HND") == 2,
                                  .no_pdl = no_pdl(&call)};
   FIRT_CALL(&call, firt_append_kv(k, v, k_cache, v_cache, &options, stream));
   return 0;
@@ -258,8 +260,13 @@ static int fi_append_kv(lua_State *L) {
 
 void firt_open_layers(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"rmsnorm", fi_rmsnorm}, {"silu_mul", fi_silu_mul}, {"gelu_mul", fi_gelu_mul}, {"gather", fi_gather},
-      {"rope", fi_rope},       {"append_kv", fi_append_kv}, {0},
+      {"rmsnorm", fi_rmsnorm},
+      {"silu_mul", fi_silu_mul},
+      {"gelu_mul", fi_gelu_mul},
+      {"gather", fi_gather},
+      {"rope", fi_rope},
+      {"append_kv", fi_append_kv},
+      {0},
   };
   firt_state_register(L, FIRT_MODULE_INDEX, functions);
   firt_options_declare(L, norm_names);

@@ -7,7 +7,8 @@
 
 #define OK(call) ((call) == FIRT_OK ? (void)0 : FAIL("%s: %s", #call, firt_last_error()))
 #define REFUSED(call, why) (CHECK_EQUAL(call, FIRT_BAD_ARGUMENT), CHECK_CONTAINS(firt_last_error(), why))
-#define MAKE(dtype, ...) make(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
+#define MAKE(dtype, ...)                                                                                     \
+  make(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
 
 static firt_stream *stream;
 static firt_tensor *made[64];
@@ -39,8 +40,9 @@ TEST(bad_arguments_are_refused_and_leave_no_result) {
   firt_rotation unknown = {sizeof unknown, .type = 99};
   REFUSED(firt_rope(NULL, NULL, ids, NULL, NULL), "q and k are both missing");
   REFUSED(firt_rope(k, NULL, NULL, NULL, NULL), "positions is NULL");
-  REFUSED(firt_rope(k, NULL, ids, &(firt_rope_options){sizeof(firt_rope_options), .rotation = &unknown}, NULL),
-          "type is 99");
+  REFUSED(
+      firt_rope(k, NULL, ids, &(firt_rope_options){sizeof(firt_rope_options), .rotation = &unknown}, NULL),
+      "type is 99");
 
   firt_append_options append = {sizeof append, .slots = ids};
   REFUSED(firt_append_kv(k, NULL, NULL, NULL, &append, NULL), "k_cache is NULL");
@@ -67,7 +69,8 @@ static int64_t kernels_made(void) {
   return counts.compiled + counts.cache_hits;
 }
 
-static void launch_each_op(firt_dtype dtype, int64_t tokens, int64_t channels, const firt_rotation *rotation) {
+static void launch_each_op(firt_dtype dtype, int64_t tokens, int64_t channels,
+                           const firt_rotation *rotation) {
   firt_tensor *k = MAKE(dtype, tokens, 2, channels), *q = MAKE(dtype, tokens, 2, channels);
   firt_tensor *ids = MAKE(FIRT_I32, tokens);
   firt_rmsnorm_options norm = {sizeof norm, .residual = q};
@@ -75,8 +78,8 @@ static void launch_each_op(firt_dtype dtype, int64_t tokens, int64_t channels, c
   OK(firt_gate(FIRT_GELU, k, q, NULL, stream, result()));
   OK(firt_gather(MAKE(dtype, 5, channels), ids, NULL, stream, result()));
   OK(firt_rope(q, k, ids, &(firt_rope_options){sizeof(firt_rope_options), .rotation = rotation}, stream));
-  firt_append_options append = {
-      sizeof append, .slots = ids, .k_scale = {true, 0.1}, .rotation = rotation, .q = q, .positions = ids};
+  firt_append_options append = {sizeof append,        .slots = ids, .k_scale = {true, 0.1},
+                                .rotation = rotation, .q = q,       .positions = ids};
   OK(firt_append_kv(k, k, MAKE(FIRT_E4M3, 3, 16, 2, channels), MAKE(FIRT_E5M2, 3, 16, 2, channels), &append,
                     stream));
 }
@@ -85,7 +88,8 @@ enum { OPS = 5 };
 
 TEST(sizes_and_scalings_cost_no_compile) {
   use_double("90");
-  firt_rotation plain = {.size = sizeof plain}, linear = {sizeof linear, .type = FIRT_ROPE_LINEAR, .factor = {true, 4}};
+  firt_rotation plain = {.size = sizeof plain},
+                linear = {sizeof linear, .type = FIRT_ROPE_LINEAR, .factor = {true, 4}};
   launch_each_op(FIRT_BF16, 1, 64, &plain);
   launch_each_op(FIRT_BF16, 300, 256, &linear);
   CHECK_EQUAL(kernels_made(), OPS);

@@ -22,7 +22,8 @@ static firt_status append_reference(const void *arguments) {
   int64_t *found = NULL;
   firt_status status = firt_read_slots(&append->addressing, NULL, &found);
   for (int64_t token = 0; status == FIRT_OK && token < heads->tokens; token++) {
-    int64_t position = heads->positions ? firt_index_at(heads->positions, token) : found[heads->tokens + token];
+    int64_t position =
+        heads->positions ? firt_index_at(heads->positions, token) : found[heads->tokens + token];
     firt_move_token(heads, token, found[token], position);
   }
   free(found);
@@ -88,10 +89,10 @@ static firt_status check_cache(firt_named cache, firt_named x, bool heads_first)
   int64_t heads = x.tensor->layout.shape[1], channels = x.tensor->layout.shape[2];
   if (layout->dims == 4 && layout->shape[heads_first ? 1 : 2] == heads && layout->shape[3] == channels)
     return FIRT_OK;
-  return firt_refuse("%s has shape %s, but for %s in layout %s it must be [pages, %s%" PRId64 ", %s%" PRId64 "]",
-                     cache.name, firt_format_shape(layout->dims, layout->shape).text, x.name,
-                     heads_first ? "HND" : "NHD", heads_first ? "" : "page, ", heads,
-                     heads_first ? "page, " : "", channels);
+  return firt_refuse(
+      "%s has shape %s, but for %s in layout %s it must be [pages, %s%" PRId64 ", %s%" PRId64 "]", cache.name,
+      firt_format_shape(layout->dims, layout->shape).text, x.name, heads_first ? "HND" : "NHD",
+      heads_first ? "" : "page, ", heads, heads_first ? "page, " : "", channels);
 }
 
 static firt_status read_scale(const char *name, firt_number given, double *scale) {
@@ -126,7 +127,8 @@ static firt_status check_values(append_call *append, const firt_append_options *
   FIRT_TRY(check_cache((firt_named){"v_cache", move->to}, v, options->heads_first));
   int64_t pages = move->to->layout.shape[0], page = move->to->layout.shape[options->heads_first ? 2 : 1];
   if (pages != append->addressing.pages || page != append->addressing.page)
-    return firt_refuse("v_cache has %" PRId64 " pages of %" PRId64 ", but k_cache has %" PRId64 " of %" PRId64,
+    return firt_refuse("v_cache has %" PRId64 " pages of %" PRId64 ", but k_cache has %" PRId64
+                       " of %" PRId64,
                        pages, page, append->addressing.pages, append->addressing.page);
   return read_scale("v_scale", options->v_scale, &move->scale);
 }
@@ -134,7 +136,8 @@ static firt_status check_values(append_call *append, const firt_append_options *
 static firt_status check_rotation(append_call *append, const firt_append_options *options) {
   firt_named k = {"k", append->heads.moves[FIRT_MOVE_K].from};
   if (!options->rotation)
-    return options->q || options->positions ? firt_refuse("q or positions is given, but no rotation") : FIRT_OK;
+    return options->q || options->positions ? firt_refuse("q or positions is given, but no rotation")
+                                            : FIRT_OK;
   if (options->q) {
     FIRT_TRY(firt_check_heads((firt_named){"q", options->q}, k));
     FIRT_TRY(firt_check_writable("q", options->q));
@@ -163,13 +166,14 @@ firt_status firt_append_kv(firt_tensor *k, firt_tensor *v, firt_tensor *k_cache,
   FIRT_MARK("append_kv");
   firt_append_options given;
   FIRT_TRY(firt_read_options("options", options, &given, sizeof given));
-  append_call append = {.heads = {.moves = {[FIRT_MOVE_Q] = {.from = given.q, .to = given.q, .scale = 1},
-                                            [FIRT_MOVE_K] = {.from = k, .to = k_cache, .home = FIRT_TO_K_CACHE},
-                                            [FIRT_MOVE_V] = {.from = v, .to = v_cache, .home = FIRT_TO_V_CACHE}},
-                                  .positions = given.positions,
-                                  .heads_first = given.heads_first,
-                                  .pdl = !given.no_pdl},
-                        .addressing.slots = given.slots};
+  append_call append = {
+      .heads = {.moves = {[FIRT_MOVE_Q] = {.from = given.q, .to = given.q, .scale = 1},
+                          [FIRT_MOVE_K] = {.from = k, .to = k_cache, .home = FIRT_TO_K_CACHE},
+                          [FIRT_MOVE_V] = {.from = v, .to = v_cache, .home = FIRT_TO_V_CACHE}},
+                .positions = given.positions,
+                .heads_first = given.heads_first,
+                .pdl = !given.no_pdl},
+      .addressing.slots = given.slots};
   FIRT_TRY(check_keys(&append, &given));
   FIRT_TRY(check_values(&append, &given));
   FIRT_TRY(check_rotation(&append, &given));

@@ -37,7 +37,8 @@ static firt_status gate_reference(const void *arguments) {
 // The launch
 
 static firt_status gate_on_gpu(const gate_call *call, firt_stream *stream) {
-  static const char *const names[] = {[FIRT_SILU] = "SILU", [FIRT_GELU] = "GELU", [FIRT_GELU_TANH] = "GELU_TANH"};
+  static const char *const names[] = {
+      [FIRT_SILU] = "SILU", [FIRT_GELU] = "GELU", [FIRT_GELU_TANH] = "GELU_TANH"};
   firt_dtype dtype = call->out->layout.dtype;
   int width = FIRT_WIDE / firt_dtype_size(dtype);
   if (!firt_rows_are_vectors(call->gate, width) || !firt_rows_are_vectors(call->up, width) ||

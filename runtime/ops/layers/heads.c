@@ -102,7 +102,8 @@ static void turn_channels(const firt_heads_call *call, const firt_move *move, co
   for (int i = 0; i < spectrum->frequencies; i++) {
     double angle = 2 * M_PI * firt_frequency(spectrum, i) * (double)position;
     double cosine = spectrum->amplitude * cos(angle), sine = spectrum->amplitude * sin(angle);
-    int first = call->interleaved ? 2 * i : i, second = first + (call->interleaved ? 1 : spectrum->frequencies);
+    int first = call->interleaved ? 2 * i : i,
+        second = first + (call->interleaved ? 1 : spectrum->frequencies);
     for (int64_t head = 0; head < move->from->layout.shape[1]; head++) {
       double x = load(from, head, first), y = load(from, head, second);
       store(to, head, first, (x * cosine - y * sine) / move->scale);
@@ -130,8 +131,10 @@ void firt_move_token(const firt_heads_call *call, int64_t token, int64_t slot, i
     token_view from = {firt_source_of(move), move->from->layout.dtype, 0};
     token_view to = {firt_destination_of(call, move), move->to->layout.dtype, 0};
     from.start = token * from.heads.token;
-    to.start = is_cached ? slot / page * to.heads.page + slot % page * to.heads.token : token * to.heads.token;
+    to.start =
+        is_cached ? slot / page * to.heads.page + slot % page * to.heads.token : token * to.heads.token;
     if (move->turns && position != FIRT_NO_POSITION) turn_channels(call, move, &from, &to, position);
-    if (move->to != move->from) copy_channels(move, &from, &to, move->turns ? 2 * call->spectrum.frequencies : 0);
+    if (move->to != move->from)
+      copy_channels(move, &from, &to, move->turns ? 2 * call->spectrum.frequencies : 0);
   }
 }

@@ -72,20 +72,22 @@ static void shape_blocks(firt_heads_arguments *arguments, firt_row_job *job) {
 
 static void name_kernel(char *name, size_t size, const firt_heads_call *call, firt_dtype dtype, int width) {
   const firt_move *k = &call->moves[FIRT_MOVE_K], *v = &call->moves[FIRT_MOVE_V];
-  const char *pairing = !call->spectrum.frequencies       ? "NONE"
+  const char *pairing = !call->spectrum.frequencies      ? "NONE"
                         : call->interleaved && width > 1 ? "WITHIN"
                                                          : "ACROSS";
   if (k->home == FIRT_TO_TOKENS)
     (void)snprintf(name, size, "rope<%s, %d, Turns::%s>", firt_element_type(dtype), width, pairing);
   else
-    (void)snprintf(name, size, "append_kv<%s, %d, Turns::%s, %s, %s, %s>", firt_element_type(dtype), width, pairing,
-                   firt_element_type(k->to->layout.dtype), firt_element_type((v->to ? v : k)->to->layout.dtype),
- k->scale != 1 || (v->to && v->scale != 1) ? "true" : "false");
+    (void)snprintf(name, size, "append_kv<%s, %d, Turns::%s, %s, %s, %s>", firt_element_type(dtype), width,
+                   pairing, firt_element_type(k->to->layout.dtype),
+                   firt_element_type((v->to ? v : k)->to->layout.dtype),
+                   k->scale != 1 || (v->to && v->scale != 1) ? "true" : "false");
 }
 
 static firt_status launch(const firt_heads_call *call, firt_tensor *positions, const firt_paging *paging,
                           firt_tensor *const *tables, firt_stream *stream) {
-  const firt_move *q = &call->moves[FIRT_MOVE_Q], *k = &call->moves[FIRT_MOVE_K], *v = &call->moves[FIRT_MOVE_V];
+  const firt_move *q = &call->moves[FIRT_MOVE_Q], *k = &call->moves[FIRT_MOVE_K],
+                  *v = &call->moves[FIRT_MOVE_V];
   firt_dtype dtype = (k->from ? k : q)->from->layout.dtype;
   firt_heads_arguments arguments = {
       .tokens = call->tokens, .positions = firt_table_of(positions), .spectrum = call->spectrum};
@@ -97,8 +99,9 @@ static firt_status launch(const firt_heads_call *call, firt_tensor *positions, c
   char kernel[128];
   name_kernel(kernel, sizeof kernel, call, dtype, width);
   enum { OPERANDS = 2 * FIRT_MOVES + 1 };
-  firt_use uses[OPERANDS + FIRT_TABLES] = {{q->from, false}, {k->from, false}, {v->from, false}, {q->to, true},
-                                           {k->to, true},    {v->to, true},    {positions, false}};
+  firt_use uses[OPERANDS + FIRT_TABLES] = {{q->from, false},  {k->from, false}, {v->from, false},
+                                           {q->to, true},     {k->to, true},    {v->to, true},
+                                           {positions, false}};
   for (int i = 0; tables && i < FIRT_TABLES; i++) uses[OPERANDS + i].tensor = tables[i];
   firt_row_job job = {.stub = "#include \"layers/heads.cuh\"\n",
                       .kernel = kernel,

@@ -72,7 +72,8 @@ firt_table firt_table_of(const firt_tensor *indices) {
                       .wide = layout->dtype == FIRT_I64};
 }
 
-firt_status firt_send_integers(const int64_t *values, int64_t count, firt_stream *stream, firt_tensor **sent) {
+firt_status firt_send_integers(const int64_t *values, int64_t count, firt_stream *stream,
+                               firt_tensor **sent) {
   firt_device device = firt_stream_device(stream);
   size_t bytes = (size_t)count * sizeof *values;
   firt_staging *staging = NULL;

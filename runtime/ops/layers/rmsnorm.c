@@ -59,20 +59,21 @@ static int lanes_for(int64_t wanted) {
 static firt_status norm_on_gpu(const norm_call *norm, firt_stream *stream) {
   enum { LEAST_THREADS = 128 }; // in a block; more would make more rows wait for each other
   int64_t rows = firt_row_count(norm->x), channels = firt_channel_count(norm->x);
-  firt_norm_arguments arguments = {.weight = norm->weight->data,
-                                   .weight_stride = norm->weight->layout.strides[0],
-                                   .eps = (float)norm->eps,
-                                   .share = (float)(1 / (double)channels),
-                                   .weight_offset = (float)norm->weight_offset,
- .rows = firt_rows_of(norm->x, norm->residual ? norm->residual : norm->x, norm->out)};
+  firt_norm_arguments arguments = {
+      .weight = norm->weight->data,
+      .weight_stride = norm->weight->layout.strides[0],
+      .eps = (float)norm->eps,
+      .share = (float)(1 / (double)channels),
+      .weight_offset = (float)norm->weight_offset,
+      .rows = firt_rows_of(norm->x, norm->residual ? norm->residual : norm->x, norm->out)};
 
   int width = vector_width(norm), held = norm->residual ? FIRT_IN_FLIGHT / 2 : FIRT_IN_FLIGHT;
   int lanes = lanes_for(firt_divide_up(channels / width, held));
   int block_rows = (int)firt_divide_up(LEAST_THREADS, lanes);
   char kernel[96];
-  (void)snprintf(kernel, sizeof kernel, "rmsnorm<%s, %s, %d, %d, %s>", firt_element_type(norm->x->layout.dtype),
-                 firt_element_type(norm->weight->layout.dtype), width, held,
-                 norm->residual ? "true" : "false");
+  (void)snprintf(kernel, sizeof kernel, "rmsnorm<%s, %s, %d, %d, %s>",
+                 firt_element_type(norm->x->layout.dtype), firt_element_type(norm->weight->layout.dtype),
+                 width, held, norm->residual ? "true" : "false");
   firt_use uses[] = {{norm->x, false}, {norm->weight, false}, {norm->residual, true}, {norm->out, true}};
   firt_row_job job = {.stub = "#include \"layers/rmsnorm.cuh\"\n",
                       .kernel = kernel,

@@ -10,7 +10,8 @@ static firt_status rope_reference(const void *arguments) {
 }
 
 static firt_status add_move(firt_move *move, firt_named from, firt_named to, firt_named first) {
-  if (!from.tensor) return to.tensor ? firt_refuse("%s is given, but %s is not", to.name, from.name) : FIRT_OK;
+  if (!from.tensor)
+    return to.tensor ? firt_refuse("%s is given, but %s is not", to.name, from.name) : FIRT_OK;
   FIRT_TRY(firt_check_heads(from, first));
   if (to.tensor) {
     FIRT_TRY(firt_tensor_result(to.name, &from.tensor->layout, NULL, &to.tensor));
@@ -25,7 +26,8 @@ static firt_status add_move(firt_move *move, firt_named from, firt_named to, fir
 
 static firt_status add_moves(firt_heads_call *call, firt_named q, firt_named k,
                              const firt_rope_options *options) {
-  firt_named first = q.tensor ? q : k, q_out = {"q's out", options->q_out}, k_out = {"k's out", options->k_out};
+  firt_named first = q.tensor ? q : k, q_out = {"q's out", options->q_out},
+             k_out = {"k's out", options->k_out};
   FIRT_TRY(add_move(&call->moves[FIRT_MOVE_Q], q, q_out, first));
   FIRT_TRY(add_move(&call->moves[FIRT_MOVE_K], k, k_out, first));
   FIRT_TRY(firt_check_token_indices((firt_named){"positions", call->positions}, first));

@@ -12,7 +12,9 @@ int64_t firt_row_count(const firt_tensor *tensor) {
   return rows;
 }
 
-int64_t firt_channel_count(const firt_tensor *tensor) { return tensor->layout.shape[tensor->layout.dims - 1]; }
+int64_t firt_channel_count(const firt_tensor *tensor) {
+  return tensor->layout.shape[tensor->layout.dims - 1];
+}
 
 static int64_t offset_of(const firt_layout *layout, int64_t row, int64_t channel) {
   int64_t offset = channel * layout->strides[layout->dims - 1];
@@ -45,7 +47,8 @@ static bool continues_last_axis(const firt_rows *rows, const firt_tensor *const 
   int last = rows->dims - 1;
   if (last < 0) return false;
   for (int i = 0; i < FIRT_ROW_TENSORS; i++)
-    if (tensors[i]->layout.strides[dim] != rows->tensors[i].strides[last] * rows->sizes[last].value) return false;
+    if (tensors[i]->layout.strides[dim] != rows->tensors[i].strides[last] * rows->sizes[last].value)
+      return false;
   return true;
 }
 
@@ -55,7 +58,8 @@ firt_rows firt_rows_of(const firt_tensor *x, const firt_tensor *second, const fi
   firt_rows rows = {.count = firt_row_count(x), .channels = firt_channel_count(x)};
   int last = x->layout.dims - 1;
   for (int i = 0; i < FIRT_ROW_TENSORS; i++)
-    rows.tensors[i] = (firt_row_tensor){.data = tensors[i]->data, .channel = tensors[i]->layout.strides[last]};
+    rows.tensors[i] =
+        (firt_row_tensor){.data = tensors[i]->data, .channel = tensors[i]->layout.strides[last]};
   for (int dim = last - 1; dim >= 0; dim--) {
     int64_t size = x->layout.shape[dim];
     if (size == 1) continue;
@@ -63,7 +67,8 @@ firt_rows firt_rows_of(const firt_tensor *x, const firt_tensor *second, const fi
       rows.sizes[rows.dims - 1].value *= size;
       continue;
     }
-    for (int i = 0; i < FIRT_ROW_TENSORS; i++) rows.tensors[i].strides[rows.dims] = tensors[i]->layout.strides[dim];
+    for (int i = 0; i < FIRT_ROW_TENSORS; i++)
+      rows.tensors[i].strides[rows.dims] = tensors[i]->layout.strides[dim];
     rows.sizes[rows.dims++].value = size;
   }
   for (int axis = 0; axis + 1 < rows.dims; axis++) rows.sizes[axis] = firt_divisor_of(rows.sizes[axis].value);

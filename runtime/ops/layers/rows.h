@@ -26,8 +26,8 @@ typedef struct firt_row_job {
   int use_count;
 } firt_row_job;
 
-// Shapes the blocks for `rows` rows that each need `threads` threads: a block takes up to `most_rows` short rows,
-// or an even slice of a long one. It gives the number of slices.
+// Shapes the blocks for `rows` rows that each need `threads` threads: a block takes up to `most_rows` short
+// rows, or an even slice of a long one. It gives the number of slices.
 firt_divisor firt_slice_rows(firt_row_job *job, int64_t rows, int64_t threads, int most_rows);
 firt_status firt_launch_rows(const firt_row_job *job, firt_stream *stream);
 

@@ -15,8 +15,8 @@ static firt_table_limits limits_of(const firt_addressing *addressing) {
 
 firt_status firt_check_addressing(const firt_addressing *addressing, firt_named k) {
   if (addressing->page < 1 || addressing->page > FIRT_MAX_LENGTH)
-    return firt_refuse("k_cache has pages of %" PRId64 " tokens, but they must have 1 to %d", addressing->page,
-                       FIRT_MAX_LENGTH);
+    return firt_refuse("k_cache has pages of %" PRId64 " tokens, but they must have 1 to %d",
+                       addressing->page, FIRT_MAX_LENGTH);
   if (addressing->tables.mask || addressing->tables.param_count)
     return firt_refuse("the tables have a mask or params, which only attention takes");
   firt_table_list list = firt_list_tables(&addressing->tables);

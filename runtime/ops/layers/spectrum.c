@@ -30,13 +30,13 @@ static firt_status count_frequencies(const firt_rotation *rotation, int64_t chan
       return firt_refuse("partial_rotary_factor is %g, but must be above 0 and at most 1", part);
     turning = (int64_t)((double)channels * part);
     if (rotation->rotary_dim && rotation->rotary_dim != turning)
-      return firt_refuse("rotary_dim is %d, but partial_rotary_factor makes it %" PRId64, rotation->rotary_dim,
-                         turning);
+      return firt_refuse("rotary_dim is %d, but partial_rotary_factor makes it %" PRId64,
+                         rotation->rotary_dim, turning);
   }
   int most = 2 * FIRT_MOST_FREQUENCIES;
   if (turning < 2 || turning % 2 != 0 || turning > channels || turning > most)
-    return firt_refuse("rotary_dim is %" PRId64 ", but must be even, from 2 to %d, and within a head's %" PRId64
-                       " channels",
+    return firt_refuse("rotary_dim is %" PRId64
+                       ", but must be even, from 2 to %d, and within a head's %" PRId64 " channels",
                        turning, most, channels);
   *frequencies = (int)(turning / 2);
   return FIRT_OK;
@@ -52,7 +52,8 @@ static firt_status scale_linearly(const firt_rotation *rotation, const char *typ
 // if it makes more than high_freq_factor.
 static firt_status scale_as_llama3(const firt_rotation *rotation, firt_spectrum *spectrum) {
   FIRT_TRY(scale_linearly(rotation, "llama3", spectrum));
-  FIRT_TRY(check_needed("original_max_position_embeddings", rotation->original_max_position_embeddings, "llama3"));
+  FIRT_TRY(
+      check_needed("original_max_position_embeddings", rotation->original_max_position_embeddings, "llama3"));
   FIRT_TRY(check_needed("low_freq_factor", rotation->low_freq_factor, "llama3"));
   FIRT_TRY(check_needed("high_freq_factor", rotation->high_freq_factor, "llama3"));
   double low = rotation->low_freq_factor.value, high = rotation->high_freq_factor.value;
@@ -85,7 +86,8 @@ static double index_with_turns(const firt_rotation *rotation, const firt_spectru
 static firt_status scale_as_yarn(const firt_rotation *rotation, firt_spectrum *spectrum) {
   double fast = nonzero_or(rotation->beta_fast, 32), slow = nonzero_or(rotation->beta_slow, 1);
   FIRT_TRY(scale_linearly(rotation, "yarn", spectrum));
-  FIRT_TRY(check_needed("original_max_position_embeddings", rotation->original_max_position_embeddings, "yarn"));
+  FIRT_TRY(
+      check_needed("original_max_position_embeddings", rotation->original_max_position_embeddings, "yarn"));
   FIRT_TRY(check_positive("beta_fast", fast));
   FIRT_TRY(check_positive("beta_slow", slow));
   if (spectrum->log2_step >= 0)
