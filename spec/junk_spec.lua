@@ -1,6 +1,7 @@
 -- Whatever a binding is given, it returns or raises a string, and the state stays usable.
 -- JUNK_SEED and JUNK_COUNT choose the calls. JUNK_REPORT=1 prints how many were made.
 local common = require "spec.support.common"
+local fi = require "fi"
 local lfs = require "lfs"
 local new_scratch = require "spec.support.scratch"
 
@@ -41,5 +42,24 @@ describe("junk leaves the state usable", function()
     for refusal in survive(env, "--kernels", "kernels") do
       assert(refusal:find "NVRTC" or refusal:find "cuBLASLt" or refusal:find "nvdisasm", refusal)
     end
+  end)
+end)
+
+describe("what is small in memory but vast to walk is refused at once", function()
+  local function zeros(...) return fi.zeros({ ... }, "f32", { device = "cpu" }) end
+
+  it("as params that hold themselves", function()
+    local q, cycle = zeros(1, 1, 64), {}
+    for i = 1, 64 do
+      cycle[i] = cycle
+    end
+    common.refuses("params.name is nested more than 8 deep", fi.attention, q, q, q, { params = { name = cycle } })
+  end)
+
+  it("as tokens with no elements", function()
+    local vast, wanted = 1 << 44, "but a token must have 1 to"
+    common.refuses(wanted, fi.append_kv, zeros(1, vast, 0), nil, zeros(1, 1, vast, 0), nil, { slots = { 0 } })
+    local tables = { block_table = { { 0 } }, kv_lens = { 1 } }
+    common.refuses(wanted, fi.append_kv, zeros(vast, 0, 8), nil, zeros(1, 1, 0, 8), nil, tables)
   end)
 end)

@@ -8,8 +8,8 @@
 // NOLINTNEXTLINE(misc-no-recursion): as deep as a tensor has dimensions
 static bool has_float(lua_State *L, int index, int depth) {
   if (!lua_istable(L, index)) return lua_type(L, index) == LUA_TNUMBER && !lua_isinteger(L, index);
-  bool found = false;
-  for (lua_Unsigned i = lua_rawlen(L, index); i > 0 && !found && depth < FIRT_MAX_DIMS; i--) {
+  bool found = depth == FIRT_MAX_DIMS; // it will be refused, and a table that holds itself would take ages
+  for (lua_Unsigned i = lua_rawlen(L, index); i > 0 && !found; i--) {
     lua_rawgeti(L, index, (lua_Integer)i);
     found = has_float(L, lua_gettop(L), depth + 1);
     lua_pop(L, 1);

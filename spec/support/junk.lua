@@ -144,7 +144,11 @@ local examples = {
     local q, k, v = paged {}
     return handles.plan(), q, k, v, { out = heads(2, 2, 64), lse = zeros("f32", 2, 2) }
   end,
-  ["plan:update"] = function() return handles.plan(), select(4, paged {}), {} end,
+  ["plan:update"] = function()
+    if on_gpu or random:chance(0.5) then return handles.plan(), select(4, paged {}), {} end
+    local tables = { block_table = zeros("i32", 2, 2), kv_lens = zeros("i32", 2) }
+    return keep(fi.plan(paged { device_updates = true })), tables, { on_device = true }
+  end,
   ["plan:check"] = function() return handles.plan(), {} end,
   merge_state = function() return heads(2, 2, 8), zeros("f32", 2, 2), heads(2, 2, 8), zeros("f32", 2, 2), {} end,
   merge_states = function() return heads(2, 3, 2, 8), zeros("f32", 2, 3, 2), {} end,
@@ -298,8 +302,14 @@ local makers = {
   end,
   function()
     local cycle = {}
-    cycle[1], cycle.__index = cycle, cycle
-    return random:chance(0.5) and cycle or setmetatable({}, cycle)
+    for i = 1, 64 do
+      cycle[i] = cycle
+    end
+    return random:chance(0.5) and cycle or { name = cycle }
+  end,
+  function()
+    local heir = {}
+    return setmetatable(heir, { __index = heir })
   end,
   function()
     local handle = any_handle()
@@ -368,6 +378,17 @@ local options_of = setmetatable({}, {
   end,
 })
 
+local NESTED = {
+  config = { "splits", "tile_q", "tile_kv", "stages", "teams", "heads", "blocks" },
+  capacity = { "requests", "q_tokens", "q_len", "kv_len" },
+  params = { "name", "", "a b" },
+}
+
+local function option_value(option)
+  local value = random:pick { any_number, junk, junk, function() return attempt(near, random:pick(made)) end }()
+  return NESTED[option] and random:chance(0.8) and { [random:pick(NESTED[option])] = value } or value
+end
+
 local function junk_arguments(name)
   local arguments, way = valid_arguments(name), random:between(1, 10)
   if way == 1 then
@@ -376,11 +397,13 @@ local function junk_arguments(name)
   elseif way == 2 then
     attempt(resize, arguments, { [random:pick { 1, 2, 3, 4, 8, 64 }] = random:pick { 0, 0, 1, 5 } })
   elseif way == 3 then
-    local pair = random:pick { { 4, 8 }, { 8, 4 }, { 2, 64 }, { 64, 2 }, { 2, 8 }, { 8, 2 }, { 3, 2 }, { 2, 3 } }
+    local pair = random:shuffle { 1, 2, 2, 3, 4, 8, 8, 64 }
     attempt(resize, arguments, { [pair[1]] = 0, [pair[2]] = VAST })
   elseif way <= 6 and arguments.n > 0 and #options_of[name] > 0 then
-    local at, option = table.unpack(random:pick(options_of[name]))
-    arguments[at][option] = random:chance(0.3) and attempt(near, random:pick(made)) or junk()
+    for _ = 1, random:pick { 1, 1, 2 } do
+      local at, option = table.unpack(random:pick(options_of[name]))
+      arguments[at][option] = option_value(option)
+    end
   elseif way < 10 then
     arguments.n = math.max(1, arguments.n + random:pick { 0, 0, 0, 0, 0, 0, 1, -1 })
     mutate(arguments, random:between(1, arguments.n))
@@ -413,7 +436,7 @@ local function show(value, depth)
   if type(value) == "string" then return (("%q"):format(value:sub(1, 20)):gsub("\n", "n")) end
   if type(value) ~= "table" then return tostring(value):match "[^\n]*" end
   local parts = {}
-  for _, place in ipairs(depth > 0 and sorted_keys(value) or {}) do
+  for _, place in ipairs(depth > 0 and rawget(value, 1) ~= value and sorted_keys(value) or {}) do
     table.insert(parts, tostring(place):sub(1, 20) .. "=" .. show(value[place], depth - 1))
   end
   return (getmetatable(value) and "meta{" or "{") .. table.concat(parts, ", ") .. "}"

@@ -17,8 +17,9 @@ firt_status firt_check_heads(firt_named x, firt_named first) {
   if (layout->dims != 3)
     return firt_refuse("%s has shape %s, but must be [tokens, heads, D]", x.name,
                        firt_format_shape(layout->dims, layout->shape).text);
-  if (layout->shape[2] > 0 && layout->shape[1] > MOST_ELEMENTS / layout->shape[2])
-    return firt_refuse("%s has shape %s, but a token may have at most %d elements", x.name,
+  // Tokens with no elements take no memory, so nothing would bound the loops over them and their heads.
+  if (layout->shape[1] == 0 || layout->shape[2] == 0 || layout->shape[1] > MOST_ELEMENTS / layout->shape[2])
+    return firt_refuse("%s has shape %s, but a token must have 1 to %d elements", x.name,
                        firt_format_shape(layout->dims, layout->shape).text, MOST_ELEMENTS);
   FIRT_TRY(firt_check_same_kind(x, first));
   if (layout->shape[0] == first.tensor->layout.shape[0]) return FIRT_OK;
@@ -96,6 +97,11 @@ static void store(const token_view *view, int64_t head, int64_t channel, double 
   firt_store(view->dtype, element_at(view, head, channel), 0, value);
 }
 
+// The quotient is in f32, as engines have it.
+static double scaled(double x, const firt_move *move) {
+  return move->scale == 1 ? x : (float)(x / (float)move->scale);
+}
+
 static void turn_channels(const firt_heads_call *call, const firt_move *move, const token_view *from,
                           const token_view *to, int64_t position) {
   const firt_spectrum *spectrum = &call->spectrum;
@@ -106,8 +112,8 @@ static void turn_channels(const firt_heads_call *call, const firt_move *move, co
         second = first + (call->interleaved ? 1 : spectrum->frequencies);
     for (int64_t head = 0; head < move->from->layout.shape[1]; head++) {
       double x = load(from, head, first), y = load(from, head, second);
-      store(to, head, first, (x * cosine - y * sine) / move->scale);
-      store(to, head, second, (y * cosine + x * sine) / move->scale);
+      store(to, head, first, scaled(x * cosine - y * sine, move));
+      store(to, head, second, scaled(y * cosine + x * sine, move));
     }
   }
 }
@@ -118,7 +124,7 @@ static void copy_channels(const firt_move *move, const token_view *from, const t
       if (move->scale == 1)
         firt_convert_element(to->dtype, element_at(to, head, i), from->dtype, element_at(from, head, i));
       else
-        store(to, head, i, load(from, head, i) / move->scale);
+        store(to, head, i, scaled(load(from, head, i), move));
     }
   }
 }
