@@ -40,10 +40,11 @@ stage_home() {
 stage_extras() {
   put 644 "$1/luals" lua/fi/meta/*.lua
   rm "$stage/$1"/luals/native*.lua # these are for the module's own files
+  put 644 "$1/luals/fi" lua/fi/*.lua # these modules carry their own annotations
   put 644 "$1/lists" lua/fi/lists/*.lua
   cp -r --no-preserve=mode examples "$stage/$1"
   rm -rf "$stage/$1/examples/__pycache__"
-  put 644 "$2" LICENSE docs/*.md
+  put 644 "$2" LICENSE docs/*.md docs/*.svg
 }
 
 stage_tree() {

@@ -83,7 +83,7 @@ devices.each(function(device)
       check_append(fi.zeros({ 0, 1, 8 }, "bf16", on), nil, { slots = {} }, {})
     end)
 
-    it("rounds x / scale as a conversion of the float64 quotient does", function()
+    it("rounds x / scale as a conversion of the f32 quotient does", function()
       local specials = { 0.0, -0.0, 1e30, -1e30, math.huge, -math.huge, 0 / 0, 1e-30 }
       local function value(i) return specials[i] or (-1) ^ i * (128 + i % 128) * 2 ^ (i // 128 - 18) end
       for _, case in ipairs {
@@ -98,7 +98,7 @@ devices.each(function(device)
           local k_cache, v_cache = cache_for(x, k_dtype), cache_for(x, v_dtype)
           fi.append_kv(x, x, k_cache, v_cache, { slots = { 0 }, k_scale = scales[1], v_scale = scales[2] })
           for i, cache in ipairs { k_cache, v_cache } do
-            local want = (x:to("cpu"):to "f64" / scales[i]):to(cache.dtype)
+            local want = (x:to("cpu"):to "f64" / string.unpack("f", string.pack("f", scales[i]))):to("f32"):to(cache.dtype)
             check(values.flat(want), cache:select(1, 1):select(1, 1))
           end
         end

@@ -144,6 +144,7 @@ FIRT_SHARED int firt_fixed_pieces(const firt_rules *r, int request_rows, int key
 
 // The keys of the next of `pieces` equal pieces of what is left of a unit.
 FIRT_SHARED int firt_equal_piece(const firt_rules *r, const firt_unit *unit, int pieces) {
+  if (pieces <= 1) return firt_keys(unit);
   return (int)firt_min(firt_keys(unit), firt_whole_tiles(r, (firt_keys(unit) + pieces - 1) / pieces));
 }
 

@@ -97,7 +97,7 @@ typedef enum firt_home { FIRT_TO_TOKENS, FIRT_TO_K_CACHE, FIRT_TO_V_CACHE } firt
 typedef struct firt_part {
   firt_heads from, to;
   firt_divisor head_pairs;
-  double scale, inverse_scale;
+  float scale, inverse_scale;
   int first_pair; // among a token's
   int channels, step, gap;
   firt_home home;

@@ -52,17 +52,15 @@ DEVICE void turn(float &x, float &y, float2 angle) {
 
 // Scales
 
-// x / scale, as a float that `To` rounds as it would round the float64 quotient. With scales such as 0.1 many
-// quotients are exact ties in FP8, so a product in f32 would often differ from the reference by a whole step.
+// x / scale, rounded to f32. With scales such as 0.1 many quotients are ties in FP8, so a bare product with
+// the inverse would often be off by a whole step. One correction mends that wherever FP8 can tell, in a third
+// of a division's instructions.
 template <class To>
 DEVICE float quotient(float x, const firt_part &part) {
-  double estimate = x * part.inverse_scale;
-  double exact = fma(-fma(estimate, part.scale, -double(x)), part.inverse_scale, estimate);
-  // A narrow format needs to know only whether the low word is zero. Its top bit, which a float keeps, says
-  // so.
-  u32 low = __double2loint(exact);
-  float cut = __double2float_rz(__hiloint2double(__double2hiint(exact), low | -low));
-  return fabsf(x) == infinity() ? x : SAME<To, float> ? float(exact) : cut;
+  if constexpr (sizeof(typename Element<To>::Bits) > 1) return __fdiv_rn(x, part.scale);
+  float estimate = x * part.inverse_scale;
+  float corrected = fmaf(-fmaf(estimate, part.scale, -x), part.inverse_scale, estimate);
+  return fabsf(estimate) == infinity() ? estimate : corrected;
 }
 
 // Pairs
@@ -233,7 +231,7 @@ __global__ void __launch_bounds__(FIRT_THREADS, 4)
 }
 
 template <class Type, int WIDTH, Turns TURNS, class Keys, class Values, bool SCALES>
-__global__ void __launch_bounds__(FIRT_THREADS, 4)
+__global__ void __launch_bounds__(FIRT_THREADS, TURNS == Turns::NONE && WIDTH > 1 ? 5 : 4)
     append_kv(const __grid_constant__ firt_heads_arguments arguments) {
   move_heads<Type, WIDTH, TURNS, Keys, Values, SCALES>(arguments);
 }

@@ -292,8 +292,8 @@ typedef struct firt_attention_options {
   bool natural_log;
   bool half_scores; // q.k is accumulated in f16
   bool batch_invariant;
-  bool device_updates;    // the plan will take firt_plan_update_on_device()
-  firt_tensor *workspace; // dense memory that the host lends to a plan, aligned to 256 bytes
+  bool device_updates;              // the plan will take firt_plan_update_on_device()
+  firt_tensor *workspace;           // dense memory that the host lends to a plan, aligned to 256 bytes
   const char *score_mod, *mask_mod; // CUDA expressions, or NULL
 } firt_attention_options;
 

@@ -85,16 +85,15 @@ typedef struct firt_argument {
   firt_argument_kind kind;
   int count;        // of `items` or `bytes`
   const char *name; // of the field that it is for, or NULL
-  union {
-    bool boolean;
-    int64_t integer;
-    double number;
-    firt_tensor *tensor;
-    firt_tma_map *map;
-    const struct firt_argument *items;
-    const void *bytes;
-    const char *words;
-  };
+  // The kind says which of these is read.
+  bool boolean;
+  int64_t integer;
+  double number;
+  firt_tensor *tensor;
+  firt_tma_map *map;
+  const struct firt_argument *items;
+  const void *bytes;
+  const char *words;
 } firt_argument;
 
 // A size of 0 stands for 1, except that it makes an empty grid in grid[0] and is refused in block[0].

@@ -22,12 +22,11 @@ typedef enum firt_value_kind {
 
 typedef struct firt_value {
   firt_value_kind kind;
-  union {
-    firt_tensor *tensor;
-    double number;
-    int64_t integer;
-    bool boolean;
-  };
+  // The kind says which of these is read.
+  firt_tensor *tensor;
+  double number;
+  int64_t integer;
+  bool boolean;
 } firt_value;
 
 typedef struct firt_map_input {

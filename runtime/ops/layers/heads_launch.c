@@ -31,13 +31,14 @@ static void add_part(cutter *cut, const firt_move *move, int first, int channels
   int heads = (int)move->from->layout.shape[1];
   if (channels == 0 || heads == 0) return;
   int head_pairs = (int)firt_divide_up(channels / cut->width, 2);
+  if (!turns && head_pairs > 8) head_pairs = (int)firt_divide_up(head_pairs, 8) * 8; // whole cache lines
   bool neighbours = turns && cut->call->interleaved && cut->width == 1;
   cut->arguments->parts[cut->parts++] =
       (firt_part){.from = from_channel(firt_source_of(move), first),
                   .to = from_channel(firt_destination_of(cut->call, move), first),
                   .head_pairs = firt_divisor_of(head_pairs),
-                  .scale = move->scale,
-                  .inverse_scale = 1 / move->scale,
+                  .scale = (float)move->scale,
+                  .inverse_scale = 1 / (float)move->scale,
                   .first_pair = cut->arguments->pairs,
                   .channels = channels,
                   .step = neighbours ? 2 : cut->width,

@@ -31,7 +31,7 @@ static tiling choose_tiling(const firt_term *terms, int count) {
   for (int i = 0; i < count; i++) {
     int size = terms[i].tensor ? size_of(&terms[i]) : 0;
     if (i > 0) read += size; // the first is the result
-    while (tiles.width * size > FIRT_WIDE) tiles.width /= 2;
+    while (tiles.width > 1 && tiles.width * size > FIRT_WIDE) tiles.width /= 2;
   }
   while (tiles.pieces > 1 && tiles.pieces / 2 * tiles.width * read >= 2 * FIRT_WIDE) tiles.pieces /= 2;
   return tiles;

@@ -143,7 +143,10 @@ firt_term firt_term_of(const firt_map_input *input, const firt_layout *out, firt
   const firt_value *operand = &input->value;
   firt_term term = {.name = input->name, .dtype = number_dtype};
   if (operand->kind != FIRT_VALUE_TENSOR) {
-    firt_convert_element(number_dtype, &term.bits, given[operand->kind], &operand->integer);
+    const void *values[] = {[FIRT_VALUE_NUMBER] = &operand->number,
+                            [FIRT_VALUE_INTEGER] = &operand->integer,
+                            [FIRT_VALUE_BOOLEAN] = &operand->boolean};
+    firt_convert_element(number_dtype, &term.bits, given[operand->kind], values[operand->kind]);
     return term;
   }
   term.tensor = operand->tensor;

@@ -59,6 +59,7 @@ static firt_status check_trial(const firt_trial *trial) {
 static firt_status lock_file(const char *path, int *file, struct stat *locked) {
   for (;;) {
     struct stat named;
+    *locked = (struct stat){0};
     *file = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
     if (*file < 0) return firt_refuse("cannot write %s: %s", path, strerror(errno));
     int reason = flock(*file, LOCK_EX) == 0 && fstat(*file, locked) == 0 ? 0 : errno;
