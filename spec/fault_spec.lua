@@ -1,6 +1,7 @@
 -- Faults on a GPU, each in a process of its own.
 local common = require "spec.support.common"
 local devices = require "spec.support.devices"
+local shell = require "spec.support.shell"
 
 local function assert_has(text, part) assert.matches(part, text, 1, true) end
 
@@ -89,6 +90,27 @@ describe("a fault", function()
     )
     assert.equal("1.0\t2.0\n2.0\t2.0\n", out)
     assert.matches("contexts=3 .* allocations=0 ", scratch.folder:read ".err")
+  end)
+
+  it("that is recovered from leaves fi.bench working", function()
+    local out = run [[
+      collectgarbage "stop" -- so that the old buffer for flushing is still there
+      local function samples()
+        local y = fi.zeros { 1 }
+        return #fi.bench(function() launch(fine, y) end, { samples = 3, warmup = 0 }).times
+      end
+      print(samples()); launch(stray, x); fi.recover(); print(samples())]]
+    assert.equal("3\n3\n", out)
+  end)
+
+  it("lists matmul, which takes a new handle and algorithm after the recovery", function()
+    local code = [[
+      local function multiply() fi.matmul(fi.empty { 2, 2 }, fi.empty { 2, 2 }) end
+      multiply(); multiply(); launch(stray, x)
+      print(failure(fi.sync))
+      fi.recover(); multiply(); multiply()]]
+    assert_has(run(code, { FIRT_CUBLASLT = shell.double }), "Newest first:\n  stray\n  matmul (2 times)\n")
+    assert.equal("choose 1\nmultiply 1\nmultiply 1\nchoose 2\nmultiply 2\nmultiply 2\n", scratch.folder:read ".err")
   end)
 
   it("that the driver will not forget leaves the CPU working", function()

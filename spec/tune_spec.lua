@@ -104,13 +104,43 @@ describe("fi.tune", function()
   it("resumes, and measures again only if asked", function()
     fi.tune(options { ms = { 10, 60 } })
     prepared = {}
-    assert.same({ ms = 10 }, fi.tune(options { ms = { 10, 60 } }).best)
-    assert.same({}, prepared)
+    assert.same({ ["ms=10"] = true, ["ms=60"] = true }, by_name(fi.tune(options { ms = { 10, 60 } }), "resumed"))
+    assert.same({ ["ms=10"] = true }, prepared) -- to be checked
     assert.same({ ms = 0 }, fi.tune(options { ms = { 10, 60, 0 } }).best)
     assert.is_nil(prepared["ms=60"])
     assert.same({ ms = 0 }, winner())
     fi.tune(options({ ms = { 10, 60 } }, { fresh = true }))
     assert.is_true(prepared["ms=60"])
+  end)
+
+  it("checks saved leaders again, until one is right", function()
+    local candidates =
+      { { ms = 0, fault = "value" }, { ms = 1, fault = "later" }, { ms = 2, fault = "idle" }, { ms = 40 } }
+    assert.is_string(fi.tune(options(candidates, { check = false, expected = {} })).best.fault)
+    assert.same({ ms = 40 }, fi.tune(options(candidates)).best)
+    assert.same({ ms = 40 }, winner())
+    assert.equal(3, select(2, folder:read("results.txt"):gsub("\n  wrong ", "")))
+  end)
+
+  it("lets no saved time cut others off that a tighter tolerance rejects", function()
+    local loose = { ms = 0, fault = "value" }
+    assert.same(loose, fi.tune(options({ loose }, { rtol = 0.5 })).best)
+    local outcomes = by_name(fi.tune(options { loose, { ms = 40 }, { ms = 10 } }), "outcome")
+    assert.same({ ["fault=value ms=0"] = "wrong", ["ms=40"] = "timed", ["ms=10"] = "finalist" }, outcomes)
+  end)
+
+  it("saves a leader that no longer launches as failed", function()
+    fi.tune(options { ms = { 0 } })
+    local broken = options({ ms = { 0 } }, { prepare = function() error "gone" end })
+    fails_with("no candidate works (1 failed)", fi.tune, broken)
+    assert.is_nil(winner())
+  end)
+
+  it("lets no earlier time win, or be resumed, after a fresh search", function()
+    fi.tune(options { ms = { 0, 1, 20 } })
+    fi.tune(options({ ms = { 20 } }, { fresh = true }))
+    assert.same({ ms = 20 }, winner())
+    assert.same({}, by_name(fi.tune(options { ms = { 0, 1 } }), "resumed"))
   end)
 
   it("refuses a search that cannot work", function()
@@ -272,6 +302,15 @@ describe("fi.tune", function()
       assert.equal("true\tfalse\tfalse\tfalse\nfalse\ntrue\nfalse\tfalse\n", result.out)
       assert.matches("^[^\n]*does not fit, so the planner chooses: config.tile_q is 48[^\n]*\n$", result.err)
     end)
+  end)
+
+  it("takes a saved finalist of attention only if where keeps it", function()
+    local native = require "fi.native.tuning"
+    local q = fi.randn({ 1, 2, 64 }, "f16", { device = "cpu", seed = 1 })
+    native.save(file, native.plan_key(fi.plan(q, q, q)), { name = "splits=2", outcome = "finalist", ns = 1 })
+    local function best(where) return fi.tune.attention(q, q, q, { file = file, where = where, progress = false }).best end
+    assert.same({}, best(function(config) return config.splits ~= 2 end))
+    assert.same({ splits = 2 }, best(function(config) return config.splits == 2 end))
   end)
 
   devices.each(function(device)

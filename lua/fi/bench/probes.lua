@@ -7,38 +7,42 @@ local THREADS, BLOCK_BYTES = 256, 16 << 10
 local FLUSH_BYTES = 256 << 20 -- twice the largest L2
 local FLOPS_PER_ROUND, ROUNDS = 2 * 128 * 256 * 64, 1000
 
----@param device fi.Device
----@param bytes integer
----@param make fun(shape: integer[], dtype: fi.Dtype, options: table): fi.Tensor
+---@param data fi.Tensor dense, of f32
 ---@return fun() queue
-local function reader(device, bytes, make)
-  local where = { device = device }
+local function reader(data)
+  local device, blocks = data.device, 4 * data.shape[1] // BLOCK_BYTES
   local kernel = fi.kernel(probes.SOURCE, "read_memory", { device = device, profile = "release" })
-  local data, sink = make({ bytes // 4 }, "f32", where), fi.empty({ 1 }, "f32", where)
-  return function() kernel:launch({ grid = bytes // BLOCK_BYTES, block = THREADS }, data, sink) end
+  local sink = fi.empty({ 1 }, "f32", { device = device })
+  return function() kernel:launch({ grid = blocks, block = THREADS }, data, sink) end
 end
 
-local flushers = setmetatable({}, { __mode = "v" }) -- their memory lasts only while a timer has them
+local buffers = setmetatable({}, { __mode = "v" }) -- each lasts only while a timer has it
+
+---@param device fi.Device
+---@param count integer
+---@param dtype fi.Dtype
+---@return fi.Tensor buffer that the device's timers share
+local function flush_buffer(device, count, dtype)
+  local buffer = buffers[device]
+  if not buffer or tostring(buffer):find "lost in a reset" then
+    buffer = fi.empty({ count }, dtype, { device = device })
+  end
+  buffers[device] = buffer
+  return buffer
+end
 
 ---@param device fi.Device
 ---@return fun() flush queues work that leaves nothing useful in the device's caches
 function probes.flusher(device)
-  local flush = flushers[device]
-  if not flush and device == "cpu" then
-    local data = fi.empty({ FLUSH_BYTES // 4 // 8 }, "i64", { device = device })
-    flush = function() data:fill(0) end
-  end
-  flush = flush or reader(device, FLUSH_BYTES, fi.empty)
-  flushers[device] = flush
-  return flush
+  if device ~= "cpu" then return reader(flush_buffer(device, FLUSH_BYTES // 4, "f32")) end
+  local buffer = flush_buffer(device, FLUSH_BYTES // 4 // 8, "i64")
+  return function() buffer:fill(0) end
 end
 
 ---@param device fi.Device
 ---@param bytes integer a multiple of 16 KiB
 ---@return fun() queue
-function probes.read(device, bytes)
-  return reader(device, bytes, function(shape, dtype) return fi.randn(shape, dtype, { device = device, seed = 1 }) end)
-end
+function probes.read(device, bytes) return reader(fi.randn({ bytes // 4 }, "f32", { device = device, seed = 1 })) end
 
 ---@param device fi.Device
 ---@return integer flops of what probes.multiply queues

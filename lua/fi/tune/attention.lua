@@ -93,6 +93,7 @@ local function tune_attention(q, k, v, given)
     key = tuning.plan_key(default),
     candidates = candidates,
     refine = refine,
+    where = options.where,
     baseline = "default",
     bench = bench,
     prepare = function(config)

@@ -24,6 +24,7 @@ local tuning = require "fi.native.tuning"
 ---@field file? string
 ---@field candidates fi.Candidate[]
 ---@field refine? fun(leader: fi.Candidate): fi.Candidate[] a second stage
+---@field where? fun(config: fi.Candidate): any
 ---@field baseline? string the name of a candidate that is always in the final
 ---@field prepare fun(config: fi.Candidate): fun(set: any)
 ---@field reset fun() comes before a launch that is checked
@@ -38,6 +39,8 @@ local tuning = require "fi.native.tuning"
 ---@field saved table<string, fi.Trial>
 ---@field trials fi.Trial[]
 ---@field listed table<string, boolean>
+---@field checked table<fi.Trial, boolean> by this run, on a used workspace too
+---@field has_lost_leader? boolean one from the file is out, so its final no longer stands
 ---@field done integer trials that this run has made
 ---@field best_ns? integer
 ---@field progress fi.tune.Progress
@@ -52,6 +55,7 @@ local WAIT_MS, LONGEST_REASON = 50, 200
 local RANKS = { finalist = 1, timed = 2, slow = 3, wrong = 4, failed = 5, faulted = 6 }
 -- What is wrong or fails gets another chance, since the script may have been mended.
 local SETTLED = { finalist = true, timed = true, slow = true, faulted = true }
+local OUTDATED = "it was timed before a fresh search"
 
 -- Results
 
@@ -83,6 +87,26 @@ function Sweep:leaders()
   end
   table.sort(leaders, function(a, b) return a.ns < b.ns end)
   return leaders
+end
+
+---Those that belong in the final.
+---@return fi.Trial[]
+function Sweep:contenders()
+  local leaders, contenders = self:leaders(), {}
+  for place, trial in ipairs(leaders) do
+    local leads = place <= FINALISTS and trial.ns <= FINAL_MARGIN * leaders[1].ns
+    if leads or trial.outcome == "finalist" or trial.name == self.job.baseline then table.insert(contenders, trial) end
+  end
+  return contenders
+end
+
+---Keeps the file's times from winning, or from being resumed, after a fresh search.
+function Sweep:retire_saved()
+  local retired = {}
+  for name, trial in pairs(self.saved) do
+    if trial.ns then table.insert(retired, { name = name, outcome = "failed", reason = OUTDATED }) end
+  end
+  if retired[1] then self:save(table.unpack(retired)) end
 end
 
 ---A compiler's log has the error some lines down.
@@ -136,6 +160,20 @@ function Sweep:try(trial, launch)
   end
   Timer.measure({ timer }, settings)
   if self:is_right(trial, launch) then settle(trial, "timed", timer) end
+  self.checked[trial] = true
+end
+
+---@param trial fi.Trial
+function Sweep:check_again(trial)
+  local ok, failure = pcall(function()
+    local launch = self.job.prepare(space.merge(trial.config))
+    return self:is_right(trial, launch) and self:is_right(trial, launch)
+  end)
+  if not ok then self:fail(trial, failure) end
+  self.checked[trial] = true
+  if trial.ns then return end
+  self:save(trial)
+  self.has_lost_leader = true
 end
 
 -- Stages
@@ -152,14 +190,21 @@ function Sweep:enlist(candidates)
       local trial = saved and SETTLED[saved.outcome] and not self.job.fresh and saved or { name = name }
       trial.config, trial.resumed, self.listed[name] = config, trial == saved or nil, true
       table.insert(self.trials, trial)
-      if trial.resumed then
-        self:note_time(trial)
-      else
-        table.insert(open, trial)
-      end
+      if not trial.resumed then table.insert(open, trial) end
     end
   end
   return open
+end
+
+---The file does not say what its trials were checked against. Those that fail make way for the next.
+function Sweep:check_contenders()
+  for _, trial in ipairs(self:contenders()) do
+    if not self.checked[trial] then
+      self:check_again(trial)
+      return self:check_contenders()
+    end
+  end
+  self.best_ns = (self:leaders()[1] or {}).ns
 end
 
 ---@param trial fi.Trial
@@ -178,6 +223,7 @@ function Sweep:show(left) self.progress:update(self.done, left, self.best_ns and
 ---@param candidates fi.Candidate[]
 function Sweep:search(candidates)
   local queue, tickets = self:enlist(candidates), {}
+  self:check_contenders() -- before a wrong one's time can cut others off
   for _, trial in ipairs(queue) do
     self:show(#queue)
     tickets[trial] = self:prepare(trial)
@@ -200,11 +246,13 @@ function Sweep:search(candidates)
       self.done = self.done + 1
     end
   end
+  self:check_contenders()
 end
 
----Whether an earlier run of this search came to its end.
+---Whether an earlier run of this search came to its end, and all its finalists stand.
 ---@return boolean
 function Sweep:had_final()
+  if self.has_lost_leader then return false end
   for _, trial in ipairs(self.trials) do
     if trial.outcome == "finalist" then return true end
   end
@@ -213,14 +261,10 @@ end
 
 ---Trials were timed apart, and while compilers loaded the host, so the leaders are timed again in turns.
 function Sweep:hold_final()
-  local leaders, finalists, timers = self:leaders(), {}, {}
+  local finalists, timers = self:contenders(), {}
   local settings, has_new = space.merge(FINAL, self.job.bench), false
-  for place, trial in ipairs(leaders) do
-    local leads = place <= FINALISTS and trial.ns <= FINAL_MARGIN * leaders[1].ns
-    if leads or trial.outcome == "finalist" or trial.name == self.job.baseline then
-      table.insert(finalists, trial)
-      has_new = has_new or not trial.resumed
-    end
+  for _, trial in ipairs(finalists) do
+    has_new = has_new or not trial.resumed
   end
   if not has_new and self:had_final() then return end
   for i, trial in ipairs(finalists) do
@@ -233,14 +277,17 @@ function Sweep:hold_final()
   self:save(table.unpack(finalists))
 end
 
----What an earlier second stage added, so that its winner takes part.
----@return fi.Candidate[]
-function Sweep:earlier_finalists()
+---Searches what an earlier second stage added, so that its winner takes part if `where` keeps it.
+function Sweep:search_earlier_finalists()
   local configs = {}
   for _, name in ipairs(text.sorted_keys(self.saved)) do
-    if self.saved[name].outcome == "finalist" then table.insert(configs, space.parse(name)) end
+    if self.saved[name].outcome == "finalist" and not self.listed[name] then
+      table.insert(configs, space.parse(name))
+    end
   end
-  return configs
+  local kept = space.candidates(configs, self.job.where)
+  if #kept < #configs then self.has_lost_leader = true end
+  self:search(kept)
 end
 
 ---@param job fi.tune.Job
@@ -248,15 +295,17 @@ end
 local function sweep(job)
   local _ <close> = setmetatable({}, { __close = tuning.cancel })
   local progress <close> = Progress.new(job.progress == nil and tuning.on_terminal() or job.progress == true)
-  local self = setmetatable({ job = job, saved = {}, trials = {}, listed = {}, done = 0, progress = progress }, Sweep)
+  local self = { job = job, saved = {}, trials = {}, listed = {}, checked = {}, done = 0, progress = progress }
+  setmetatable(self, Sweep)
   for _, trial in ipairs(job.file and tuning.read(job.file, job.key) or {}) do
     self.saved[trial.name] = trial
   end
+  if job.fresh then self:retire_saved() end
 
   self:search(job.candidates)
   local leader = self:leaders()[1]
   if job.refine and leader then
-    self:search(self:earlier_finalists())
+    self:search_earlier_finalists()
     if self.done > 0 or not self:had_final() then self:search(job.refine(leader.config)) end
   end
   self:hold_final()

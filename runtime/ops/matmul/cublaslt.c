@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "core/device.h"
+#include "core/epoch.h"
 #include "core/library.h"
 #include "jit/settings.h"
 #include "jit/toolchain.h"
@@ -113,11 +114,16 @@ static firt_status open_library(void) {
 firt_status firt_lt_open(firt_device device, firt_lt_handle *handle) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static firt_lt_handle handles[FIRT_MAX_GPUS];
+  static firt_epoch epochs[FIRT_MAX_GPUS];
   pthread_mutex_lock(&lock);
-  *handle = handles[device];
+  // A lost one is not destroyed, since that would free addresses which now belong to others.
+  *handle = firt_is_lost(epochs[device]) ? NULL : handles[device];
   firt_status status = open_library();
   if (status == FIRT_OK && !*handle) status = FIRT_LT(cublasLtCreate, handle);
-  if (status == FIRT_OK) handles[device] = *handle;
+  if (status == FIRT_OK) {
+    handles[device] = *handle;
+    epochs[device] = firt_epoch_of(device);
+  }
   pthread_mutex_unlock(&lock);
   return status;
 }

@@ -83,8 +83,8 @@ typedef struct firt_lt_library {
 // Filled once firt_lt_open has succeeded.
 extern firt_lt_library firt_lt;
 
-// Opens the library if need be, and gives the handle of a GPU whose context is current. It lives as long as
-// the process. A search that fails is tried again by the next call.
+// Opens the library if need be, and gives the handle of a GPU whose context is current. It lives until the
+// GPU is reset. A search that fails is tried again by the next call.
 firt_status firt_lt_open(firt_device device, firt_lt_handle *handle);
 
 firt_status firt_lt_check(unsigned result, const char *function);

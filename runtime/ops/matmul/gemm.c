@@ -4,6 +4,8 @@
 #include <pthread.h>
 
 #include "core/device.h"
+#include "core/epoch.h"
+#include "core/fault.h"
 #include "core/stream.h"
 #include "jit/digest.h"
 #include "jit/rehearsal.h"
@@ -116,15 +118,18 @@ static firt_status choose(const call *call, firt_lt_choice *choice) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static struct {
     firt_digest key;
+    firt_epoch epoch;
     firt_lt_choice choice;
   } slots[REMEMBERED];
   firt_digest key = key_of(call->gemm);
   size_t slot = key.low % REMEMBERED;
   pthread_mutex_lock(&lock);
   *choice = slots[slot].choice;
-  firt_status status = firt_digest_equal(slots[slot].key, key) ? FIRT_OK : ask_heuristic(call, choice);
+  bool is_known = firt_digest_equal(slots[slot].key, key) && !firt_is_lost(slots[slot].epoch);
+  firt_status status = is_known ? FIRT_OK : ask_heuristic(call, choice);
   if (status == FIRT_OK) {
     slots[slot].key = key;
+    slots[slot].epoch = firt_epoch_of(call->gemm->d.tensor->layout.device);
     slots[slot].choice = *choice;
   }
   pthread_mutex_unlock(&lock);
@@ -140,9 +145,11 @@ static firt_status multiply(const call *call, const firt_lt_choice *choice, firt
   firt_use uses[] = {{a, false}, {b, false}, {gemm->bias, false}, {d, true}, {workspace, true}};
   FIRT_TRY(firt_queue_uses(stream, uses, FIRT_COUNT(uses)));
   const float one = 1, zero = 0; // by which D's old contents are not read
-  return FIRT_LT(cublasLtMatmul, call->handle, call->operation, &one, a->data, call->a, b->data, call->b,
-                 &zero, d->data, call->d, d->data, call->d, &choice->algorithm,
-                 workspace ? workspace->data : NULL, choice->workspace, firt_stream_handle(stream));
+  FIRT_TRY(firt_launch_begin(stream));
+  FIRT_TRY(FIRT_LT(cublasLtMatmul, call->handle, call->operation, &one, a->data, call->a, b->data, call->b,
+                   &zero, d->data, call->d, d->data, call->d, &choice->algorithm,
+                   workspace ? workspace->data : NULL, choice->workspace, firt_stream_handle(stream)));
+  return firt_launch_end("matmul", stream);
 }
 
 // Each call has its own workspace, if it needs any, so no stream or graph waits for another.
