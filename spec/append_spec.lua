@@ -98,7 +98,9 @@ devices.each(function(device)
           local k_cache, v_cache = cache_for(x, k_dtype), cache_for(x, v_dtype)
           fi.append_kv(x, x, k_cache, v_cache, { slots = { 0 }, k_scale = scales[1], v_scale = scales[2] })
           for i, cache in ipairs { k_cache, v_cache } do
-            local want = (x:to("cpu"):to "f64" / string.unpack("f", string.pack("f", scales[i]))):to("f32"):to(cache.dtype)
+            local want = (x:to("cpu"):to "f64" / string.unpack("f", string.pack("f", scales[i])))
+              :to("f32")
+              :to(cache.dtype)
             check(values.flat(want), cache:select(1, 1):select(1, 1))
           end
         end

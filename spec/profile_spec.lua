@@ -86,9 +86,15 @@ describe("a profile", function()
     assert.matches("^fi: cannot write to the cache[^\n]*\n$", err)
   end)
 
-  it("refuses a path that a line table cannot hold", function()
-    assert.matches("double quote", scratch.refusal { "--profile=debug", "-e", RANDN, env = { FIRT_CACHE_DIR = 'a"b' } })
-  end)
+  it(
+    "refuses a path that a line table cannot hold",
+    function()
+      assert.matches(
+        "double quote",
+        scratch.refusal { "--profile=debug", "-e", RANDN, env = { FIRT_CACHE_DIR = 'a"b' } }
+      )
+    end
+  )
 
   it("that is unknown is refused", function()
     local choices = ", but must be release, relwithdebinfo or debug\n"

@@ -43,14 +43,14 @@ local function token_end(text, first)
 end
 
 ---@param text string
----@param replace fun(token: string): string
+---@param replace fun(token: string, is_spaced: boolean): string
 ---@return string
 local function map_tokens(text, replace)
   local pieces, at = {}, text:match("^#![^\n]*()") or 1
   pieces[1] = text:sub(1, at - 1)
   while at <= #text do
     local after = token_end(text, at)
-    table.insert(pieces, replace(text:sub(at, after - 1)))
+    table.insert(pieces, replace(text:sub(at, after - 1), text:find("^%s", after) ~= nil))
     at = after
   end
   return table.concat(pieces)
@@ -61,10 +61,11 @@ end
 ---@return fun(formatted: string): string restore
 local function disguise(text)
   local operators, words, count = {}, {}, 0 -- StyLua keeps the order of tokens, so operators are restored by position
-  local disguised = map_tokens(text, function(token)
+  local disguised = map_tokens(text, function(token, is_spaced)
     if STAND_INS[token] or IS_STAND_IN[token] then
       table.insert(operators, token)
-      return STAND_INS[token] and (" %s "):format(STAND_INS[token]) or token -- unspaced, 1<<2 would be one number
+      if is_spaced or not STAND_INS[token] then return STAND_INS[token] or token end
+      return (" %s "):format(STAND_INS[token]) -- unspaced, 1<<2 would be one number
     end
     local is_statement = token:find("^goto ") or token:find("^::")
     if not (is_statement or token:find("^ <") or token:find("^0[xX].*[pP]")) then return token end
