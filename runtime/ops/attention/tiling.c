@@ -47,7 +47,8 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, int team_warps) {
   int channels = problem->dim + problem->v_dim, keys = 16;
-  if (channels <= 256 && team_warps == MAX_WARPS && !problem->latent) return 96; // 128 spills
+  // 128 would spill, and a mask_mod's blocks are likely to be powers of two.
+  if (channels <= 256 && team_warps == MAX_WARPS && !firt_has_mask_mod(problem)) return 96;
   int most = channels > 320 ? 32 : 64;
   while (keys < most && 2 * keys * key_bytes(problem) <= 8192 * team_warps) keys *= 2;
   return (int)firt_max(keys, problem->latent ? 32 : 4 * team_warps);
