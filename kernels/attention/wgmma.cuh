@@ -92,7 +92,7 @@ DEVICE void consume(const Params &p, const Item *item, int warp) {
     values.release();
     writer.write(out);
     wait_for_products<0>(scores);
-    keys.release();
+    if (next) keys.release();
     merge_pieces(p, *item, slot);
     item = next;
   }
