@@ -71,10 +71,11 @@ static unsigned char paste(EditLine *terminal, int key) {
 
 // They come after the user's .editrc, whose choice of vi's keys would drop them.
 static void bind_keys(EditLine *terminal) {
-  el_set(terminal, EL_ADDFN, "fi-complete", "Complete a name", complete);
-  el_set(terminal, EL_ADDFN, "fi-cancel", "Drop the statement", cancel);
-  el_set(terminal, EL_ADDFN, "fi-leave", "Leave, if the line is empty", leave);
-  el_set(terminal, EL_ADDFN, "fi-paste", "Take a paste", paste);
+  // With narrow strings libedit makes copies that it never frees.
+  el_wset(terminal, EL_ADDFN, L"fi-complete", L"Complete a name", complete);
+  el_wset(terminal, EL_ADDFN, L"fi-cancel", L"Drop the statement", cancel);
+  el_wset(terminal, EL_ADDFN, L"fi-leave", L"Leave, if the line is empty", leave);
+  el_wset(terminal, EL_ADDFN, L"fi-paste", L"Take a paste", paste);
   el_set(terminal, EL_BIND, "^I", "fi-complete", NULL);
   el_set(terminal, EL_BIND, "^C", "fi-cancel", NULL);
   el_set(terminal, EL_BIND, "-a", "^C", "fi-cancel", NULL);
