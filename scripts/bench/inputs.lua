@@ -1,5 +1,6 @@
 -- Makes a workload's tensors and tables.
 local fi = require "fi"
+local space = require "fi.tune.space"
 
 ---@class bench.Set the tensors of one launch
 ---@field q fi.Tensor
@@ -80,17 +81,7 @@ function inputs.sets(work)
   return sets
 end
 
----@param ... table
----@return table merged later tables win
-function inputs.merge(...)
-  local merged = {}
-  for _, source in ipairs { ... } do
-    for key, value in pairs(source) do
-      merged[key] = value
-    end
-  end
-  return merged
-end
+inputs.merge = space.merge
 
 ---The options of `fi.plan` for a workload.
 ---@param work bench.Workload
