@@ -67,6 +67,14 @@ DEVICE u32 multiply_f16x2(u32 a, u32 b) {
   return a;
 }
 
+// One half of a pair, in both halves. A product with it costs no more than one with the pair.
+DEVICE u32 repeat_half(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 // Bytes LOW and HIGH of `bytes`, each moved to the top of one half of the result.
 template <int LOW, int HIGH>
 DEVICE u32 spread_bytes(u32 bytes) {
@@ -100,14 +108,18 @@ DEVICE uint2 widen_to_f16(u32 bytes) {
 #endif
 }
 
+// Factors that the compiler cannot turn back into shifts, which would all queue for the masks' busy pipe.
+static __constant__ u32 LEFT_SHIFTS[] = {1 << 9, 1 << 5, 1 << 1};
+
 // Eight e2m1 values as four f16 pairs, of which pair i is nibbles i and i + 4. A nibble's bits go to the low
 // end of the exponent and the top of the fraction, which gives exactly its value times E2M1_IN_F16.
 constexpr float E2M1_IN_F16 = 0x1p-14f;
 DEVICE uint4 e2m1_to_f16(u32 nibbles) {
-  constexpr u32 SIGNS = 0x80808080, MAGNITUDES = 0x0e0e0e0e;
-  uint2 even = widen_to_f16<format::e5m2, true>((nibbles << 4 & SIGNS) | (nibbles << 1 & MAGNITUDES));
-  uint2 odd = widen_to_f16<format::e5m2, true>((nibbles & SIGNS) | (nibbles >> 3 & MAGNITUDES));
-  return {even.x, odd.x, even.y, odd.y};
+  // With the nibble at bits 9 to 12 of a half, adding this carries its sign to bit 15.
+  constexpr u32 CARRY = 0x70007000, KEPT = 0x8e008e00;
+  u32 even = nibbles & 0x0f0f0f0f, odd = nibbles & 0xf0f0f0f0;
+  return {(even * LEFT_SHIFTS[0] + CARRY) & KEPT, (odd * LEFT_SHIFTS[1] + CARRY) & KEPT,
+          (even * LEFT_SHIFTS[2] + CARRY) & KEPT, ((odd >> 3) + CARRY) & KEPT};
 }
 
 // Four floats as e4m3, saturated. It needs sm_89.

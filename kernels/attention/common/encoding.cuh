@@ -49,9 +49,10 @@ template <class Part, class To>
 constexpr bool IS_NVFP4 = SAME<typename Part::Format, format::e2m1> &&SAME<typename Part::Scale, format::e4m3>
     &&SAME<To, format::f16>;
 
-// What a GEMM's result must be multiplied by. Leaving NVFP4 in a unit of 2^7 saves a product for each pair.
+// What a GEMM's result must be multiplied by. Leaving NVFP4 in the unit that e2m1_to_f16 gives it saves a
+// product for each pair, and f16's subnormals still hold every value. Sums in f16 could not take that.
 template <class Part, class To>
-constexpr float UNIT = IS_NVFP4<Part, To> && !CONVERTS ? 128 : 1;
+constexpr float UNIT = IS_NVFP4<Part, To> && !CONVERTS && !HALF_SCORES ? 1 / E2M1_IN_F16 : 1;
 
 // A register of stored values as Part::PAIRS pairs of the format To. The first value of each pair is
 // multiplied by one scale and the second by another, and rounded once.
@@ -63,6 +64,26 @@ struct Operand {
   u32 pairs[Part::PAIRS];
 
   DEVICE Operand(u32 stored, u32 first_scale, u32 second_scale) {
+    if constexpr (IS_NVFP4<Part, To>) {
+      *this = {stored, widen_to_f16<format::e4m3, false>(first_scale | second_scale << 8).x};
+    } else {
+      widen(stored);
+#pragma unroll
+      for (u32 &pair : pairs) pair = scaled(pair, first_scale, second_scale);
+    }
+  }
+
+  // NVFP4, with its two scales as f16.
+  DEVICE Operand(u32 stored, u32 scales) {
+    constexpr u32 TWO_TO_7 = 0x58005800;
+    auto raised = [](u32 pair) { return UNIT<Part, To> == 1 ? multiply_f16x2(pair, TWO_TO_7) : pair; };
+    widen(stored);
+#pragma unroll
+    for (u32 &pair : pairs) pair = raised(multiply_f16x2(pair, raised(scales)));
+  }
+
+private:
+  DEVICE void widen(u32 stored) {
     if constexpr (IS_HALF<From>) {
       pairs[0] = stored;
     } else if constexpr (IS_FP8<From>) {
@@ -72,21 +93,12 @@ struct Operand {
       uint4 wide = e2m1_to_f16(stored);
       pairs[0] = wide.x, pairs[1] = wide.y, pairs[2] = wide.z, pairs[3] = wide.w;
     }
-#pragma unroll
-    for (u32 &pair : pairs) pair = scaled(pair, first_scale, second_scale);
   }
 
-private:
   static DEVICE u32 scaled(u32 pair, u32 first, u32 second) {
     using Scale = typename Part::Scale;
     constexpr bool IS_F16 = !SAME<From, format::bf16>;
     if constexpr (!Part::SCALES && IS_F16 == SAME<To, format::f16>) return pair;
-    if constexpr (IS_NVFP4<Part, To>) {
-      constexpr u32 TWO_TO_7 = 0x58005800;
-      pair =
-          multiply_f16x2(pair, multiply_f16x2(widen_to_f16<Scale, false>(first | second << 8).x, TWO_TO_7));
-      return UNIT<Part, To> == 1 ? multiply_f16x2(pair, TWO_TO_7) : pair;
-    }
     float2 both = IS_F16 ? unpack_pair<format::f16>(pair) : unpack_pair<format::bf16>(pair);
     if constexpr (Part::SCALES > 0) {
       constexpr float FACTOR = SAME<From, format::e2m1> ? 1 / E2M1_IN_F16 : 1;

@@ -40,6 +40,12 @@ struct Share {
   }
 };
 
+// In NVFP4 a key's block has one word of scales, from which a lane takes all of its own at once.
+template <class Part, class To>
+constexpr bool HAS_SCALE_WORDS = IS_NVFP4<Part, To> && Part::BLOCK == 16 && Part::CHANNELS % 64 == 0;
+
+DEVICE u32 scale_word(const char *row, int block) { return reinterpret_cast<const u32 *>(row)[block]; }
+
 // One scale for each key is applied to S, which has fewer elements than K.
 constexpr bool SCALES_S = KPart::SCALES == 1 && !KTail::CHANNELS && IS_FP8<KPart::Format>;
 template <bool UNSCALED>
@@ -104,6 +110,11 @@ struct Queries {
         uint4 block = load_block<false>(tile, j, b * DEPTH + depth);
         auto operand = [&](u32 stored, int half, int chunk) {
           const char *row = shared_pointer<char>(scales + (16 * j + fragment_row(half)) * K_SCALE_ROW_BYTES);
+          if constexpr (HAS_SCALE_WORDS<Part, QkFormat>) {
+            u32 own = __byte_perm(scale_word(row, b * DEPTH + depth), 0, lane_index() & 2 ? 0x31 : 0x20);
+            u32 of_chunks = widen_to_f16<format::e4m3, false>(own).x;
+            return Operand<Part, QkFormat, false>(stored, repeat_half(of_chunks, chunk));
+          }
           u32 scale = Part::scale_of(row, Share<Part>::lane_start(2 * b + chunk, depth));
           return Operand<Part, QkFormat, false>(stored, scale, scale);
         };
@@ -172,6 +183,12 @@ struct Output {
           auto operand = [&](u32 stored, int first_key) {
             const char *row =
                 shared_pointer<char>(scales + (16 * j + first_key + fragment_column()) * V_SCALE_ROW_BYTES);
+            if constexpr (HAS_SCALE_WORDS<Part, PFormat>) {
+              uint2 of_chunks = widen_to_f16<format::e4m3, false>(__byte_perm(
+                  scale_word(row, b * DEPTH + depth), scale_word(row + V_SCALE_ROW_BYTES, b * DEPTH + depth),
+                  lane_index() & 16 ? 0x7351 : 0x6240));
+              return Operand<Part, PFormat, true>(stored, chunk % 2 ? of_chunks.y : of_chunks.x);
+            }
             int channel = Share<Part>::chunk_start(chunk, depth) + PAIRS * fragment_row(0);
             return Operand<Part, PFormat, true>(stored, Part::scale_of(row, channel),
                                                 Part::scale_of(row + V_SCALE_ROW_BYTES, channel));

@@ -8,8 +8,7 @@
 //   decode   teams of one warp, which never wait for each other. They take different KV heads, or take turns
 //            along the keys and merge their outputs in the epilogue;
 //   wide     DEPTH warps for each 16 rows, since one warp cannot hold over 256 channels. Each takes part of
-//   the
-//            channels, and they add up their S for every tile.
+//            the channels, and they add up their S for every tile.
 #include "attention/common/split_kv_merge.cuh"
 #include "attention/mma/gemm.cuh"
 
@@ -67,8 +66,9 @@ struct Pipeline {
 
   DEVICE u32 k_tile() const { return first_buffer + stage * STAGE_BYTES; }
   DEVICE u32 v_tile() const { return k_tile() + (MLA ? 0 : K_TILE_BYTES); }
-  DEVICE u32 k_scales() const { return k_tile() + K_SCALES_OFFSET; }
-  DEVICE u32 v_scales() const { return k_tile() + V_SCALES_OFFSET; }
+  // Knowing the alignment, the compiler reads several scales at once.
+  DEVICE u32 k_scales() const { return (k_tile() & -CHUNK) + K_SCALES_OFFSET; }
+  DEVICE u32 v_scales() const { return (k_tile() & -CHUNK) + V_SCALES_OFFSET; }
 
   DEVICE void wait(const Role &role) const {
     wait_for_copies<STAGES - 1>();
