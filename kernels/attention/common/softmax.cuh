@@ -93,18 +93,13 @@ protected:
   template <class Format = PFormat>
   static DEVICE void exponentiate(const FragmentS &S, const float (&scale)[2], const float (&origin)[2],
                                   FragmentP &P, float (&sums)[2]) {
-    float2 before[2];
 #pragma unroll
     for (int i = 0; i < TILE_KV / 4; i++) {
       int n = i / 2, half = i % 2;
       float low = exp2_approx(fmaf(S[n][2 * half], scale[half], -origin[half]));
       float high = exp2_approx(fmaf(S[n][2 * half + 1], scale[half], -origin[half]));
       sums[half] = n ? sums[half] + (low + high) : low + high;
-      if constexpr (IS_HALF<Format>)
-        P[i / 4][i % 4] = pack_pair<Format>(low, high);
-      else if (n % 2)
-        P[n / 4][n / 2 % 2 * 2 + half] = pack_e4m3(before[half], {low, high});
-      before[half] = {low, high};
+      P[i / 4][i % 4] = pack_pair<Format>(low, high);
     }
   }
 

@@ -99,11 +99,14 @@ struct DirectGemm {
   }
 };
 
+// Of the consumers that share a V tile, the first clears it: the ping-pong holds the others' P V behind its own.
+DEVICE bool clears_values(int consumer) { return DEPTH > 1 || consumer == 0; }
+
 // TMA fills the rows past a request's end, and those behind its window, with whatever lies there, and a NaN
-// would survive its zero weight. Consumers that share the tile all write the same zeros, so none waits for
-// another.
+// would survive its zero weight.
 DEVICE void clear_stale_values(u32 v_tile, int first_row, int end_row, int consumer) {
-  if (FP8_GEMMS || first_row >= end_row) return; // the transposer has done it
+  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return; // FP8's transposer has done it
+  if (MASK || MASK_MOD) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer); // after clear_masked()
 #pragma unroll 1
   for (int chunk = first_row * PANEL_CHUNKS + threadIdx.x % WARPGROUP; chunk < end_row * PANEL_CHUNKS;
        chunk += WARPGROUP)
@@ -126,11 +129,11 @@ DEVICE void clear_behind_window(const Params &p, const Item &item, int key, u32 
 
 // If no row of the item sees a key, no warp sees all of its tile, so each takes its share. A barrier of the
 // warpgroup must follow.
-DEVICE void clear_masked(const Params &p, const Item &item, const Logits &logits, KeyTile at, u32 v_tile) {
-  if (!(MASK || MASK_MOD) || logits.sees_all(p, at)) return;
-  if (clear_hidden_values < WARPGROUP,
-      DEPTH == 1 ? V_DIM / 8 : OUT_COLUMNS / 8 > (p, item, item.first_head, at.key, v_tile))
-    fence_async_proxy();
+DEVICE void clear_masked(const Params &p, const Item &item, const Logits &logits, KeyTile at, u32 v_tile,
+                         int consumer) {
+  constexpr int CHUNKS = (DEPTH == 1 ? V_DIM : OUT_COLUMNS) / 8;
+  if (!(MASK || MASK_MOD) || !clears_values(consumer) || logits.sees_all(p, at)) return;
+  if (clear_hidden_values<WARPGROUP, CHUNKS>(p, item, item.first_head, at.key, v_tile)) fence_async_proxy();
   __syncwarp();
 }
 

@@ -7,53 +7,74 @@
 #pragma once
 #include "attention/wgmma/consumer.cuh"
 
-// A tile is first tried at the scale that suits the mean of the row's tiles so far. Only if P then overflows
-// is it scaled by its own maximum, to find which would lengthen each round by a quarter.
+// Each row of a tile is scaled by its own maximum, which e4m3 then holds exactly.
 //
 // `row_max` is only the origin of the sums here, and rises only when a tile would take them far above it.
 struct TileSoftmax : OnlineSoftmax {
-  static constexpr float MOST_P = 448, MEAN_SUM = 16, LOG2_TOP = 8, LOG2_HEADROOM = 24;
-  // These are always scaled by their maxima, which e4m3 then holds exactly: in a short row, they weigh the
-  // most.
-  static constexpr int FIRST_TILES = 4;
-  static constexpr int MISS_COST = 8; // in tiles: tries stop while more than one in so many has missed
-  float weight[2];                    // of this tile's P in the sums
-  int tiles = 0, credit = MISS_COST;
+  static constexpr float LOG2_TOP = 8, TOP = 0x1p8f, LOG2_HEADROOM = 24, HEADROOM = 0x1p24f;
+  static constexpr int COLUMNS = TILE_KV / 4; // of a row, in one thread
+  float weight[2];                            // of this tile's P in the sums
 
   template <class Correct>
   DEVICE void update(const Logits &logits, FragmentS &S, FragmentP &P, Correct correct) {
     float scale[2] = {logits.remaining_scale(0), logits.remaining_scale(1)}, sums[2];
-    tiles++, credit++;
-    if (LIKELY(settled)) {
-      exponentiate(S, scale,
-                   {states[0].row_max + log2_approx(weight[0]), states[1].row_max + log2_approx(weight[1])},
-                   P, sums);
-      if (LIKELY(__all_sync(ALL_LANES, sums[0] <= MOST_P && sums[1] <= MOST_P))) return add(sums);
-      credit -= MISS_COST;
+    if (!LIKELY(settled && try_overlapped(S, scale, P, sums))) {
+      find_maxima_first(S, scale, P, sums, correct);
+      settled = !BATCH_INVARIANT && !ALIBI &&
+                __all_sync(ALL_LANES, fmaxf(fabsf(states[0].row_max), fabsf(states[1].row_max)) <= MOST_MAX);
     }
-    update_by_maxima(S, scale, P, correct);
-    settled = !BATCH_INVARIANT && !ALIBI && tiles >= FIRST_TILES && credit > 0 &&
-              __all_sync(ALL_LANES, fmaxf(fabsf(states[0].row_max), fabsf(states[1].row_max)) <= MOST_MAX);
-  }
-
-  // Sets the weights to try next, once this tile's have been used. They are powers of two.
-  DEVICE void predict() {
-    float share = reciprocal_approx(MEAN_SUM * tiles);
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      weight[half] = __uint_as_float(__float_as_uint(quad_sum(states[half].row_sum) * share) & 0x7f800000);
-  }
-
-private:
-  DEVICE void add(const float (&sums)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; half++)
       states[half].row_sum = fmaf(sums[half], weight[half], states[half].row_sum);
   }
 
+private:
+  using Weights = float[COLUMNS];
+
+  static DEVICE float at(const FragmentS &S, int half, int i) { return S[i / 2][2 * half + i % 2]; }
+
+  static DEVICE void exponentiate_row(const FragmentS &S, int half, float scale, float origin, Weights &row) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS; i++) row[i] = exp2_approx(fmaf(at(S, half, i), scale, -origin));
+  }
+
+  // Returns the sum, before the factor.
+  static DEVICE float pack_row(const Weights &row, float factor, int half, FragmentP &P) {
+    float sum;
+#pragma unroll
+    for (int n = 0; n < COLUMNS / 4; n++) {
+      const float *x = row + 4 * n;
+      float four = (x[0] + x[1]) + (x[2] + x[3]);
+      sum = n ? sum + four : four;
+      P[n / 2][n % 2 * 2 + half] = pack_e4m3({x[0] * factor, x[1] * factor}, {x[2] * factor, x[3] * factor});
+    }
+    return sum;
+  }
+
+  // Waiting for the maxima lengthens a round by a fifth. So both are sought while the thread's first row is
+  // exponentiated against `row_max`, and that row is scaled afterwards. Fails if a `row_max` must rise.
+  DEVICE bool try_overlapped(const FragmentS &S, const float (&scale)[2], FragmentP &P, float (&sums)[2]) {
+    Weights first, second;
+    exponentiate_row(S, 0, scale[0], states[0].row_max, first);
+    float most = 0x1p-100f, top = -infinity();
+#pragma unroll
+    for (int i = 0; i < COLUMNS; i += 2) {
+      most = fmaxf(most, fmaxf(first[i], first[i + 1]));
+      // The product adds nothing, but keeps the compiler from running this search before the exponentials.
+      top = fmaxf(top, fmaxf(fmaf(first[i * 5 / 8], 0, at(S, 1, i)), at(S, 1, i + 1)));
+    }
+    float rise = fmaxf(fmaf(quad_max(top), scale[1], -states[1].row_max), -100);
+    exponentiate_row(S, 1, scale[1], states[1].row_max + (rise - LOG2_TOP), second);
+    weight[0] = quad_max(most) / TOP, weight[1] = exp2_approx(rise - LOG2_TOP);
+    float factor = reciprocal_approx(weight[0]), unscaled = pack_row(first, factor, 0, P);
+    sums[0] = unscaled * factor, sums[1] = pack_row(second, 1, 1, P);
+    return __all_sync(ALL_LANES, unscaled <= HEADROOM && rise <= LOG2_HEADROOM);
+  }
+
   template <class Correct>
-  DEVICE void update_by_maxima(FragmentS &S, float (&scale)[2], FragmentP &P, Correct correct) {
-    float top[2], origin[2], sums[2];
+  DEVICE void find_maxima_first(FragmentS &S, float (&scale)[2], FragmentP &P, float (&sums)[2],
+                                Correct correct) {
+    float top[2], origin[2];
     bool rises[2], is_huge[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -75,11 +96,13 @@ private:
       }
       correct();
     }
-    exponentiate(S, scale, origin, P, sums);
 #pragma unroll
-    for (int half = 0; half < 2; half++)
+    for (int half = 0; half < 2; half++) {
+      Weights row;
+      exponentiate_row(S, half, scale[half], origin[half], row);
+      sums[half] = pack_row(row, 1, half, P);
       weight[half] = exp2_approx(top[half] - states[half].origin() - LOG2_TOP);
-    add(sums);
+    }
   }
 };
 
@@ -100,12 +123,10 @@ struct TwoLevelGemm {
   }
 
   template <int PENDING>
-  DEVICE void wait(FragmentO &O, Softmax &softmax) {
-    float weight[2] = {softmax.weight[0], softmax.weight[1]};
-    softmax.predict();
+  DEVICE void wait(FragmentO &O, const Softmax &softmax) {
     wgmma_wait<PENDING>(tile_sums);
     for_each(O, [&](float &x, int half, int column) {
-      x = fmaf(tile_sums[column / 8][2 * half + column % 2], weight[half], x);
+      x = fmaf(tile_sums[column / 8][2 * half + column % 2], softmax.weight[half], x);
     });
     hold(O); // so that the sums are made while the next GEMM runs
   }

@@ -64,7 +64,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     Segments<OUT_COLUMNS / 8> segments(carry, at.key);
     v_pipeline.wait_until_full();
     clear_behind_window(p, *item, at.key, v_pipeline.tile(), consumer);
-    clear_masked(p, *item, logits, at, v_pipeline.tile());
+    clear_masked(p, *item, logits, at, v_pipeline.tile(), consumer);
 
     // Each round starts with the S of a tile, and ends with that of the next.
     while (true) {
@@ -86,7 +86,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       pv.wait<1>(O, softmax);
       v_pipeline.release();
       v_pipeline.wait_until_full();
-      clear_masked(p, *item, logits, at, v_pipeline.tile());
+      clear_masked(p, *item, logits, at, v_pipeline.tile(), consumer);
       wgmma_wait<0>(S);
       release_keys(k_pipeline);
     }

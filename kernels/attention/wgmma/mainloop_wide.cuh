@@ -94,7 +94,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       u32 v_tile = v_pipeline.tile() + first_panel * TILE_KV * PANEL;
       clear_behind_window(p, *item, at.key, v_tile, consumer);
       clear_past_end(p, *item, at.key, v_tile, consumer);
-      clear_masked(p, *item, logits, at, v_tile);
+      clear_masked(p, *item, logits, at, v_tile, consumer);
       if (MASK || MASK_MOD) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
       pv.issue(O, P, v_tile);
       pv.wait<0>(O, softmax);
