@@ -239,7 +239,7 @@ static int plan_run(firt_call *call) {
 
 // An array would be read now, where the script asks for tables that are read when the stream gets to them.
 static void refuse_arrays(firt_call *call) {
-  for (firt_option table = FIRT_OPTION_QO_INDPTR; table <= FIRT_OPTION_KV_START; table++) {
+  for (firt_option table = FIRT_OPTION_QO_INDPTR; table <= FIRT_OPTION_KV_SKIP; table++) {
     int index = firt_option_index(call, table);
     bool is_constant = index && table >= FIRT_OPTION_Q_START && lua_type(call->L, index) == LUA_TNUMBER;
     if (index && !is_constant && firt_handle_kind(call, index) != FIRT_LUA_TENSOR)

@@ -31,6 +31,7 @@ typedef struct firt_tables {
   // The positions of each request's first query and key, by default Lk - Lq and 0. A tensor of no dimensions
   // stands for every request; on the CPU, it also serves an update on the device.
   firt_tensor *q_start, *kv_start;
+  firt_tensor *kv_skip; // in the same forms: the first keys of each request that are left out
 } firt_tables;
 
 // What may differ from one run of a plan to the next. What is not given keeps its planned value.
@@ -96,6 +97,7 @@ typedef struct firt_attention_options {
   const char *score_mod, *mask_mod; // CUDA expressions, or NULL
   int kv_step;                      // from one key's position to the next
   firt_kv_format kv_format;
+  int attention_chunk; // a query sees only keys whose positions are in its own chunk of this many
 } firt_attention_options;
 
 typedef struct firt_plan_info {

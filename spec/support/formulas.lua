@@ -7,7 +7,9 @@ local function plain(value) return type(value) == "userdata" and value:totable()
 -- Lists of one request's rows of `kv`, each [Hkv][channels].
 local function rows_of(kv, o, request)
   if not o.kv_indices and not o.block_table then
-    return o.kv_indptr and table.move(kv, o.kv_indptr[request] + 1, o.kv_indptr[request + 1], 1, {}) or kv
+    if not o.kv_indptr then return kv end
+    local before = o.kv_indptr[request]
+    return table.move(kv, before + 1, o.kv_lens and before + o.kv_lens[request] or o.kv_indptr[request + 1], 1, {})
   end
   local page, ids, length = #kv[1], o.block_table and o.block_table[request], o.kv_lens and o.kv_lens[request]
   if not ids then
@@ -36,6 +38,7 @@ end
 
 local function in_windows(o, p, j)
   local left, right = o.window_left or -1, o.window_right or -1
+  if o.attention_chunk and p // o.attention_chunk ~= j // o.attention_chunk then return false end
   return (not o.causal or j <= p) and (left < 0 or j >= p - left) and (right < 0 or j <= p + right)
 end
 
@@ -81,6 +84,8 @@ return function(q, k, v, options)
   local masked = 0
   for request = 1, #starts - 1 do
     local keys, values = rows_of(k, o, request), rows_of(v, o, request)
+    local skip = entry(o.kv_skip, request, nil, 0)
+    keys, values = table.move(keys, skip + 1, #keys, 1, {}), table.move(values, skip + 1, #values, 1, {})
     local q_len = starts[request + 1] - starts[request]
     for i = 0, q_len - 1 do
       local row, p = starts[request] + i + 1, i + entry(o.q_start, request, nil, #keys - q_len)

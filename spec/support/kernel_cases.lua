@@ -103,6 +103,7 @@ for _, problem in ipairs {
   { "latent prefill at D 320", dim = 320, latent = 256, q_len = 256, page = 64 },
   { "MLA with k_rope", dim = 512, latent = 512, rope = 64, group = 128, page = 64 },
   { "prefill of a shard", q_len = 256, options = SHARD },
+  { "prefill in chunks, with skipped keys", q_len = 1024, page = 16, options = { kv_skip = 5, attention_chunk = 512 } },
   { "prefill of FP8 queries", dtype = "e4m3", q_len = 1024, page = 16 },
   { "decode of FP8 queries", dtype = "e4m3", page = 16 },
   { "prefill of e4m3 at D 64", dim = 64, kv_dtype = "e4m3", q_len = 1024, page = 16 },

@@ -8,6 +8,8 @@
 --   block, scale_dtype  block scales; kv_format, which may need them
 --   head_scales     the dimensions of q_scale, k_scale and v_scale as tensors: 1 or 2
 --   q_start, kv_start  lists
+--   kv_skip         a list: keys before those of kv_lens, which the tables count too
+--   spare           a list: ragged tokens after a request's keys, which the table kv_lens leaves out
 --   options         passed on as they are
 --   sinks, alibi    true for made-up values, or a list
 --   mask            the share of pairs that are visible, or function(request, i, j), with i and j from 0
@@ -41,25 +43,29 @@ local defaults = {
 }
 
 local function running_sums(lengths, first)
-  local sums = { first }
+  local totals = { first }
   for i, length in ipairs(lengths) do
-    sums[i + 1] = sums[i] + length
+    totals[i + 1] = totals[i] + length
   end
-  return sums
+  return totals
+end
+
+local function sums(lengths, more)
+  return more and list(#lengths, function(i) return lengths[i] + more[i] end) or lengths
 end
 
 -- Each of these lays the requests out in a pool. It returns the tables, the pool's size in pages or tokens, and
 -- a function that gives the slot of a request's key j.
 
-local function place_tokens(d)
-  local indptr = running_sums(d.kv_lens, d.form == "ragged" and 3 or 0)
+local function place_tokens(d, lengths)
+  local indptr = running_sums(sums(lengths, d.spare), d.form == "ragged" and 3 or 0)
   local function slot_of(request, j) return indptr[request] + j end
-  if d.form == "single" then return {}, d.kv_lens[1], slot_of end
-  return { kv_indptr = indptr }, d.pool or indptr[#indptr] + 5, slot_of
+  if d.form == "single" then return {}, lengths[1], slot_of end
+  return { kv_indptr = indptr, kv_lens = d.spare and lengths }, d.pool or indptr[#indptr] + 5, slot_of
 end
 
-local function place_pages(d)
-  local counts = list(#d.kv_lens, function(request) return (d.kv_lens[request] + d.page - 1) // d.page end)
+local function place_pages(d, lengths)
+  local counts = list(#lengths, function(request) return (lengths[request] + d.page - 1) // d.page end)
   local starts = running_sums(counts, 0)
   local pool = d.pool or starts[#starts] + 3
   local ids = d.page_ids or random(d.seed):shuffle(list(pool, function(i) return i - 1 end))
@@ -74,7 +80,7 @@ local function place_pages(d)
         function(i) return i <= counts[request] and ids[starts[request] + i] or i % 2 == 0 and -1 or 1 << 30 end
       )
     end)
-    return { block_table = block_table, kv_lens = d.kv_lens }, pool, slot_of
+    return { block_table = block_table, kv_lens = lengths }, pool, slot_of
   end
   local tables = {
     kv_indptr = running_sums(counts, 1),
@@ -84,7 +90,7 @@ local function place_pages(d)
     ),
     kv_last_page_len = list(
       #counts,
-      function(request) return counts[request] > 0 and (d.kv_lens[request] - 1) % d.page + 1 or -1 end
+      function(request) return counts[request] > 0 and (lengths[request] - 1) % d.page + 1 or -1 end
     ),
   }
   return tables, pool, slot_of
@@ -215,10 +221,11 @@ Problem.__index = Problem
 -- A problem has q, k, v, `tables` (the mask among them), the other `options`, and its completed description.
 function problems.build(target, description)
   local d, device = complete(description), target.device
-  local lists, pool, slot_of = (d.paged and place_pages or place_tokens)(d)
+  local lists, pool, stored_slot = (d.paged and place_pages or place_tokens)(d, sums(d.kv_lens, d.kv_skip))
+  local function slot_of(request, j) return stored_slot(request, j + (d.kv_skip and d.kv_skip[request] or 0)) end
   local qo_indptr = running_sums(d.q_lens, d.first_row)
   if d.form ~= "single" and (description.q_lens or d.first_row > 0) then lists.qo_indptr = qo_indptr end
-  lists.q_start, lists.kv_start = d.q_start, d.kv_start
+  lists.q_start, lists.kv_start, lists.kv_skip = d.q_start, d.kv_start, d.kv_skip
   local tables = { mask = d.mask and make_mask(d, d.index_device or device) or nil }
   for name, entries in pairs(lists) do
     tables[name] = d.index_dtype and fi.tensor(entries, d.index_dtype, { device = d.index_device or device }) or entries

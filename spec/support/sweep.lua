@@ -6,7 +6,7 @@ local random = require "spec.support.random"
 local verify = require "spec.support.verify"
 
 -- Consecutive seeds, from 0, share what is compiled into a kernel.
-local sweep = { SEEDS_PER_VARIANT = 8, FIRST_ENCODED = 1 << 20 }
+local sweep = { SEEDS_PER_VARIANT = 8, FIRST_ENCODED = 1 << 20, FIRST_RESTRICTED = 1 << 21 }
 
 -- These lists are cycled through. Their lengths are coprime, so every entry comes up, in changing company.
 -- stylua: ignore
@@ -51,6 +51,15 @@ local encodings = {
 
 sweep.ENCODED_SEEDS = #encodings * sweep.SEEDS_PER_VARIANT -- which take each once
 
+-- Seeds from FIRST_RESTRICTED on add one of these in turn. Every third variant of theirs is an encoded one.
+local restrictions = {
+  { skip = true },
+  { chunk = true },
+  { skip = true, chunk = true },
+  { skip = true, chunk = true, kv_step = 1 },
+  { skip = true, chunk = true, kv_step = 3 },
+}
+
 local function draw_variant(index)
   local draw, sizes, types = random(~index), head_sizes[index % #head_sizes + 1], dtypes[index % #dtypes + 1]
   local variant = {
@@ -66,6 +75,10 @@ local function draw_variant(index)
     out_dtype = draw:chance(0.15) and "f32" or nil,
   }
   local turn = index - sweep.FIRST_ENCODED // sweep.SEEDS_PER_VARIANT
+  local restricted = index - sweep.FIRST_RESTRICTED // sweep.SEEDS_PER_VARIANT
+  local restriction = restricted >= 0 and restrictions[restricted % #restrictions + 1] or nil
+  variant = common.merge(variant, restriction, { is_restricted = restriction ~= nil })
+  if restriction then turn = restricted % 3 == 2 and restricted // 3 or -1 end
   if turn < 0 then return variant end
   local encoding = encodings[turn % #encodings + 1]
   variant =
@@ -145,6 +158,15 @@ local function draw_options(draw, variant, longest)
   }
 end
 
+local function draw_restrictions(draw, d, variant, longest)
+  local function lengths(most)
+    return common.list(#d.kv_lens, function() return draw_length(draw, most) end)
+  end
+  d.spare = d.form == "ragged" and draw:chance(0.6) and lengths(70) or nil
+  d.kv_skip = variant.skip and lengths(math.min(longest, 300)) or nil
+  d.options.attention_chunk = variant.chunk and 1 + draw_length(draw, longest // 2) or nil
+end
+
 -- A description for problems.build. A small one is within reach of the Lua formulas.
 function sweep.describe(seed, small)
   local variant, draw = draw_variant(seed // sweep.SEEDS_PER_VARIANT), random(seed)
@@ -176,6 +198,7 @@ function sweep.describe(seed, small)
       d.rows = d.rows + (d.q_lens and d.q_lens[request] or 1)
     end
   end
+  if variant.is_restricted then draw_restrictions(draw, d, variant, batch.kv_len) end
   return d
 end
 

@@ -20,13 +20,15 @@ DEVICE void for_each(Fragment<N> &S, Visit visit) {
 // Every rule of visibility, for the rare cases that can afford one score at a time.
 DEVICE bool is_visible(const Params &p, const Item &item, int query, int head, int key) {
   int position = query + first_query(p, item), key_position = key * KV_STEP;
-  bool sees = key < item.kv_len && key_position >= position - p.window_left &&
-              key_position <= position + p.window_right;
-  if (MASK && sees) sees = p.mask[item.mask_begin + i64(query) * item.kv_len + key];
+  Window window(p, item);
+  int kept = item.kv_len - window.skip;
+  bool sees = key < item.kv_len && key_position >= window.first(p, position) &&
+              key_position <= window.last(p, position);
+  if (MASK && sees) sees = p.mask[item.mask_begin + i64(query) * kept + key - window.skip];
 #if MASK_MOD
   int stray = 0, origin = position_of(p, item).kv_start;
   sees &= mods::mask_mod({item.request, head, origin + position, origin + key_position, item.q_begin,
-                          item.q_len, item.kv_len, origin + position - query},
+                          item.q_len, kept, origin + position - query},
                          {p.given, p.planned}, stray);
 #endif
   return sees;
@@ -48,13 +50,16 @@ struct Logits {
   float scale[2], slope[2];
   const u8 *mask[2];
   int end_key;
+  Window window;
   mods::Site site;                   // of the request's first key, with no head or query
   bool is_positive;                  // the scale
   int first_position, last_position; // of the warp's rows
 
   // `first` is the warp's first row in the item.
   DEVICE Logits(const Params &p, const Item &item, int kv_head, int first)
-      : end_key(uniform(Walk::key_limit(item))) {
+      : end_key(uniform(Walk::key_limit(item))), window(p, item) {
+    if (KV_SKIP) window.skip = uniform(window.skip);
+    if (ATTENTION_CHUNK) window.phase = uniform(window.phase);
     if (SCORE_MOD || MASK_MOD) site = first_site(p, item);
     float whole_scale =
         p.scale * scale_at(p.q_scale_tensor, item, kv_head) * scale_at(p.k_scale_tensor, item, kv_head);
@@ -67,7 +72,8 @@ struct Logits {
       head[half] = row.head;
       scale[half] = whole_scale;
       if (ALIBI) slope[half] = LOG2_E * *row.in<float>(p.slopes);
-      if (MASK) mask[half] = p.mask + item.mask_begin + i64(query) * item.kv_len;
+      if (MASK)
+        mask[half] = p.mask + item.mask_begin + i64(query) * (item.kv_len - window.skip) - window.skip;
     }
     first_position = __shfl_sync(ALL_LANES, position[0], 0);
     last_position = __shfl_sync(ALL_LANES, position[1], WARP - 1);
@@ -76,9 +82,15 @@ struct Logits {
   static DEVICE mods::Site first_site(const Params &p, const Item &item) {
     int q_len = uniform(item.q_len), kv_len = uniform(item.kv_len);
     firt_position at = position_of(p, item);
-    if (Q_START) at = {uniform(at.shift), uniform(at.kv_start)};
-    return {uniform(item.request), 0,     0,      at.kv_start,
-            uniform(item.q_begin), q_len, kv_len, at.kv_start + kv_len - q_len + at.shift};
+    if (Q_START || KV_SKIP) at = {uniform(at.shift), uniform(at.kv_start), KV_SKIP ? uniform(at.skip) : 0};
+    return {uniform(item.request),
+            0,
+            0,
+            at.kv_start,
+            uniform(item.q_begin),
+            q_len,
+            kv_len - at.skip,
+            at.kv_start + kv_len - q_len + at.shift};
   }
 
   // Walk::tile_at(), with what the mask does to the warp's rows. Most tiles of a real mask are all true or
@@ -88,7 +100,8 @@ struct Logits {
     KeyTile at = Walk::tile_at(p, item, place);
     if constexpr (MASK) {
       constexpr int VECTOR = sizeof(uint4), VECTORS = TILE_KV / VECTOR + 1;
-      if (at.key + VECTORS * VECTOR > uniform(item.kv_len)) return {at.key, true};
+      if (at.key + VECTORS * VECTOR > uniform(item.kv_len) || (KV_SKIP && at.key < window.skip))
+        return {at.key, true};
       u32 all = ~0u, any = 0;
 #pragma unroll
       for (int i = 0; i < 2 * divide_up(VECTORS, 4); i++) {
@@ -105,14 +118,14 @@ struct Logits {
   }
 
   DEVICE bool sees_any(const Params &p, int key) const {
-    return key * KV_STEP <= last_position + p.window_right &&
-           (key + TILE_KV) * KV_STEP > first_position - p.window_left;
+    return key * KV_STEP <= window.last(p, last_position) &&
+           (key + TILE_KV) * KV_STEP > window.first(p, first_position);
   }
 
   DEVICE bool sees_all(const Params &p, KeyTile at) const {
     int key = at.key, last = key + TILE_KV - 1;
-    return !at.partial && last < end_key && last * KV_STEP <= first_position + p.window_right &&
-           key * KV_STEP >= last_position - p.window_left;
+    return !at.partial && last < end_key && last * KV_STEP <= window.last(p, first_position) &&
+           key * KV_STEP >= window.first(p, last_position);
   }
 
   // A plain positive scale is left to the softmax, which gets it for free in a fused multiply-add.
@@ -204,8 +217,8 @@ struct Logits {
   }
 
   DEVICE u64 columns_in_range(const Params &p, int half, int key) const {
-    return columns_before(min(key_from(position[half] + p.window_right + 1), end_key) - key) &
-           ~columns_before(key_from(position[half] - p.window_left) - key);
+    return columns_before(min(key_from(window.last(p, position[half]) + 1), end_key) - key) &
+           ~columns_before(key_from(window.first(p, position[half])) - key);
   }
 
   template <int N>

@@ -30,19 +30,26 @@ typedef struct firt_merge {
 } firt_merge;
 
 // Where a request lies in its sequence. Key j is at kv_start + j * kv_step, and query i at
-// kv_start + i + kv_len - q_len + shift, so zeros are the default.
+// kv_start + i + kv_len - q_len + shift, so zeros are the default. Keys that kv_skip leaves out count in both
+// j and kv_len, and are hidden as those behind a window are, so that tiles stay aligned to pages.
 typedef struct firt_position {
   int shift, kv_start;
+  int skip;  // the first key that is not left out
+  int phase; // kv_start modulo attention_chunk
 } firt_position;
+
+// In place of a length that requests share, if there are none, or if they differ.
+enum { FIRT_ANY_LENGTH = -1, FIRT_MIXED_LENGTHS = -2 };
 
 // The start of a plan's tables in device memory. Items follow it, then merges, then page ids. Indices of
 // the last two count from here, each in its own size, so that a kernel loads nothing else to find them.
-typedef struct __attribute__((aligned(16))) firt_tables_header {
+typedef struct __attribute__((aligned(64))) firt_tables_header {
   int q_begin, q_end; // other rows of q are padding
   int kv_reach;       // the pages or tokens that k must have; 0 if the host has checked that
   unsigned arrived;   // blocks of an update on the device
   int requests;
-  int positions;            // with q_start: the index of the first request's firt_position
+  int positions;            // with q_start or kv_skip: the index of the first request's firt_position
+  int q_len, kv_len;        // with bias or mask: the Lq and Lk that all requests with queries share
   firt_async_error refusal; // why that update refused its tables, if it did
 } firt_tables_header;
 
@@ -110,6 +117,7 @@ typedef struct firt_attention_params {
   firt_strided q_rope, k_rope, k_scales, v_scales; // the last two are the block scales
   firt_scale_tensor q_scale_tensor, k_scale_tensor, v_scale_tensor;
   int scale_rows; // the most requests that those have entries for
+  firt_small_divisor chunk;
 } firt_attention_params;
 
 // The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].

@@ -100,26 +100,54 @@ struct BlockMaskWalk {
 using Walk = KEY_WALK;
 
 DEVICE firt_position position_of(const Params &p, const Item &item) {
-  if (!Q_START) return {};
+  if (!Q_START && !KV_SKIP) return {};
   return reinterpret_cast<const firt_position *>(p.tables + header(p).positions)[item.request];
 }
 
 // Kernels count positions from that of a request's first key, so key j is at j * KV_STEP. This is the first
 // query's.
 DEVICE int first_query(const Params &p, const Item &item) {
-  return item.kv_len - item.q_len + position_of(p, item).shift;
+  return item.kv_len - item.q_len + (Q_START ? position_of(p, item).shift : 0);
 }
 
 // The first key at or after a position. It may be negative.
 DEVICE int key_from(int position) { return KV_STEP == 1 ? position : divide_up(max(position, 0), KV_STEP); }
 
+// The positions that a request's queries see, by the windows, attention_chunk and kv_skip. Both ends rise
+// with the query's own position.
+struct Window {
+  int skip, phase;
+
+  DEVICE Window(const Params &p, const Item &item)
+      : skip(KV_SKIP ? position_of(p, item).skip : 0),
+        phase(ATTENTION_CHUNK ? position_of(p, item).phase : 0) {}
+
+  DEVICE int first(const Params &p, int position) const {
+    int first = position - p.window_left;
+    if (ATTENTION_CHUNK) first = max(first, chunk_start(p, position));
+    return KV_SKIP ? max(first, skip * KV_STEP) : first;
+  }
+
+  DEVICE int last(const Params &p, int position) const {
+    int last = position + p.window_right;
+    return ATTENTION_CHUNK ? min(last, chunk_start(p, position) + p.chunk.value - 1) : last;
+  }
+
+private:
+  // As firt_chunk_start().
+  DEVICE int chunk_start(const Params &p, int position) const {
+    return (position + phase < 0 ? -1 : (position + phase) / p.chunk) * p.chunk.value - phase;
+  }
+};
+
 // No query of the request sees a key before the first of these, or from the second on.
 DEVICE int window_start(const Params &p, const Item &item) {
-  return key_from(first_query(p, item) - p.window_left);
+  return key_from(Window(p, item).first(p, first_query(p, item)));
 }
 DEVICE int window_end(const Params &p, const Item &item) {
   if (!Q_START) return item.kv_len;
-  return max(min(item.kv_len, key_from(first_query(p, item) + item.q_len + p.window_right)), 0);
+  return max(min(item.kv_len, key_from(Window(p, item).last(p, first_query(p, item) + item.q_len - 1) + 1)),
+             0);
 }
 
 DEVICE float scale_at(const firt_scale_tensor &scale, const Item &item, int kv_head) {

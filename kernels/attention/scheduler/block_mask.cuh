@@ -9,10 +9,9 @@
 constexpr int WARPS = FIRT_BLOCK_MASK_THREADS / WARP, HIDDEN = -1;
 
 DEVICE int classify(const firt_block_mask_params &s, const firt_item &work, firt_position at, int first_key) {
-  mods::Site site = {
-      work.request, 0,          0,           0,
-      work.q_begin, work.q_len, work.kv_len, at.kv_start + work.kv_len - work.q_len + at.shift};
-  int end_key = min(first_key + s.tile_kv, work.kv_len);
+  const firt_request request = {work.q_begin, work.q_len, work.kv_len, 0, 0, at};
+  int start = firt_first_query(&request), kept = firt_kept_keys(&request);
+  mods::Site site = {work.request, 0, 0, 0, work.q_begin, work.q_len, kept, at.kv_start + start};
   int end_row = work.first_row + work.rows;
   bool shows = false, hides = false;
   int param = 0;
@@ -22,12 +21,13 @@ DEVICE int classify(const firt_block_mask_params &s, const firt_item &work, firt
       int token = row / s.group;
       site.head = kv_head * s.group + row % s.group;
       site.q_pos = site.q_start + token;
-      for (int key = first_key + threadIdx.x % WARP; key < end_key; key += WARP) {
-        site.kv_pos = at.kv_start + key * s.kv_step;
-        if (site.kv_pos < site.q_pos - s.window_left || site.kv_pos > site.q_pos + s.window_right) continue;
+      int first = max(first_key, firt_first_key(&s.window, &request, start + token));
+      int end = min(first_key + s.tile_kv, firt_end_key(&s.window, &request, start + token));
+      for (int key = first + threadIdx.x % WARP; key < end; key += WARP) {
+        site.kv_pos = at.kv_start + key * s.window.kv_step;
         int stray = 0;
         (mods::mask_mod(site, {nullptr, s.planned}, stray) ? shows : hides) = true;
-        if (stray && (!s.mask || s.mask[work.mask_begin + i64(token) * work.kv_len + key]))
+        if (stray && (!s.mask || s.mask[work.mask_begin + i64(token) * kept + key - at.skip]))
           param = stray, strayed_at = site;
       }
       row = s.by_head ? row + 1 : (token + 1) * s.group;
@@ -37,7 +37,7 @@ DEVICE int classify(const firt_block_mask_params &s, const firt_item &work, firt
   return shows ? 2 * first_key + hides : HIDDEN;
 }
 
-extern "C" __global__ void __launch_bounds__(FIRT_BLOCK_MASK_THREADS)
+extern "C" __global__ void __launch_bounds__(FIRT_BLOCK_MASK_THREADS, 2)
     block_mask(const __grid_constant__ firt_block_mask_params s) {
   const firt_item work = s.tiles[blockIdx.x];
   int *list = s.tables + work.list, tiles = (work.end_key - work.first_key + s.tile_kv - 1) / s.tile_kv;

@@ -2,7 +2,7 @@
 #ifndef FIRT_ATTENTION_BLOCK_MASK_H
 #define FIRT_ATTENTION_BLOCK_MASK_H
 
-#include "attention/common/params.h"
+#include "attention/scheduler/scheduler.h"
 
 enum { FIRT_BLOCK_MASK_THREADS = 256 };
 
@@ -13,7 +13,8 @@ typedef struct firt_block_mask_params {
   const firt_mod_value *planned;
   const unsigned char *mask; // or null
   firt_async_error *mailbox;
-  int group, tile_kv, window_left, window_right, kv_step;
+  firt_window window;
+  int group, tile_kv;
   int by_head; // the mod depends on the head
 } firt_block_mask_params;
 

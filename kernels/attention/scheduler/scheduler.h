@@ -18,9 +18,17 @@ enum {
   FIRT_MAX_INVARIANT_SPLITS = 32,
 };
 
+// Which keys a query sees, by their positions.
+typedef struct firt_window {
+  int left, right;
+  int chunk; // attention_chunk, or 0
+  int kv_step;
+} firt_window;
+
 // What planning needs to know of the problem, the device, and the kernel of one pass.
 typedef struct firt_scheduler {
-  int group, kv_heads, v_dim, window_left, window_right, kv_step;
+  firt_window window;
+  int group, kv_heads, v_dim;
   int key_bytes;                // of K and V, for one key of one head
   int splits, heads, invariant; // as the options ask; 0 if they do not
   int tile_q, tile_kv, teams, blocks_per_sm;
@@ -68,10 +76,41 @@ FIRT_SHARED int firt_keys_through(const firt_request *request, int position, int
   return position < 0 ? 0 : (int)firt_min(request->kv_len, (kv_step > 1 ? position / kv_step : position) + 1);
 }
 
-// The pages that lie wholly behind the window of a request's first query. Their ids are never looked at.
-FIRT_SHARED int firt_pages_behind_window(const firt_request *request, int window_left, int kv_step,
-                                         int page) {
-  int keys = firt_keys_through(request, firt_first_query(request) - window_left - 1, kv_step);
+// Lk: the request's keys but for those that kv_skip leaves out.
+FIRT_SHARED int firt_kept_keys(const firt_request *request) { return request->kv_len - request->at.skip; }
+
+// Sets `at`, for a request that has its lengths. `q_start` is null for the default.
+FIRT_SHARED void firt_place_request(firt_request *request, const firt_window *window, const int *q_start,
+                                    int kv_start, long long kv_skip) {
+  firt_position *at = &request->at;
+  at->skip = (int)firt_min(kv_skip, request->kv_len);
+  at->kv_start = kv_start - at->skip * window->kv_step;
+  at->shift = q_start ? *q_start - at->kv_start - (request->kv_len - request->q_len) : 0;
+  at->phase = window->chunk ? (at->kv_start % window->chunk + window->chunk) % window->chunk : 0;
+}
+
+// The first position of a query's chunk. Chunks before that of the first key all stand for the nearest.
+FIRT_SHARED int firt_chunk_start(const firt_window *window, const firt_request *request, int position) {
+  int phase = request->at.phase;
+  return position + phase < 0 ? -phase - window->chunk : position - (position + phase) % window->chunk;
+}
+
+// A query at `position` sees the keys from the first of these up to the second, if any.
+FIRT_SHARED int firt_first_key(const firt_window *window, const firt_request *request, int position) {
+  int first = position - window->left;
+  if (window->chunk) first = (int)firt_max(first, firt_chunk_start(window, request, position));
+  return (int)firt_max(firt_keys_through(request, first - 1, window->kv_step), request->at.skip);
+}
+FIRT_SHARED int firt_end_key(const firt_window *window, const firt_request *request, int position) {
+  int last = position + window->right;
+  if (window->chunk)
+    last = (int)firt_min(last, firt_chunk_start(window, request, position) + window->chunk - 1);
+  return firt_keys_through(request, last, window->kv_step);
+}
+
+// The pages that lie wholly before the keys that a request's first query sees. Their ids are never looked at.
+FIRT_SHARED int firt_pages_behind_window(const firt_request *request, const firt_window *window, int page) {
+  int keys = firt_first_key(window, request, firt_first_query(request));
   return (keys + (keys == request->kv_len ? page - 1 : 0)) / page;
 }
 
@@ -83,11 +122,20 @@ typedef struct firt_mask_shape {
   long long rows, columns;
 } firt_mask_shape;
 
+FIRT_SHARED long long firt_mask_entries(const firt_request *request) {
+  return (long long)request->q_len * firt_kept_keys(request);
+}
+
+// Joins two lengths that several requests share, for the header.
+FIRT_SHARED int firt_common_length(int a, int b) {
+  return a == FIRT_ANY_LENGTH ? b : b == FIRT_ANY_LENGTH || a == b ? a : FIRT_MIXED_LENGTHS;
+}
+
 // Whether the mask's rows are those of the request's [Lq, Lk], or each is one whole request.
 FIRT_SHARED int firt_mask_fits(firt_mask_shape shape, const firt_request *request) {
-  long long entries = (long long)request->q_len * request->kv_len;
+  long long entries = firt_mask_entries(request);
   return !shape.columns || !entries || shape.columns == entries ||
-         (shape.columns == request->kv_len && (!shape.rows || shape.rows == request->q_len));
+         (shape.columns == firt_kept_keys(request) && (!shape.rows || shape.rows == request->q_len));
 }
 
 // The rows of a request for each KV head, or 0 if it belongs to the other pass.
@@ -101,8 +149,8 @@ FIRT_SHARED int firt_rows_in_pass(const firt_scheduler *r, const firt_request *r
 FIRT_SHARED firt_work_tile firt_work_tile_ending_at(const firt_scheduler *r, const firt_request *request,
                                                     int end_row) {
   int first_row = (int)firt_max(0, end_row - r->tile_q), start = firt_first_query(request);
-  int end_key = firt_keys_through(request, (end_row - 1) / r->group + start + r->window_right, r->kv_step);
-  int first_key = firt_keys_through(request, first_row / r->group + start - r->window_left - 1, r->kv_step);
+  int end_key = firt_end_key(&r->window, request, (end_row - 1) / r->group + start);
+  int first_key = firt_first_key(&r->window, request, first_row / r->group + start);
   if (end_key <= first_key) first_key = end_key = 0;
   firt_work_tile tile = {
       first_row, end_row - first_row, 0, 1, first_key - first_key % r->key_alignment, end_key, 0, 0};

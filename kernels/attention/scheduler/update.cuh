@@ -10,9 +10,13 @@
 using Update = firt_update_params;
 constexpr int THREADS = FIRT_UPDATE_THREADS;
 
+DEVICE i64 read_number(const Update &u, const Checker &checker, int table, int index) {
+  return checker.has(table) ? entry_of(u.tables[table], index, 0) : u.starts[table - FIRT_Q_START];
+}
+
 // The start of `span` positions.
 DEVICE int read_start(const Update &u, Checker &checker, int table, int index, i64 span) {
-  i64 start = checker.has(table) ? entry_of(u.tables[table], index, 0) : u.starts[table - FIRT_Q_START];
+  i64 start = read_number(u, checker, table, index);
   if (start < -FIRT_MAX_POSITION) checker.refuse(FIRT_BELOW, table, index, start, -FIRT_MAX_POSITION);
   if (start > FIRT_MAX_POSITION - span)
     checker.refuse(FIRT_ABOVE, table, index, start, FIRT_MAX_POSITION - span);
@@ -28,18 +32,22 @@ DEVICE void record_request(const Update &u, int index) {
   i64 kv_len = checker.keys(index, kv_begin);
   if (kv_len > u.kv_len) checker.refuse(FIRT_OVER_KV_LEN, checker.lengths_table(), index, kv_len, u.kv_len);
   firt_request request = {int(q_begin), int(q_len), checker.fault.cause ? 0 : int(kv_len), kv_begin};
-  if (!firt_mask_fits(u.mask_shape, &request))
-    checker.refuse(FIRT_MASK_MISSHAPEN, 0, index, request.q_len, request.kv_len);
-  int kv_step = u.scheduler[0].kv_step;
+  const firt_window &window = u.scheduler[0].window;
   if (u.positions) {
-    int q_start = read_start(u, checker, FIRT_Q_START, index, request.q_len);
-    request.at.kv_start = read_start(u, checker, FIRT_KV_START, index, i64(request.kv_len) * kv_step);
-    request.at.shift = q_start - request.at.kv_start - (request.kv_len - request.q_len);
+    int q_start = read_start(u, checker, FIRT_Q_START, index, u.has_q_start ? request.q_len : 0);
+    int kv_start = read_start(u, checker, FIRT_KV_START, index,
+                              u.has_q_start ? i64(request.kv_len) * window.kv_step : 0);
+    i64 skip = read_number(u, checker, FIRT_KV_SKIP, index);
+    if (skip < 0) checker.refuse(FIRT_BELOW, FIRT_KV_SKIP, index, skip, 0);
+    firt_place_request(&request, &window, u.has_q_start ? &q_start : nullptr, kv_start,
+                       checker.fault.cause ? 0 : skip);
     if (threadIdx.x == 0)
       reinterpret_cast<firt_position *>(reinterpret_cast<int *>(u.header) + u.positions)[index] = request.at;
   }
+  if (!firt_mask_fits(u.mask_shape, &request))
+    checker.refuse(FIRT_MASK_MISSHAPEN, 0, index, request.q_len, firt_kept_keys(&request));
   int count = u.page ? firt_divide_up(request.kv_len, u.page) : 0;
-  int behind = u.page ? firt_pages_behind_window(&request, u.scheduler[0].window_left, kv_step, u.page) : 0;
+  int behind = u.page ? firt_pages_behind_window(&request, &window, u.page) : 0;
   i64 first_page = u.page ? u.pages + index * firt_divide_up(u.kv_len, u.page) : request.kv_begin;
 
   if (threadIdx.x == 0) first_bad = count, last_page = -1;
@@ -231,9 +239,20 @@ DEVICE firt_fault first_fault(const Update &u, int &kv_reach) {
   if (first < u.requests) return u.records[first].fault;
   if (u.mask_bytes < 0) return {};
   i64 needed = scan(
-      u.requests, [&](int i) { return i64(u.records[i].request.q_len) * u.records[i].request.kv_len; },
+      u.requests, [&](int i) { return firt_mask_entries(&u.records[i].request); },
       [&](int i, i64 before) { u.records[i].request.mask_begin = before; });
   return needed <= u.mask_bytes ? firt_fault{} : firt_fault{needed, u.mask_bytes, 0, 0, FIRT_MASK_TOO_SHORT};
+}
+
+// Gives the header a length that all requests with queries share.
+template <class LengthOf>
+DEVICE void share_length(const Update &u, int &shared, LengthOf length_of) {
+  int own = FIRT_ANY_LENGTH;
+  for (int i = threadIdx.x; i < u.requests; i += THREADS)
+    if (u.records[i].request.q_len) own = firt_common_length(own, length_of(u.records[i].request));
+  if (own == FIRT_ANY_LENGTH) return;
+  if (firt_common_length(atomicCAS(&shared, FIRT_ANY_LENGTH, own), own) == FIRT_MIXED_LENGTHS)
+    atomicExch(&shared, FIRT_MIXED_LENGTHS);
 }
 
 DEVICE void balance(const Update &u) {
@@ -251,6 +270,7 @@ DEVICE void balance(const Update &u) {
     if (has_work)
       *u.header = {
           u.records[0].request.q_begin, last.q_begin + last.q_len, kv_reach, 0, u.requests, u.positions};
+    u.header->q_len = u.header->kv_len = FIRT_ANY_LENGTH;
     if (fault.cause) {
       describe_fault(&u.header->refusal, "in an update on the device, ", fault, u.origin);
       u.header->refusal.state = FIRT_ERROR_CLAIMED; // as the mailbox must stay until the copy is whole
@@ -258,6 +278,11 @@ DEVICE void balance(const Update &u) {
     }
   }
   if (!has_work) return;
+  if (u.shares_lengths) {
+    __syncthreads();
+    share_length(u, u.header->q_len, [](const firt_request &r) { return r.q_len; });
+    share_length(u, u.header->kv_len, [](const firt_request &r) { return firt_kept_keys(&r); });
+  }
 
   i64 weights[2] = {};
 #pragma unroll 1

@@ -16,11 +16,13 @@ enum {
   FIRT_KV_LENS,
   FIRT_Q_START,
   FIRT_KV_START,
+  FIRT_KV_SKIP,
   FIRT_TABLES
 };
 
 #define FIRT_TABLE_NAMES                                                                                     \
-  "qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len", "block_table", "kv_lens", "q_start", "kv_start"
+  "qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len", "block_table", "kv_lens", "q_start",           \
+      "kv_start", "kv_skip"
 
 // Causes of a firt_fault, and what its bound is.
 enum {
@@ -53,13 +55,15 @@ typedef struct firt_update_params {
   int requests, page;
   long long q_rows, kv_size, mask_bytes; // what the tables may reach; no mask is -1
   firt_mask_shape mask_shape;
-  long long starts[2]; // q_start and kv_start, where they are constants and not tables
-  int origin;          // the number that messages give to a table's first entry
-  int q_len, kv_len;   // the capacity
+  long long starts[3]; // q_start, kv_start and kv_skip, where they are constants and not tables
+  int has_q_start;
+  int shares_lengths; // the header needs its q_len and kv_len
+  int origin;         // the number that messages give to a table's first entry
+  int q_len, kv_len;  // the capacity
   firt_scheduler scheduler[2];
   int passes, sms, overlap;
   firt_tables_header *header;
-  int merges, pages, positions; // the index of the first of each; the last is 0 without q_start
+  int merges, pages, positions; // the index of the first of each; the last is 0 without q_start and kv_skip
   firt_request_record *records;
   firt_async_error *mailbox;
 } firt_update_params;

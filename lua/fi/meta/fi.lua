@@ -52,10 +52,11 @@ local fi = {}
 ---@field kv_indices? fi.Indices page ids
 ---@field kv_last_page_len? fi.Indices [batch], from 1 to the page size
 ---@field block_table? integer[][]|fi.Tensor [batch, width] page ids
----@field kv_lens? fi.Indices [batch], with block_table
+---@field kv_lens? fi.Indices [batch], with block_table, or the keys in use of each ragged stretch
 ---@field mask? (boolean|integer)[]|(boolean|integer)[][]|fi.Tensor each request's [Lq, Lk] in turn; true is visible
 ---@field q_start? integer|fi.Indices the position of each request's first query; by default Lk - Lq
 ---@field kv_start? integer|fi.Indices that of its first key; by default 0
+---@field kv_skip? integer|fi.Indices first keys that are left out, and count neither in Lk nor in positions
 
 ---What may differ from one run of a plan to the next.
 ---@class fi.Layer: fi.LaunchOptions
@@ -93,6 +94,7 @@ local fi = {}
 ---@field causal? boolean aligned bottom-right
 ---@field window_left? integer negative is off
 ---@field window_right? integer negative is off
+---@field attention_chunk? integer a query sees only the keys in its own chunk of this many positions
 ---@field soft_cap? number 0 is off
 ---@field score_mod? string a CUDA expression that gives the new score
 ---@field mask_mod? string a CUDA expression that is true where a key is visible

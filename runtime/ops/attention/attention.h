@@ -74,6 +74,17 @@ _Static_assert(FIRT_FIELD_COUNT <= 64, "a problem's fields are one word");
 // The query heads that share a KV head, as in GQA.
 static inline int firt_group(const firt_problem *problem) { return problem->q_heads / problem->kv_heads; }
 
+// No two positions are so far apart that a chunk longer than FIRT_MAX_LENGTH would differ from it.
+static inline firt_window firt_window_of(const firt_problem *problem) {
+  return (firt_window){problem->window_left, problem->window_right,
+                       (int)firt_min(problem->options.attention_chunk, FIRT_MAX_LENGTH), problem->kv_step};
+}
+
+// Whether the tables hold a firt_position for each request.
+static inline bool firt_has_positions(const firt_problem *problem) {
+  return FIRT_HAS(problem, Q_START) || FIRT_HAS(problem, KV_SKIP);
+}
+
 // Which of k's and v's dimensions count heads and tokens.
 static inline int firt_kv_head_dim(const firt_problem *problem) {
   return problem->page && !FIRT_HAS(problem, HEADS_FIRST) ? 2 : 1;

@@ -34,12 +34,14 @@
   X(MASK,            "mask",             TABLES,   mask,             BOOLS, .key = "mask", .macro = true)    \
   X(Q_START,         "q_start",          TABLES,   q_start,          POSITIONS, .key = "q_start", .macro = true) \
   X(KV_START,        "kv_start",         TABLES,   kv_start,         POSITIONS)                              \
+  X(KV_SKIP,         "kv_skip",          TABLES,   kv_skip,          POSITIONS, .key = "kv_skip", .macro = true) \
   X(KV_STEP,         "kv_step",          PROBLEM,  kv_step,          COUNT)                                  \
   X(KV_FORMAT,       "kv_format",        PROBLEM,  kv_format,        ENUM, .words = {"fp4", "deepseek-v3.2", \
                                                                      "deepseek-v4", "deepseek-v4.1", "deepseek-v4.1-fp4"}) \
   X(CAUSAL,          "causal",           PROBLEM,  causal,           FLAG)                                   \
   X(WINDOW_LEFT,     "window_left",      PROBLEM,  window_left,      WHOLE)                                  \
   X(WINDOW_RIGHT,    "window_right",     PROBLEM,  window_right,     WHOLE)                                  \
+  X(ATTENTION_CHUNK, "attention_chunk",  PROBLEM,  attention_chunk,  COUNT, .macro = true)                   \
   X(SOFT_CAP,        "soft_cap",         PROBLEM,  soft_cap,         POSITIVE, .key = "soft_cap", .macro = true) \
   X(SCORE_MOD,       "score_mod",        PROBLEM,  score_mod,        TEXT, .key = "score_mod", .macro = true) \
   X(MASK_MOD,        "mask_mod",         PROBLEM,  mask_mod,         TEXT, .key = "mask_mod", .macro = true) \

@@ -30,6 +30,7 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
       .first_item = index ? plan->passes.each[0].blocks : 0,
       .group = divisor(firt_group(problem)),
       .page = divisor(problem->page ? problem->page : 1),
+      .chunk = divisor(firt_given_or(firt_window_of(problem).chunk, 1)),
       .q_heads = problem->q_heads,
       .window_left = problem->window_left,
       .window_right = problem->window_right,
@@ -203,9 +204,7 @@ static firt_status evaluate(const block_mask_job *context, const firt_scheduler 
                                    .mailbox = context->plan->mailbox,
                                    .group = scheduler->group,
                                    .tile_kv = scheduler->tile_kv,
-                                   .window_left = scheduler->window_left,
-                                   .window_right = scheduler->window_right,
-                                   .kv_step = scheduler->kv_step,
+                                   .window = scheduler->window,
                                    .by_head = context->plan->problem.mods->mask_by_head};
   const firt_use uses[] = {{on_gpu, true}, {workspace->memory, true}};
   firt_launch launch = {.grid = (unsigned)count, .block = FIRT_BLOCK_MASK_THREADS};
@@ -297,7 +296,9 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   update.header = (firt_tables_header *)memory;
   update.merges = (int)firt_first_merge(&plan->schedule.limit);
   update.pages = (int)firt_first_page(&plan->schedule.limit);
-  if (FIRT_HAS(&plan->problem, Q_START))
+  update.has_q_start = FIRT_HAS(&plan->problem, Q_START);
+  update.shares_lengths = FIRT_HAS(&plan->problem, MASK);
+  if (firt_has_positions(&plan->problem))
     update.positions =
         update.pages + (int)(update.page ? update.requests * firt_divide_up(update.kv_len, update.page) : 0);
   update.mailbox = plan->mailbox;

@@ -60,9 +60,7 @@ static firt_scheduler scheduler_for(const firt_problem *problem, const firt_devi
       .group = firt_group(problem),
       .kv_heads = problem->kv_heads,
       .v_dim = problem->v_dim,
-      .window_left = problem->window_left,
-      .window_right = problem->window_right,
-      .kv_step = problem->kv_step,
+      .window = firt_window_of(problem),
       .key_bytes = key_bytes(problem),
       .splits = problem->config.splits,
       .heads = problem->config.heads,
@@ -86,15 +84,16 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   firt_pass *pass = &passes->each[passes->count++];
   double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
   bool is_brief = !FIRT_HAS(problem, BATCH_INVARIANT) && keys * key_bytes(problem) < BRIEF_BYTES;
-  bool is_long =
-      !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.kv_len >= 2048 && problem->window_left >= 512;
+  int chunk = firt_given_or(problem->options.attention_chunk, FIRT_MAX_LENGTH);
+  bool is_long = !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.kv_len >= 2048 &&
+                 firt_min(problem->window_left, chunk / 2) >= 512;
   bool is_small =
       !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.q_tokens * problem->q_heads < SMALL_ROWS;
   FIRT_TRY(
       firt_choose_tiling(problem, device, (firt_workload){rows, is_long, is_small, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   pass->tiling.segments = tiling->p != FIRT_E4M3 && // whose sums have two levels anyway
-                          firt_min(bounds->capacity.kv_len,
+                          firt_min(firt_min(bounds->capacity.kv_len, chunk),
                                    (int64_t)problem->window_left + problem->window_right) > FIRT_SEGMENT_KEYS;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))

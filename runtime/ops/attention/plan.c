@@ -88,8 +88,7 @@ static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
                                     const firt_attention_options *options, bool fixed, firt_stream *stream) {
   FIRT_TRY(check_plan(plan, stream));
   plan->limits = (firt_table_limits){.page = plan->problem.page,
-                                     .window_left = plan->problem.window_left,
-                                     .kv_step = plan->problem.kv_step,
+                                     .window = firt_window_of(&plan->problem),
                                      .q = {q_rows, "q"},
                                      .kv = {kv_size, plan->problem.page ? "the cache" : "k"}};
   FIRT_TRY(firt_read_tables(options->tables, &plan->limits, stream, &plan->spare));
@@ -106,6 +105,8 @@ static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
   plan->limits.bounds = &plan->bounds;
   if (firt_tables_have_lengths(options->tables))
     plan->limits.q.size = FIRT_MAX_LENGTH; // each run brings its q
+  if (firt_tables_have_lengths(options->tables) && kv_size == 0)
+    plan->limits.kv.size = INT32_MAX; // k only stood in for the caches of the runs, which are checked there
   if (plan->problem.device == FIRT_CPU) return FIRT_OK;
   if (!options->config) FIRT_TRY(firt_plan_from_tuning(plan));
   if (plan->tuned) return FIRT_OK;
@@ -336,7 +337,7 @@ firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_
 static firt_status check_form(const firt_plan *plan, const firt_tables *tables) {
   if (!plan->problem.page && !plan->whole && !tables->kv_indptr)
     return firt_refuse("kv_indptr is missing, but the plan is for ragged KV, which needs it at each update");
-  for (int i = FIRT_FIELD_MASK; i <= FIRT_FIELD_KV_START; i++) {
+  for (int i = FIRT_FIELD_MASK; i <= FIRT_FIELD_KV_SKIP; i++) {
     bool was_planned = plan->problem.fields >> i & 1,
          is_given = FIRT_MEMBER(firt_tensor *const, tables, &firt_fields[i]);
     if (was_planned && !is_given)
@@ -402,6 +403,7 @@ static firt_status update_on_cpu(const void *arguments) {
   if (status == FIRT_BAD_ARGUMENT) {
     firt_batch *batch = &plan->current.batch;
     batch->count = batch->q_begin = batch->q_end = 0;
+    batch->q_len = batch->kv_len = FIRT_ANY_LENGTH;
     batch->page_count = plan->current.kv_reach = 0;
     firt_set_error("in an update on the device, %s", firt_last_error());
     firt_post_last_error();

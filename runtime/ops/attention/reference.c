@@ -43,8 +43,8 @@ static void gather(const reference *r, const firt_kv_view *kv, const firt_reques
                    int channels, double *rows) {
   const firt_problem *problem = r->problem;
   int page = problem->page;
-  int first =
-      firt_keys_through(request, firt_first_query(request) - problem->window_left - 1, problem->kv_step);
+  firt_window window = firt_window_of(problem);
+  int first = firt_first_key(&window, request, firt_first_query(request));
   for (int64_t j = first; j < request->kv_len; j++)
     firt_kv_load(kv, page ? r->batch->pages[request->kv_begin + j / page] : 0,
                  page ? j % page : request->kv_begin + j, head, channels, rows + j * channels);
@@ -65,10 +65,13 @@ static int score_keys(const reference *r, const firt_request *request, int i, in
   load_query(q, request->q_begin + i, head, query);
   if (q_rope) load_query(q_rope, request->q_begin + i, head, query + q->layout.shape[2]);
 
-  for (int j = 0; j < request->kv_len; j++) {
+  int position = request->at.kv_start + firt_first_query(request) + i, skip = request->at.skip;
+  double chunk = problem->options.attention_chunk;
+  for (int j = skip; j < request->kv_len; j++) {
     int behind = firt_first_query(request) + i - j * problem->kv_step;
+    if (chunk && floor(position / chunk) != floor((position - behind) / chunk)) continue;
     if (behind > problem->window_left || -behind > problem->window_right) continue;
-    if (mask && !mask->data[request->mask_begin + (int64_t)i * request->kv_len + j]) continue;
+    if (mask && !mask->data[request->mask_begin + (int64_t)i * firt_kept_keys(request) + j - skip]) continue;
     double dot = 0;
     for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)j * dim + c];
     double score = r->scale * dot;

@@ -18,7 +18,7 @@ typedef struct table {
 } table;
 
 typedef struct reader {
-  table qo_indptr, kv_indptr, kv_indices, kv_last_page_len, block_table, kv_lens, q_start, kv_start;
+  table qo_indptr, kv_indptr, kv_indices, kv_last_page_len, block_table, kv_lens, q_start, kv_start, kv_skip;
   int64_t origin;
   const firt_table_limits *limits;
   firt_owned_batch *owned; // NULL if the tables stay where they are, unread
@@ -39,7 +39,7 @@ const char *const firt_table_names[] = {FIRT_TABLE_NAMES, "mask"};
 
 firt_table_list firt_list_tables(const firt_tables *t) {
   return (firt_table_list){{t->qo_indptr, t->kv_indptr, t->kv_indices, t->kv_last_page_len, t->block_table,
-                            t->kv_lens, t->q_start, t->kv_start, t->mask}};
+                            t->kv_lens, t->q_start, t->kv_start, t->kv_skip, t->mask}};
 }
 
 bool firt_tables_have_lengths(const firt_tables *tables) { return tables->kv_indptr || tables->kv_lens; }
@@ -48,14 +48,14 @@ static firt_status check_unpaged_form(const firt_tables *t) {
   const char *stray = t->kv_indices         ? "kv_indices"
                       : t->kv_last_page_len ? "kv_last_page_len"
                       : t->block_table      ? "block_table"
-                      : t->kv_lens          ? "kv_lens"
                                             : NULL;
   if (stray)
-    return firt_refuse("%s is for paged KV, but k has 3 dimensions, not 4; ragged KV takes only qo_indptr "
-                       "and kv_indptr",
+    return firt_refuse("%s is for paged KV, but k has 3 dimensions, not 4; ragged KV takes only qo_indptr, "
+                       "kv_indptr and kv_lens",
                        stray);
-  if (t->qo_indptr && !t->kv_indptr)
-    return firt_refuse("kv_indptr is missing; ragged KV needs it beside qo_indptr");
+  if ((t->qo_indptr || t->kv_lens) && !t->kv_indptr)
+    return firt_refuse("kv_indptr is missing; ragged KV needs it beside %s",
+                       t->kv_lens ? "kv_lens" : "qo_indptr");
   return FIRT_OK;
 }
 
@@ -138,6 +138,7 @@ static firt_status open_tables(reader *r, const firt_tables *t, firt_stream *str
   FIRT_TRY(open_table(r, "block_table", t->block_table, 2, stream, &r->block_table));
   FIRT_TRY(open_table(r, "q_start", t->q_start, 0, stream, &r->q_start));
   FIRT_TRY(open_table(r, "kv_start", t->kv_start, 0, stream, &r->kv_start));
+  FIRT_TRY(open_table(r, "kv_skip", t->kv_skip, 0, stream, &r->kv_skip));
   return open_table(r, "kv_lens", t->kv_lens, 1, stream, &r->kv_lens);
 }
 
@@ -150,6 +151,7 @@ static void close_tables(reader *r) {
   firt_tensor_release(r->kv_lens.copy);
   firt_tensor_release(r->q_start.copy);
   firt_tensor_release(r->kv_start.copy);
+  firt_tensor_release(r->kv_skip.copy);
 }
 
 // Lengths
@@ -179,10 +181,12 @@ static firt_status count_requests(const reader *r, int *count) {
     return firt_refuse("%s has %" PRId64 " requests, but may have at most %d", lengths->name, requests,
                        FIRT_MAX_LENGTH);
   FIRT_TRY(check_count(&r->qo_indptr, requests + 1, lengths, requests));
+  FIRT_TRY(check_count(&r->kv_indptr, requests + 1, lengths, requests));
   FIRT_TRY(check_count(&r->kv_last_page_len, requests, lengths, requests));
   FIRT_TRY(check_count(&r->block_table, requests, lengths, requests));
   FIRT_TRY(check_count(&r->q_start, requests, lengths, requests));
   FIRT_TRY(check_count(&r->kv_start, requests, lengths, requests));
+  FIRT_TRY(check_count(&r->kv_skip, requests, lengths, requests));
   *count = (int)requests;
   return FIRT_OK;
 }
@@ -239,17 +243,22 @@ static firt_status read_indptr_keys(const reader *r, int i, firt_request *reques
 }
 
 static firt_status read_keys(const reader *r, int i, firt_request *request) {
-  if (r->kv_indptr.given) return read_indptr_keys(r, i, request);
-  int64_t length = r->kv_lens.given ? entry(&r->kv_lens, i) : r->limits->kv.size;
-  if (length >= 0 && length <= FIRT_MAX_LENGTH) {
+  if (r->kv_indptr.given && !r->kv_lens.given) return read_indptr_keys(r, i, request);
+  int64_t length = r->kv_lens.given ? entry(&r->kv_lens, i) : r->limits->kv.size, most = FIRT_MAX_LENGTH;
+  if (r->kv_indptr.given) {
+    request->kv_begin = entry(&r->kv_indptr, i);
+    most = firt_min(most, entry(&r->kv_indptr, i + 1) - request->kv_begin);
+  }
+  if (length >= 0 && length <= most) {
     request->kv_len = (int32_t)length;
     return FIRT_OK;
   }
   if (!r->kv_lens.given)
     return firt_refuse("k has %" PRId64 " tokens, but a request may have at most %d", length,
                        FIRT_MAX_LENGTH);
-  return firt_refuse("kv_lens[%" PRId64 "] is %" PRId64 ", but must be from 0 to %d", i + r->origin, length,
-                     FIRT_MAX_LENGTH);
+  return firt_refuse("kv_lens[%" PRId64 "] is %" PRId64 ", but must be from 0 to %" PRId64 "%s",
+                     i + r->origin, length, most,
+                     most < FIRT_MAX_LENGTH ? ", the request's tokens in kv_indptr" : "");
 }
 
 // The start of `span` positions.
@@ -263,11 +272,17 @@ static firt_status read_start(const reader *r, const table *starts, int i, int64
 }
 
 static firt_status read_position(const reader *r, int i, firt_request *request) {
-  int q_start;
-  FIRT_TRY(read_start(r, &r->q_start, i, request->q_len, &q_start));
-  FIRT_TRY(
-      read_start(r, &r->kv_start, i, (int64_t)request->kv_len * r->limits->kv_step, &request->at.kv_start));
-  request->at.shift = q_start - request->at.kv_start - (request->kv_len - request->q_len);
+  const firt_window *window = &r->limits->window;
+  int q_start = 0, kv_start = 0;
+  if (r->q_start.given) {
+    FIRT_TRY(read_start(r, &r->q_start, i, request->q_len, &q_start));
+    FIRT_TRY(read_start(r, &r->kv_start, i, (int64_t)request->kv_len * window->kv_step, &kv_start));
+  }
+  int64_t skip = r->kv_skip.given ? entry(&r->kv_skip, i) : 0;
+  if (skip < 0)
+    return firt_refuse("kv_skip is %" PRId64 " for request %" PRId64 ", but must not be negative", skip,
+                       i + r->origin);
+  firt_place_request(request, window, r->q_start.given ? &q_start : NULL, kv_start, skip);
   return FIRT_OK;
 }
 
@@ -276,18 +291,23 @@ static firt_status read_requests(const reader *r) {
   firt_batch *batch = &r->owned->batch;
   batch->q_begin = query_boundary(r, 0);
   batch->q_end = query_boundary(r, batch->count);
+  batch->q_len = batch->kv_len = FIRT_ANY_LENGTH;
   firt_bounds needs = {.capacity = {.requests = batch->count, .q_tokens = batch->q_end}};
   for (int i = 0; i < batch->count; i++) {
     firt_request *request = &batch->requests[i];
     *request = (firt_request){.q_begin = query_boundary(r, i), .mask_begin = needs.mask_bytes};
     request->q_len = query_boundary(r, i + 1) - request->q_begin;
     FIRT_TRY(read_keys(r, i, request));
-    if (r->q_start.given) FIRT_TRY(read_position(r, i, request));
+    if (r->q_start.given || r->kv_skip.given) FIRT_TRY(read_position(r, i, request));
     if (r->limits->page) {
       request->kv_begin = needs.pages;
       needs.pages += pages_for(r, request->kv_len);
     }
-    if (batch->mask) needs.mask_bytes += (int64_t)request->q_len * request->kv_len;
+    if (batch->mask) needs.mask_bytes += firt_mask_entries(request);
+    if (request->q_len > 0) {
+      batch->q_len = firt_common_length(batch->q_len, request->q_len);
+      batch->kv_len = firt_common_length(batch->kv_len, firt_kept_keys(request));
+    }
     if (request->q_len > needs.capacity.q_len) needs.capacity.q_len = request->q_len;
     if (request->kv_len > needs.capacity.kv_len) needs.capacity.kv_len = request->kv_len;
   }
@@ -385,7 +405,7 @@ static firt_status check_mask(const reader *r) {
       return firt_refuse(
           "mask is %s, but must be flat or end in [%d, %d], the queries and keys of request %" PRId64,
           firt_format_shape(mask->layout.dims, mask->layout.shape).text, batch->requests[i].q_len,
-          batch->requests[i].kv_len, i + r->origin);
+          firt_kept_keys(&batch->requests[i]), i + r->origin);
   return FIRT_OK;
 }
 
@@ -443,8 +463,7 @@ static firt_status read_request_pages(const reader *r, int i) {
   const firt_batch *batch = &r->owned->batch;
   firt_extent kv = r->limits->kv;
   int32_t *pages = batch->pages + batch->requests[i].kv_begin;
-  int behind = firt_pages_behind_window(&batch->requests[i], r->limits->window_left, r->limits->kv_step,
-                                        r->limits->page);
+  int behind = firt_pages_behind_window(&batch->requests[i], &r->limits->window, r->limits->page);
   int64_t count = page_count_of(batch, i) - behind, pool = kv.size < INT32_MAX ? kv.size : INT32_MAX;
   bool listed = r->kv_indices.given;
   table ids = listed ? r->kv_indices : r->block_table;
@@ -503,8 +522,9 @@ firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limit
                                firt_update_params *update) {
   reader r = {.limits = limits};
   FIRT_TRY(open_tables(&r, tables, NULL));
-  const table *opened[FIRT_TABLES] = {&r.qo_indptr,   &r.kv_indptr, &r.kv_indices, &r.kv_last_page_len,
-                                      &r.block_table, &r.kv_lens,   &r.q_start,    &r.kv_start};
+  const table *opened[FIRT_TABLES] = {&r.qo_indptr,        &r.kv_indptr,   &r.kv_indices,
+                                      &r.kv_last_page_len, &r.block_table, &r.kv_lens,
+                                      &r.q_start,          &r.kv_start,    &r.kv_skip};
   const firt_table_list list = firt_list_tables(tables);
   for (int i = 0; i <= FIRT_TABLES; i++) {
     if (!list.tensors[i]) continue;

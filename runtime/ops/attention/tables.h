@@ -25,6 +25,7 @@ typedef struct firt_batch {
   int32_t *pages; // each request's page ids in turn, only those that its length reaches
   int64_t page_count;
   int q_begin, q_end; // rows of q outside these are padding
+  int q_len, kv_len;  // as in firt_tables_header
   int64_t kv_reach;   // as in firt_tables_header, while the batch is being loaded
   firt_tensor *mask;  // bool, of any shape, strides and device, with exactly the batch's entries; or NULL
   const struct firt_param_values *params; // with mods, while the batch is being loaded
@@ -38,7 +39,7 @@ typedef struct firt_extent {
 
 typedef struct firt_table_limits {
   int page;                  // tokens in a page; 0 if KV is not paged
-  int window_left, kv_step;  // pages wholly behind it are not looked at
+  firt_window window;        // pages wholly behind it are not looked at
   firt_extent q, kv;         // in rows; in pages or tokens
   const firt_bounds *bounds; // NULL while planning
   bool loose_mask;           // it may have more entries than the batch needs

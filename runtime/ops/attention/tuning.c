@@ -52,6 +52,7 @@ static void write_plan_key(const firt_problem *p, const firt_bounds *bounds, fir
                 rounded(c->q_tokens), rounded(c->q_len), rounded(c->kv_len));
   add_window(key, "window_left", p->window_left);
   add_window(key, "window_right", p->window_right);
+  if (p->options.attention_chunk) firt_text_add(key, " attention_chunk=%d", p->options.attention_chunk);
   if (p->options.sms) firt_text_add(key, " sms=%d", p->options.sms);
   if (p->out_dtype != p->q_dtype) firt_text_add(key, " out=%s", firt_dtype_name(p->out_dtype));
   if (p->v.dtype != p->k.dtype) firt_text_add(key, " v=%s", firt_dtype_name(p->v.dtype));

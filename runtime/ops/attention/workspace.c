@@ -18,11 +18,11 @@ int64_t firt_first_page(const firt_schedule_size *size) {
   return (firt_first_merge(size) + size->merges) * (int64_t)(sizeof(firt_merge) / sizeof(int32_t));
 }
 
-// With q_start, each request's position follows the page ids.
+// With q_start or kv_skip, each request's position follows the page ids.
 static int64_t table_bytes(const firt_problem *problem, const firt_schedule_size *size, int64_t pages,
                            int64_t requests) {
   return (firt_first_page(size) + pages) * (int64_t)sizeof(int32_t) +
-         (FIRT_HAS(problem, Q_START) ? requests * (int64_t)sizeof(firt_position) : 0);
+         (firt_has_positions(problem) ? requests * (int64_t)sizeof(firt_position) : 0);
 }
 
 static int64_t reserve(firt_workspace *workspace, int64_t bytes) {
@@ -182,6 +182,8 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
   firt_tables_header *header = (firt_tables_header *)to;
   *header = (firt_tables_header){.q_begin = batch->q_begin,
                                  .q_end = batch->q_end,
+                                 .q_len = batch->q_len,
+                                 .kv_len = batch->kv_len,
                                  .kv_reach = (int)firt_min(batch->kv_reach, INT32_MAX)};
   firt_item *items = (firt_item *)(header + 1);
   int first_merge = (int)firt_first_merge(size), first_page = (int)firt_first_page(size);
@@ -197,7 +199,7 @@ static void write_tables(char *to, const firt_problem *problem, const firt_batch
   }
   header->requests = batch->count;
   header->positions = first_page + (int)batch->page_count;
-  for (int i = 0; FIRT_HAS(problem, Q_START) && i < batch->count; i++)
+  for (int i = 0; firt_has_positions(problem) && i < batch->count; i++)
     ((firt_position *)((int32_t *)to + header->positions))[i] = batch->requests[i].at;
   if (batch->page_count)
     memcpy((int32_t *)to + first_page, batch->pages, (size_t)batch->page_count * sizeof(int32_t));

@@ -24,6 +24,7 @@ local function case(shape, config, changes, beside)
   end
 end
 
+local ON_DEVICE = { device_updates = true }
 local mods = { causal = false, mask_mod = "kv_pos <= q_pos", score_mod = "score + zero[0]", params = { zero = { 0 } } }
 
 return {
@@ -32,7 +33,7 @@ return {
   decode_tree = case(decode, { splits = 40 }, { q_heads = 30 }),
   decode_fp8 = case(decode, {}, { dtype = "bf16", kv_dtype = "e4m3", dim = 72, page = 5 }),
   decode_mask = case(decode, {}, { q_lens = { 2, 1, 1 }, mask = 0.7, sinks = true, alibi = true }),
-  device_update = case(decode, {}, {}, { device_updates = true }),
+  device_update = case(decode, {}, {}, ON_DEVICE),
   mma_prefill = case(prefill, { family = "mma", splits = 2 }, { form = "ragged" }),
   mma_mla = case(mla, { family = "mma", splits = 2 }),
   two_passes = case(prefill, {}, { kv_lens = { 300, 200, 5 }, options = { batch_invariant = true } }),
@@ -46,6 +47,9 @@ return {
   ),
   wgmma_mask = case(prefill, { family = "wgmma" }, { mask = 0.9999 }),
   wgmma_window = case(prefill, { family = "wgmma" }, { options = { window_left = 41, batch_invariant = true } }),
+  decode_skip = case(decode, {}, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 300 } }, ON_DEVICE),
+  wgmma_skip = case(prefill, { family = "wgmma" }, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 50 } }),
+  wgmma_used_keys = case(prefill, { family = "wgmma" }, { form = "ragged", spare = { 9, 2, 0 } }, ON_DEVICE),
   segments = case(prefill, { splits = 1 }, { kv_lens = { 33000, 33000, 5 }, dim = 8, options = { sms = 4 } }),
   wgmma_mods = case(prefill, { family = "wgmma" }, {}, mods),
   wgmma_mla_fp8 = case(mla, { family = "wgmma" }, { kv_dtype = "e5m2", options = { sms = 2 } }),
@@ -56,12 +60,7 @@ return {
   ),
   decode_odd_scales = case(decode, {}, { kv_dtype = "e4m3", dim = 72, block = 24, scale_dtype = "e8m0", mask = 0.7 }),
   decode_packed = case(mla, { family = "mma" }, { dtype = "bf16", kv_format = "deepseek-v4", dim = 512, page = 3 }),
-  decode_wide = case(
-    decode,
-    {},
-    { dim = 512, q_start = { 2000, 0, 5 }, options = { kv_step = 3 } },
-    { device_updates = true }
-  ),
+  decode_wide = case(decode, {}, { dim = 512, q_start = { 2000, 0, 5 }, options = { kv_step = 3 } }, ON_DEVICE),
   wgmma_fp8_gemms = case(prefill, { family = "wgmma" }, { dtype = "e4m3", options = { sms = 2 } }),
   wgmma_widening = case(prefill, { family = "wgmma" }, { dtype = "bf16", kv_dtype = "e4m3", options = { sms = 2 } }),
   wgmma_widening_rows = case(prefill, { family = "wgmma" }, { kv_dtype = "e4m3", page = 1, options = { sms = 2 } }),

@@ -54,7 +54,7 @@ local bad_tables = {
   { "ragged", { kv_indptr = { 100, 120, 129 } }, "kv_indptr[3] is 129, but k has 128 tokens" },
   { "ragged", { kv_indptr = false }, "kv_indptr is missing" },
   { "ragged", { kv_indices = { 0 } }, "kv_indices is for paged KV" },
-  { "ragged", { kv_lens = { 20, 4 } }, "kv_lens is for paged KV" },
+  { "ragged", { kv_lens = { 20, 4 }, kv_indptr = false }, "kv_indptr is missing" },
 }
 
 describe("attention", function()

@@ -65,6 +65,7 @@ describe("the attention reference", function()
 
   sweep.declare(it, cpu, 0, 160, true)
   sweep.declare(it, cpu, sweep.FIRST_ENCODED, sweep.ENCODED_SEEDS, true)
+  sweep.declare(it, cpu, sweep.FIRST_RESTRICTED, 160, true)
 end)
 
 describe("the check of results", function()

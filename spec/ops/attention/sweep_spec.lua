@@ -14,5 +14,8 @@ describe("attention on random problems", function()
     for first = (shard - 1) * step, 2 * sweep.ENCODED_SEEDS - 1, shards * step do
       sweep.declare(it, { device = device }, sweep.FIRST_ENCODED + first, step)
     end
+    for first = (shard - 1) * step, SEEDS - 1, shards * step do
+      sweep.declare(it, { device = device }, sweep.FIRST_RESTRICTED + first, step)
+    end
   end)
 end)
