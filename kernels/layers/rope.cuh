@@ -7,6 +7,7 @@
 // can work in place.
 //
 // Kernels with EXTRAS also follow a firt_rope_extras, at some cost for each angle. The others do not read it.
+// Those with a type of Table look the cosines and sines up, and work out no angle.
 #pragma once
 
 #include "common/vector.cuh"
@@ -220,7 +221,38 @@ DEVICE void find_angles(const firt_rope_arguments &arguments, Tokens &tokens,
   }
 }
 
-template <class Type, int WIDTH, Rotary ROTARY, class Keys, class Values, bool SCALES, bool EXTRAS>
+template <class Table>
+DEVICE float angle_entry(const firt_table &table, i64 position, int index) {
+  const char *at = table.data + position * table.step + index * table.along;
+  return Element<Table>::decode(*reinterpret_cast<const typename Element<Table>::Bits *>(at));
+}
+
+// As find_angles, from tables. A position outside them gives zeros.
+template <class Table>
+DEVICE void look_up_angles(const firt_rope_arguments &arguments, Tokens &tokens, u32 first, int count) {
+  const int frequencies = arguments.inv_freq.frequencies;
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count * frequencies; i += blockDim.x) {
+    int token = i >= frequencies, index = i - token * frequencies;
+    i64 position = tokens.places[first + token].position;
+    float2 angle = {};
+    if (is_below(position, arguments.cos.count))
+      angle = {angle_entry<Table>(arguments.cos, position, index),
+               angle_entry<Table>(arguments.sin, position, index)};
+    tokens.angles[first * frequencies + i] = angle;
+  }
+}
+
+DEVICE void report_bad_position(const firt_rope_arguments &arguments, i64 position) {
+  if (position != FIRT_NO_POSITION && !is_below(position, arguments.cos.count))
+    report(arguments.paging.mailbox,
+           "in a rotation, a position is %, but cos has % rows (positions count from 0)", position,
+           arguments.cos.count);
+}
+
+template <class Type, int WIDTH, Rotary ROTARY, class Keys, class Values, bool SCALES, bool EXTRAS,
+          class Table>
 DEVICE void move_heads(const firt_rope_arguments &arguments) {
   __shared__ Tokens tokens;
   __shared__ firt_token_extras token_extras[EXTRAS ? FIRT_MOST_BLOCK_TOKENS : 1];
@@ -243,7 +275,10 @@ DEVICE void move_heads(const firt_rope_arguments &arguments) {
     if constexpr (EXTRAS)
       find_token_extras(arguments, token + looked_up, place, token_extras[first + looked_up]);
   }
-  if constexpr (ROTARY != Rotary::NONE) find_angles<EXTRAS>(arguments, tokens, token_extras, first, count);
+  if constexpr (!SAME<Table, void>)
+    look_up_angles<Table>(arguments, tokens, first, count);
+  else if constexpr (ROTARY != Rotary::NONE)
+    find_angles<EXTRAS>(arguments, tokens, token_extras, first, count);
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < FIRT_THREAD_TOKENS; i++)
@@ -253,18 +288,21 @@ DEVICE void move_heads(const firt_rope_arguments &arguments) {
                                EXTRAS ? float(token_extras[first + i].temperature) : 1);
   if (!SAME<Keys, void> && looked_up < count)
     report_bad_entry(arguments.paging, tokens.places[first + looked_up], token + looked_up, arguments.tokens);
+  if (!SAME<Table, void> && looked_up < count)
+    report_bad_position(arguments, tokens.places[first + looked_up].position);
 }
 
-template <class Type, int WIDTH, Rotary ROTARY, bool EXTRAS>
+template <class Type, int WIDTH, Rotary ROTARY, bool EXTRAS, class Table>
 __global__ void __launch_bounds__(FIRT_THREADS, 4)
     rope(const __grid_constant__ firt_rope_arguments arguments) {
-  move_heads<Type, WIDTH, ROTARY, void, void, false, EXTRAS>(arguments);
+  move_heads<Type, WIDTH, ROTARY, void, void, false, EXTRAS, Table>(arguments);
 }
 
-template <class Type, int WIDTH, Rotary ROTARY, bool EXTRAS, class Keys, class Values, bool SCALES>
+template <class Type, int WIDTH, Rotary ROTARY, bool EXTRAS, class Table, class Keys, class Values,
+          bool SCALES>
 __global__ void __launch_bounds__(FIRT_THREADS, ROTARY == Rotary::NONE && WIDTH > 1 ? 5 : 4)
     append_kv(const __grid_constant__ firt_rope_arguments arguments) {
-  move_heads<Type, WIDTH, ROTARY, Keys, Values, SCALES, EXTRAS>(arguments);
+  move_heads<Type, WIDTH, ROTARY, Keys, Values, SCALES, EXTRAS, Table>(arguments);
 }
 
 // Finds the greatest position plus 1, in one block. If each block of a rotation found it, the cost would be

@@ -25,7 +25,7 @@ typedef enum firt_lua_kind {
 
 // An option is one of a binding's own (see bind/options.h), numbered from 0, or one of the common ones below.
 typedef int firt_option;
-#define FIRT_OWN_OPTIONS 32 // for each call
+#define FIRT_OWN_OPTIONS 34 // for each call
 
 #define FIRT_FIELD_OPTION(id, ...) FIRT_OPTION_##id,
 

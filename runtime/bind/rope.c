@@ -38,6 +38,8 @@ enum { APPEND = 1, FUSED = 2, BESIDE = 4, INSIDE = 8 };
   X(SEQ_LEN, "seq_len", BESIDE | INSIDE)                                                                     \
   X(INV_FREQ, "inv_freq", BESIDE | INSIDE)                                                                   \
   X(TRAILING, "trailing", BESIDE)                                                                            \
+  X(COS, "cos", BESIDE)                                                                                      \
+  X(SIN, "sin", BESIDE)                                                                                      \
   X(ALPHA, "alpha", INSIDE)                                                                                  \
   X(SHORT_FACTOR, "short_factor", INSIDE)                                                                    \
   X(LONG_FACTOR, "long_factor", INSIDE)                                                                      \
@@ -179,6 +181,8 @@ static firt_rotation read_rotation(firt_call *call) {
   rotation.short_factor = firt_option_array(scaling, SHORT_FACTOR, NUMBERS, FIRT_CPU);
   rotation.long_factor = firt_option_array(scaling, LONG_FACTOR, NUMBERS, FIRT_CPU);
   rotation.inv_freq = firt_option_array(only_giver(call, scaling, INV_FREQ), INV_FREQ, NUMBERS, FIRT_CPU);
+  rotation.cos = firt_option_tensor(call, COS);
+  rotation.sin = firt_option_tensor(call, SIN);
   read_seq_len(only_giver(call, scaling, SEQ_LEN), &rotation);
   read_sections(scaling, &rotation);
   bool amplifies = rotation.attention_factor.given && rotation.attention_factor.value != 1;

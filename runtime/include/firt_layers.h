@@ -82,6 +82,7 @@ typedef struct firt_rotation {
   // length.
   int64_t seq_len;
   firt_tensor *seq_lens;
+  firt_tensor *cos, *sin; // floats of [positions, rotary_dim / 2] on the op's device, in place of frequencies
 } firt_rotation;
 
 typedef struct firt_rope_options {

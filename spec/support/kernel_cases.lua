@@ -171,6 +171,8 @@ for_floats("RoPE and appends", function(make)
   fi.rope(make(), make(), { 0, 1, 2 })
   local dynamic = { type = "dynamic", factor = 2, max_position_embeddings = 2 }
   fi.rope(make(), make(), fi.zeros({ 3 }, "i32"), { scaling = dynamic })
+  local angles = fi.empty({ 8, make().shape[3] // 2 }, make().dtype == "f32" and "e4m3" or make().dtype)
+  fi.rope(make(), make(), { 0, 1, 2 }, { cos = angles, sin = angles })
   local rope = { q = make(), positions = { 0, 1, 2 }, interleaved = true }
   local options = { slots = { 0, 1, 2 }, k_scale = 0.1, rope = rope }
   fi.append_kv(make(), make(), make("e4m3", 1, 16, 2), make("e5m2", 1, 16, 2), options)

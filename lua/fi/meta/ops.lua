@@ -143,6 +143,8 @@ function fi.gather(table, ids, options) end
 ---@field rotary_dim? integer the leading channels of a head that turn; all by default
 ---@field trailing? boolean the last channels turn instead
 ---@field scaling? fi.ScalingOptions
+---@field cos? fi.Tensor [positions, rotary_dim / 2], in place of theta and a scaling
+---@field sin? fi.Tensor likewise
 
 ---@class fi.RopeOptions: fi.RotationOptions, fi.LaunchOptions
 ---@field out? (fi.Tensor?)[] a tensor for q and one for k, which are then left alone

@@ -247,11 +247,45 @@ static firt_rotation with_defaults(firt_rotation rotation) {
   return rotation;
 }
 
+// Tables of cosines and sines
+
+static firt_status check_angle_table(firt_named table, firt_named x) {
+  if (!table.tensor) return firt_refuse("%s is missing, but cos and sin go together", table.name);
+  FIRT_TRY(firt_check_handle(table.name, table.tensor, FIRT_TENSOR));
+  FIRT_TRY(firt_check_same_device(table, x));
+  const firt_layout *layout = &table.tensor->layout;
+  if (layout->dtype != FIRT_E4M3) FIRT_TRY(firt_check_floats(table.name, table.tensor, true));
+  if (layout->dims == 2 && layout->shape[1] >= 1 && layout->shape[1] <= FIRT_MOST_FREQUENCIES) return FIRT_OK;
+  return firt_refuse("%s has shape %s, but must be [positions, pairs], with 1 to %d pairs", table.name,
+                     FIRT_SHAPE(layout), FIRT_MOST_FREQUENCIES);
+}
+
+// Checks the tables, and gives the rotation the rotary_dim that they imply.
+static firt_status take_angle_tables(firt_rotation *rotation, firt_named x) {
+  firt_named cosines = {"cos", rotation->cos}, sines = {"sin", rotation->sin};
+  FIRT_TRY(check_angle_table(cosines, x));
+  FIRT_TRY(check_angle_table(sines, x));
+  FIRT_TRY(firt_check_same_kind(sines, cosines));
+  FIRT_TRY(firt_check_same_shape("sin", rotation->sin, "cos", rotation->cos));
+  const int *sections = rotation->mrope_section;
+  if (rotation->theta.given || rotation->type != FIRT_ROPE_DEFAULT || rotation->inv_freq ||
+      rotation->llama_4_scaling_beta.given || sections[0] || sections[1] || sections[2])
+    return firt_refuse(
+        "cos and sin give the whole rotation, so theta, inv_freq and a scaling cannot go with them");
+  int rotary_dim = 2 * (int)firt_channel_count(rotation->cos);
+  if (rotation->rotary_dim && rotation->rotary_dim != rotary_dim)
+    return firt_refuse("rotary_dim is %d, but cos makes it %d", rotation->rotary_dim, rotary_dim);
+  rotation->rotary_dim = rotary_dim;
+  return FIRT_OK;
+}
+
 firt_status firt_rotary_of(const firt_rotation *rotation, firt_named x, firt_rotary *rotary) {
   firt_rotation whole = with_defaults(*rotation);
+  if (whole.cos || whole.sin) FIRT_TRY(take_angle_tables(&whole, x));
   firt_inv_freq *inv_freq = &rotary->inv_freq;
   double theta = value_or(whole.theta, 1e4);
-  *rotary = (firt_rotary){.inv_freq = {.first = 1 / (2 * M_PI), .slowed = 1, .amplitude = 1}};
+  *rotary = (firt_rotary){
+      .inv_freq = {.first = 1 / (2 * M_PI), .slowed = 1, .amplitude = 1}, .cos = whole.cos, .sin = whole.sin};
   FIRT_TRY(check_positive("theta", theta));
   FIRT_TRY(count_frequencies(&whole, firt_channel_count(x.tensor), &inv_freq->frequencies));
   inv_freq->log2_step = -log2(theta) / inv_freq->frequencies;

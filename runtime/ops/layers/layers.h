@@ -44,6 +44,7 @@ typedef struct firt_rotary {
   firt_inv_freq inv_freq;
   firt_rope_extras extras; // with no addresses in its lists
   firt_named lists[2];     // those lists
+  firt_tensor *cos, *sin;  // if given, they stand for all of the above but the number of frequencies
 } firt_rotary;
 
 // Checks a rotation of the heads of `x`, all but the entries of its lists.

@@ -89,6 +89,8 @@ void firt_declare_rope(firt_op *op, const firt_rope_call *call) {
   }
   firt_op_use(op, call->positions, false);
   firt_op_use(op, call->lengths, false);
+  firt_op_use(op, call->rotary.cos, false);
+  firt_op_use(op, call->rotary.sin, false);
   for (int i = 0; i < FIRT_COUNT(call->rotary.lists); i++)
     firt_op_use(op, call->rotary.lists[i].tensor, false);
 }
@@ -171,6 +173,11 @@ static double scaled(double x, const firt_move *move) {
   return move->scale == 1 ? x : (float)(x / (float)move->scale);
 }
 
+static double angle_entry(const firt_tensor *table, int64_t position, int pair) {
+  return firt_load(table->layout.dtype, table->data,
+                   position * table->layout.strides[0] + pair * table->layout.strides[1]);
+}
+
 static void rotate_channels(const firt_rope_call *call, const firt_move *move, const token_view *from,
                             const token_view *to, const firt_token_extras *token_extras) {
   const firt_inv_freq *inv_freq = &call->rotary.inv_freq;
@@ -181,6 +188,10 @@ static void rotate_channels(const firt_rope_call *call, const firt_move *move, c
   for (int i = 0; i < inv_freq->frequencies; i++) {
     double angle = 2 * M_PI * firt_token_cycles(&extras, token_extras, i, firt_inv_freq_at(inv_freq, i));
     double cosine = amplitude * cos(angle), sine = amplitude * sin(angle);
+    if (call->rotary.cos) {
+      cosine = angle_entry(call->rotary.cos, token_extras->positions[0], i);
+      sine = angle_entry(call->rotary.sin, token_extras->positions[0], i);
+    }
     int first = rotary_channels(call, move).first + (call->interleaved ? 2 * i : i),
         second = first + (call->interleaved ? 1 : inv_freq->frequencies);
     for (int64_t head = 0; head < move->from->layout.shape[1]; head++) {
@@ -223,8 +234,22 @@ static void move_token(const firt_rope_call *call, int64_t token, int64_t slot,
   }
 }
 
+// Checks positions that the host can read against the rows of cos and sin.
+static firt_status check_angle_rows(const firt_rope_call *call, const int64_t *found) {
+  for (int64_t token = 0; call->rotary.cos && token < call->tokens; token++) {
+    int64_t rows = call->rotary.cos->layout.shape[0];
+    int64_t position = call->positions ? firt_index_at(call->positions, token)
+                                       : found[FIRT_FOUND_POSITIONS * call->tokens + token];
+    if (position != FIRT_NO_POSITION && (position < 0 || position >= rows))
+      return firt_refuse("a position is %" PRId64 ", but cos has %" PRId64 " rows (positions count from 0)",
+                         position, rows);
+  }
+  return FIRT_OK;
+}
+
 firt_status firt_rope_reference(const firt_rope_call *call, const int64_t *found) {
   FIRT_TRY(firt_check_rotary_lists(&call->rotary));
+  FIRT_TRY(check_angle_rows(call, found));
   const firt_tensor *positions = call->positions;
   int64_t tokens = call->tokens;
   int64_t common_length = positions && firt_lacks_length(call) ? length_of(positions) : call->length;
@@ -313,10 +338,12 @@ static firt_kernel_name name_kernel(const firt_rope_call *call, firt_dtype dtype
                         : call->interleaved && width > 1   ? "WITHIN"
                                                            : "ACROSS";
   const char *extras = has_extras(call) ? "true" : "false";
+  const char *table = call->rotary.cos ? firt_element_type(call->rotary.cos->layout.dtype) : "void";
   if (!is_append)
-    return firt_instance("rope<%s, %d, Rotary::%s, %s>", firt_element_type(dtype), width, pairing, extras);
-  return firt_instance("append_kv<%s, %d, Rotary::%s, %s, %s, %s, %s>", firt_element_type(dtype), width,
-                       pairing, extras, firt_element_type(k->to->layout.dtype),
+    return firt_instance("rope<%s, %d, Rotary::%s, %s, %s>", firt_element_type(dtype), width, pairing, extras,
+                         table);
+  return firt_instance("append_kv<%s, %d, Rotary::%s, %s, %s, %s, %s, %s>", firt_element_type(dtype), width,
+                       pairing, extras, table, firt_element_type(k->to->layout.dtype),
                        firt_element_type((v->to ? v : k)->to->layout.dtype),
                        k->scale != 1 || (v->to && v->scale != 1) ? "true" : "false");
 }
@@ -333,12 +360,25 @@ static firt_status launch_length(firt_op *op, firt_rope_arguments *rope) {
       op, rope->positions.width ? "sequence_length<FIRT_POSITION_ROWS>" : "sequence_length<1>", &launch);
 }
 
+static firt_table angle_table(const firt_tensor *table) {
+  return (firt_table){.data = table->data,
+                      .step = bytes_along(table, 0),
+                      .along = bytes_along(table, 1),
+                      .count = table->layout.shape[0]};
+}
+
 // Fills in what the kernel reads beside the heads.
 static firt_status set_rotation_arguments(firt_op *op, const firt_rope_call *call,
                                           firt_rope_arguments *arguments) {
   arguments->inv_freq = call->rotary.inv_freq;
   arguments->extras = call->rotary.extras;
   arguments->length = call->length;
+  if (call->rotary.cos) {
+    if (call->positions && call->positions->layout.device == FIRT_CPU) FIRT_TRY(check_angle_rows(call, NULL));
+    arguments->cos = angle_table(call->rotary.cos);
+    arguments->sin = angle_table(call->rotary.sin);
+    FIRT_TRY(firt_mailbox(op->device, &arguments->paging.mailbox));
+  }
   FIRT_TRY(firt_list_for_kernel(op, call->positions, &arguments->positions));
   FIRT_TRY(firt_list_for_kernel(op, call->lengths, &arguments->lengths));
   for (int i = 0; i < FIRT_COUNT(call->rotary.lists); i++)

@@ -139,6 +139,69 @@ devices.each(function(device)
       assert.same(before, q:totable())
     end)
 
+    local function angle_tables(dtype, rows, pairs)
+      local function of(fn)
+        return fi.tensor(
+          common.list(rows, function(row)
+            return common.list(pairs, function(pair) return fn((row - 1) * 1e4 ^ ((1 - pair) / pairs)) end)
+          end),
+          dtype,
+          on
+        )
+      end
+      return { cos = of(math.cos), sin = of(math.sin) }
+    end
+
+    it("looks its angles up in cos and sin", function()
+      local positions = { 3, 0, 39, 7, 7 }
+      for _, interleaved in ipairs { false, true } do
+        for _, pairs in ipairs { 32, 16, 3 } do
+          local k, plain = random({ 5, 2, 64 }, "bf16", 1), { interleaved = interleaved, rotary_dim = 2 * pairs }
+          local want = rotated(k, positions, plain)
+          fi.rope(
+            nil,
+            k,
+            fi.tensor(positions, "i32", on),
+            merge(angle_tables("f32", 40, pairs), { interleaved = interleaved })
+          )
+          check(want, k)
+        end
+      end
+    end)
+
+    it("takes narrow and strided cos and sin, in an append too", function()
+      local k = random({ 2, 1, 16 }, "f32", 1)
+      for _, dtype in ipairs { "bf16", "e4m3" } do
+        local tables, cache = angle_tables(dtype, 4, 8), fi.zeros({ 1, 4, 1, 16 }, "f32", on)
+        local want = fi.rope(k:clone(), nil, { 1, 2 }, { cos = tables.cos:to "f32", sin = tables.sin:to "f32" })
+        tables.cos = tables.cos:transpose(1, 2):clone():transpose(1, 2)
+        fi.append_kv(
+          k,
+          nil,
+          cache,
+          nil,
+          { block_table = { { 0 } }, kv_lens = { 3 }, qo_indptr = { 0, 2 }, rope = tables }
+        )
+        check(values.flat(want), cache:narrow(2, 2, 2))
+      end
+    end)
+
+    it("refuses cos and sin that do not fit", function()
+      local q, tables = fi.zeros({ 1, 2, 8 }, "f32", on), angle_tables("f32", 4, 4)
+      local function refused(text, options) refuses(text, fi.rope, q, nil, { 0 }, options) end
+      refused("sin is missing", { cos = tables.cos })
+      refused("sin has shape [2, 4]", { cos = tables.cos, sin = tables.sin:narrow(1, 1, 2) })
+      refused("cos and sin give the whole rotation", merge(tables, { theta = 100 }))
+      refused("rotary_dim is 4, but cos makes it 8", merge(tables, { rotary_dim = 4 }))
+      refused("rotary_dim is 10", angle_tables("f32", 4, 5))
+      for _, position in ipairs { 4, -1 } do
+        refuses(("a position is %d, but cos has 4 rows"):format(position), function()
+          fi.rope(q, nil, fi.tensor({ position }, "i32", on), tables)
+          fi.sync(device)
+        end)
+      end
+    end)
+
     it("refuses what does not fit", function()
       local q, k = fi.zeros({ 1, 2, 8 }, "f32", on), fi.zeros({ 1, 1, 8 }, "f32", on)
       local function refused(text, options) refuses(text, fi.rope, q, k, { 0 }, options) end
