@@ -174,6 +174,13 @@ bool firt_stream_is_capturing(const firt_stream *stream) {
   return firt_is_handle(stream, FIRT_STREAM) && (stream->capture || firt_stream_host_capture(stream).open);
 }
 
+uint64_t firt_stream_capture_id(const firt_stream *stream) {
+  if (!firt_is_handle(stream, FIRT_STREAM)) return 0;
+  const firt_graph *own = stream->capture;
+  firt_capture_state host = firt_stream_host_capture(stream);
+  return own ? ~own->id : host.open ? host.id : 0; // both kinds of id count upwards
+}
+
 bool firt_stream_was_capturing(const firt_stream *stream) {
   return stream && (stream->capture || stream->host_was_capturing);
 }

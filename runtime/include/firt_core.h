@@ -101,6 +101,8 @@ firt_status firt_stream_create(firt_device device, int priority, firt_stream **s
 // CPU, and what would wait for the stream, is refused meanwhile.
 firt_status firt_stream_adopt(firt_device device, void *cuda_stream, firt_stream **stream);
 void *firt_stream_native(const firt_stream *stream); // its CUstream, which the host may use and capture
+// A number that tells the stream's open capture from all others, or 0 if it is in none.
+uint64_t firt_stream_capture_id(const firt_stream *stream);
 firt_device firt_stream_device(const firt_stream *stream);
 firt_status firt_stream_record(firt_stream *stream, firt_event **event);
 firt_status firt_stream_wait(firt_stream *stream, firt_event *event);
