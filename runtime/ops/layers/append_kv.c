@@ -215,8 +215,8 @@ static firt_status check_mapping(const slot_mapping *mapping, firt_named k) {
     return firt_refuse("k_cache has pages of %" PRId64 " tokens, but they must have 1 to %d", mapping->page,
                        FIRT_MAX_LENGTH);
   if (mapping->tables.mask || mapping->tables.param_count || mapping->tables.q_start ||
-      mapping->tables.kv_start)
-    return firt_refuse("the tables have a mask, params or positions, which only attention takes");
+      mapping->tables.kv_start || mapping->tables.kv_skip)
+    return firt_refuse("the tables have a mask, params, positions or kv_skip, which only attention takes");
   firt_table_list list = firt_list_tables(&mapping->tables);
   for (int i = 0; i < FIRT_TABLES; i++) {
     firt_named table = {firt_table_names[i], list.tensors[i]};
