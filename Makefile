@@ -6,6 +6,7 @@
 # make kernels    compiles kernels ahead of time into KERNELS (build/kernels), for ARCHS="80 90a", from LIST
 # make install    installs under PREFIX (/usr/local) and DESTDIR; make uninstall undoes it
 # make archive    packs the sources; make rockspec URL=... writes a rockspec for a git URL
+# make python     builds the package firt into build/python; make test-python tests it, and make wheel packs it
 # make dist       fills dist/, which runs scripts and specs on a machine with no Lua and no network
 # make setup      only gets what is missing
 # make clean      removes what was built, and keeps .deps/
@@ -148,5 +149,5 @@ $(B)/flags.txt: FORCE | setup
 $(B)/files.txt: FORCE
 	$(call record,$(FIRT_OBJECTS) $(BIND_OBJECTS) $(CLI_OBJECTS) $(KERNEL_FILES) $(LUA_FILES))
 
-include spec/specs.mk spec/fuzz/fuzz.mk packaging/packaging.mk
+include spec/specs.mk spec/fuzz/fuzz.mk packaging/packaging.mk packaging/python.mk
 -include $(call files,$(B)/obj,*.d)

@@ -39,6 +39,8 @@ firt_stream *firt_call_stream(firt_call *call, firt_device device);
 firt_handle *firt_call_any_stream(firt_call *call);
 // Does the work of firt_lua_set_stream.
 void firt_call_borrow_stream(firt_call *call, firt_stream *stream);
+// Pushes the one handle that stands for a stream of the state's framework.
+firt_handle *firt_push_framework_stream(firt_call *call, firt_stream *stream);
 // Refuses `action` while a capture is open.
 void firt_call_outside_capture(firt_call *call, const char *action);
 int firt_bind_enclose(firt_call *call); // of fi.native.tuning

@@ -128,10 +128,14 @@ static void reserve_call_frame(firt_call *call) {
   lua_call(call->L, 0, 0);
 }
 
+static int64_t outside_bytes(const firt_state *state) {
+  return firt_bytes_in_use() + (state->framework ? state->framework->bytes_in_use() : 0);
+}
+
 static void collect(firt_call *call) {
   reserve_call_frame(call);                       // Lua drops a finalizer that it has no memory to call
   if (lua_gc(call->L, LUA_GCCOLLECT) < 0) return; // Lua refuses inside a finalizer
-  call->state->live_bytes = firt_bytes_in_use();
+  call->state->live_bytes = outside_bytes(call->state);
   call->state->live_heap = (int64_t)lua_gc(call->L, LUA_GCCOUNT) * 1024;
 }
 
@@ -139,7 +143,7 @@ static void collect(firt_call *call) {
 // Lua's heap counts as live, so that the cost of a collection stays in proportion to what it can free.
 static void collect_if_due(firt_call *call) {
   firt_state *state = call->state;
-  int64_t bytes = firt_bytes_in_use();
+  int64_t bytes = outside_bytes(state);
   if (bytes < state->live_bytes) state->live_bytes = bytes;
   if (bytes > COLLECTION_FLOOR && bytes > 2 * (state->live_bytes + state->live_heap)) collect(call);
 }
@@ -236,7 +240,10 @@ firt_device firt_arg_device(firt_call *call, int index, const char *name) {
 
 firt_device firt_call_default_device(firt_call *call) {
   firt_state *state = call->state;
-  if (!state->knows_default_device) FIRT_CALL(call, firt_default_device(&state->default_device));
+  if (state->framework)
+    FIRT_CALL(call, state->framework->default_device(&state->default_device));
+  else if (!state->knows_default_device)
+    FIRT_CALL(call, firt_default_device(&state->default_device));
   state->knows_default_device = true;
   return state->default_device;
 }

@@ -11,6 +11,7 @@
 #include "ops/attention/fields.h"
 
 #define FIRT_LUA_GPUS 32
+#define FIRT_STATE_KEY "fi.state" // of the firt_state, in the registry
 
 typedef enum firt_lua_kind {
   FIRT_LUA_TENSOR,
@@ -71,6 +72,13 @@ typedef struct firt_handle {
 
 typedef struct firt_call firt_call;
 
+// A framework that has its own current streams and default device, and allocates the results.
+typedef struct firt_framework {
+  firt_status (*current_stream)(firt_device gpu, firt_stream **stream); // which is never released
+  firt_status (*default_device)(firt_device *device);
+  int64_t (*bytes_in_use)(void); // that count towards a collection
+} firt_framework;
+
 // What the module keeps for each Lua state. It is the first upvalue of every binding.
 typedef struct firt_state {
   // Metatables and option names are known by their addresses, which is faster than any look-up by name.
@@ -90,6 +98,7 @@ typedef struct firt_state {
   firt_handle *capturing;
   struct firt_timed_region *timed; // the innermost
   uint32_t used_gpus;              // a bit for each that this state has made a stream on
+  const firt_framework *framework; // or NULL
   bool closed;
 } firt_state;
 

@@ -7,8 +7,6 @@
 #include "bind/bind.h"
 #include "firt_lua.h"
 
-#define STATE_KEY "fi.state" // in the registry
-
 // Embedded Lua files
 
 static int load_embedded(lua_State *L) {
@@ -105,7 +103,7 @@ static void log_if_standalone(void) {
 int luaopen_fi(lua_State *L) {
   luaL_checkversion(L);
   // A host that reloads scripts may clear package.loaded, and its tensors must stay tensors.
-  if (lua_getfield(L, LUA_REGISTRYINDEX, STATE_KEY) == LUA_TUSERDATA) {
+  if (lua_getfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY) == LUA_TUSERDATA) {
     lua_getiuservalue(L, -1, FIRT_MODULE_VALUE);
     return 1;
   }
@@ -134,7 +132,7 @@ int luaopen_fi(lua_State *L) {
   lua_pushvalue(L, FIRT_MODULE_INDEX);
   lua_setiuservalue(L, FIRT_STATE_INDEX, FIRT_MODULE_VALUE);
   lua_pushvalue(L, FIRT_STATE_INDEX);
-  lua_setfield(L, LUA_REGISTRYINDEX, STATE_KEY);
+  lua_setfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY);
   lua_settop(L, FIRT_MODULE_INDEX);
   return 1;
 }
@@ -172,7 +170,7 @@ static int run_step(lua_State *L) {
 // Opens the module, and gives run_step the state as its upvalue, as every binding has it.
 static int enter(lua_State *L) {
   luaL_requiref(L, "fi", luaopen_fi, false);
-  if (lua_getfield(L, LUA_REGISTRYINDEX, STATE_KEY) != LUA_TUSERDATA)
+  if (lua_getfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY) != LUA_TUSERDATA)
     return luaL_error(L, "package.loaded.fi is another module");
   lua_pushcclosure(L, run_step, 1);
   lua_pushvalue(L, VALUE);

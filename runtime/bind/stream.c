@@ -1,7 +1,7 @@
 // Streams, events and graphs; each Lua state's current streams; and regions of timed work.
 //
 // Work goes to the `stream` option, or else to its device's current stream: that of the innermost fi.on or
-// fi.capture, else one that the host has lent, else the state's own.
+// fi.capture, else one that the host has lent or its framework names, else the state's own.
 #include <limits.h>
 
 #include "bind/bind.h"
@@ -30,9 +30,31 @@ static firt_handle *push_stream(firt_call *call, firt_device device, int priorit
   return handle;
 }
 
+firt_handle *firt_push_framework_stream(firt_call *call, firt_stream *stream) {
+  lua_State *L = call->L;
+  firt_state_fetch(L, FIRT_STATE_UPVALUE, stream);
+  if (!lua_isnil(L, -1)) return lua_touserdata(L, -1);
+  lua_pop(L, 1);
+  firt_handle *handle = firt_handle_push(call, FIRT_LUA_STREAM);
+  *handle = (firt_handle){.stream = stream, .holds = 1, .borrowed = true};
+  remember_stream(call, handle, firt_stream_device(stream));
+  lua_pushvalue(L, -1);
+  firt_state_anchor(L, FIRT_STATE_UPVALUE, stream);
+  return handle;
+}
+
+static firt_handle *framework_stream(firt_call *call, firt_device gpu) {
+  firt_stream *stream = NULL;
+  FIRT_CALL(call, call->state->framework->current_stream(gpu, &stream));
+  firt_handle *handle = firt_push_framework_stream(call, stream);
+  lua_pop(call->L, 1);
+  return handle;
+}
+
 static firt_handle *current_stream(firt_call *call, firt_device device) {
   firt_handle **current = current_of(call, device);
   if (*current) return *current;
+  if (call->state->framework && device != FIRT_CPU) return framework_stream(call, device);
   firt_handle *own = push_stream(call, device, 0);
   if (*current) { // a finalizer got there first
     lua_pop(call->L, 1);
@@ -336,6 +358,9 @@ static int fi_capture(firt_call *call) {
   firt_options_read(call, 2, NULL, FIRT_ONLY(STREAM));
   firt_call_outside_capture(call, "begin a capture");
   firt_handle *stream = firt_call_any_stream(call);
+  // A framework's stream is often the default one, which cannot be captured. A graph replays on any.
+  if (call->state->framework && stream->borrowed && !firt_stream_native(stream->stream) && !stream_option(call))
+    stream = push_stream(call, stream->device, 0);
   firt_handle *graph = firt_handle_push(call, FIRT_LUA_GRAPH);
   int first_result = lua_gettop(L);
   graph->device = stream->device;

@@ -27,7 +27,7 @@ static firt_tensor *push_empty(firt_call *call, firt_dtype dtype, firt_stream **
   firt_device device = firt_option_device(call);
   *stream = firt_call_stream(call, device);
   firt_handle *handle = firt_handle_push(call, FIRT_LUA_TENSOR);
-  FIRT_CALL(call, firt_tensor_create(device, dtype, dims, shape, *stream, &handle->tensor));
+  FIRT_CALL(call, firt_tensor_make(device, dtype, dims, shape, *stream, &handle->tensor));
   return handle->tensor;
 }
 

@@ -110,7 +110,7 @@ static firt_status check_gpu_address(firt_device device, const void *data, size_
   return check_end(&facts, data, bytes);
 }
 
-static firt_status check_address(const firt_layout *layout, const void *data, size_t bytes) {
+static firt_status check_address(const firt_layout *layout, const void *data, size_t bytes, bool is_trusted) {
   const firt_device_info *info;
   FIRT_TRY(firt_device_lookup(layout->device, &info));
   if (bytes == 0) return FIRT_OK;
@@ -120,6 +120,7 @@ static firt_status check_address(const firt_layout *layout, const void *data, si
     return firt_refuse("data is not aligned to the %d bytes of an element of %s", size,
                        firt_dtype_name(layout->dtype));
   if (bytes > UINTPTR_MAX - (uintptr_t)data) return firt_refuse("the layout passes the last address");
+  if (is_trusted) return FIRT_OK;
   return layout->device == FIRT_CPU ? check_cpu_address(data)
                                     : check_gpu_address(layout->device, data, bytes);
 }
@@ -127,45 +128,47 @@ static firt_status check_address(const firt_layout *layout, const void *data, si
 // Wrapping
 
 // Memory that the host lends.
-typedef struct firt_loan {
+typedef struct lent_memory {
   const firt_layout *layout;
   void *data;
   firt_release_fn *release; // never called if the loan is refused
   void *context;
   firt_stream *producer; // if given, a GPU's memory is ready only in its order
   bool read_only;
-} firt_loan;
+  firt_loan *loan; // of a framework
+} lent_memory;
 
 static firt_status note_producer(firt_storage *storage, firt_stream *stream) {
   if (!stream || storage->device == FIRT_CPU) return FIRT_OK;
   FIRT_TRY(firt_stream_check(stream, storage->device));
   FIRT_TRY(firt_storage_set_producer(storage, stream));
-  bool capturing;
-  FIRT_TRY(firt_stream_ask_capturing(stream, &capturing));
-  if (capturing) return FIRT_OK;
+  bool capturing = false;
+  if (!storage->loan) FIRT_TRY(firt_stream_ask_capturing(stream, &capturing));
+  if (capturing || stream->capture) return FIRT_OK;
   FIRT_LOCK(firt_order_lock);
   storage->produced_at = storage->users[0].time = firt_now();
   storage->users[0].wrote = true;
   return FIRT_OK;
 }
 
-static firt_status borrow(const firt_loan *loan, firt_tensor **tensor) {
+static firt_status borrow(const lent_memory *lent, firt_tensor **tensor) {
   firt_layout layout;
   size_t bytes;
-  FIRT_TRY(read_layout(loan->layout, &layout, &bytes));
-  FIRT_TRY(check_address(&layout, loan->data, bytes));
+  FIRT_TRY(read_layout(lent->layout, &layout, &bytes));
+  FIRT_TRY(check_address(&layout, lent->data, bytes, lent->loan != NULL));
   firt_storage *storage = firt_storage_new(layout.device, bytes);
   if (!storage) return FIRT_OUT_OF_MEMORY;
   firt_device_share(layout.device);
-  storage->data = loan->data;
+  storage->data = lent->data;
   storage->wrapped = storage->freed_when_idle = true;
-  storage->read_only = loan->read_only;
+  storage->read_only = lent->read_only;
+  storage->loan = lent->loan;
   storage->may_repeat = firt_layout_repeats(&layout);
-  firt_status status = note_producer(storage, loan->producer);
+  firt_status status = note_producer(storage, lent->producer);
   if (status == FIRT_OK) status = firt_tensor_on(storage, storage->data, &layout, tensor);
   if (status == FIRT_OK) {
-    storage->release = loan->release;
-    storage->release_context = loan->context;
+    storage->release = lent->release;
+    storage->release_context = lent->context;
   }
   firt_storage_release(storage);
   return status;
@@ -176,7 +179,42 @@ firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release
   FIRT_REQUIRE(layout);
   FIRT_REQUIRE(tensor);
   FIRT_TRY(check_strides_are_set(layout));
-  return borrow(&(firt_loan){.layout = layout, .data = data, .release = release, .context = context}, tensor);
+  return borrow(&(lent_memory){.layout = layout, .data = data, .release = release, .context = context}, tensor);
+}
+
+// A framework's loans
+
+static void end_loan(void *context) {
+  const firt_storage *storage = context;
+  int base = firt_storage_lse_base(storage);
+  storage->loan->lse_base = (char)(base == FIRT_BASE_E ? 'e' : base ? '2' : 0);
+  storage->loan->release(storage->loan);
+}
+
+firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_stream *stream, firt_loan *loan,
+                               firt_tensor **tensor) {
+  FIRT_REQUIRE(layout);
+  FIRT_REQUIRE(loan);
+  FIRT_REQUIRE(loan->release);
+  FIRT_REQUIRE(tensor);
+  if (loan->size < offsetof(firt_loan, lse_base) + sizeof loan->lse_base)
+    return firt_refuse("loan has size %zu, but should have sizeof(firt_loan)", loan->size);
+  if (layout->device != FIRT_CPU) FIRT_TRY(firt_stream_check(stream, layout->device));
+  firt_tensor *made = NULL;
+  FIRT_TRY(borrow(&(lent_memory){.layout = layout, .data = data, .producer = stream, .loan = loan}, &made));
+  firt_status status = loan->lse_base ? firt_note_write(NULL, made, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
+  if (status != FIRT_OK) {
+    firt_tensor_release(made);
+    return status;
+  }
+  made->storage->release = end_loan;
+  made->storage->release_context = made->storage;
+  *tensor = made;
+  return FIRT_OK;
+}
+
+firt_loan *firt_tensor_loan(const firt_tensor *tensor) {
+  return firt_is_handle(tensor, FIRT_TENSOR) && !tensor->storage->withdrawn ? tensor->storage->loan : NULL;
 }
 
 firt_status firt_tensor_withdraw(firt_tensor *tensor) {
@@ -254,13 +292,13 @@ firt_status firt_tensor_from_dlpack(DLManagedTensorVersioned *managed, firt_stre
     FIRT_TRY(firt_stream_ask_capturing(stream, &capturing));
     if (!capturing) FIRT_TRY(firt_stream_drain(stream));
   }
-  firt_loan loan = {.layout = &layout,
+  lent_memory lent = {.layout = &layout,
                     .data = given->data ? (char *)given->data + given->byte_offset : NULL,
                     .release = managed->deleter ? call_deleter : NULL,
                     .context = managed,
                     .producer = stream,
                     .read_only = managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY};
-  return borrow(&loan, tensor);
+  return borrow(&lent, tensor);
 }
 
 // Exporting by DLPack

@@ -165,6 +165,7 @@ struct firt_storage {
   atomic_bool withdrawn;
   firt_release_fn *release;
   void *release_context;
+  firt_loan *loan; // if a framework orders its reuse on the first user's stream
 };
 
 typedef struct firt_graph_use {
@@ -230,6 +231,8 @@ typedef struct firt_lse_log {
 
 // As firt_note_write(), but it needs the lock.
 firt_status firt_note_write_locked(const firt_stream *stream, const firt_tensor *tensor, int written);
+// The base of the LSEs in storage that nothing uses any more, if all are in one; else 0.
+int firt_storage_lse_base(const firt_storage *storage);
 // Refuses a replay in which a merge would get LSEs in another base than it was captured for.
 firt_status firt_lse_log_replay(firt_lse_log *log);
 void firt_lse_log_release(const firt_lse_log *log);

@@ -235,6 +235,13 @@ static firt_status read_marks(reading *reading, const firt_tensor *from, const f
   return to ? put(reading->log, to, holds) : FIRT_OK;
 }
 
+int firt_storage_lse_base(const firt_storage *storage) {
+  unsigned seen = 0;
+  for (int i = 0; i < storage->marks.count; i++) seen |= 1U << (storage->marks.items[i].holds & ~IN_DOUBT);
+  seen &= ~(1U << UNKNOWN);
+  return seen == 1U << FIRT_BASE_E ? FIRT_BASE_E : seen == 1U << FIRT_BASE_2 ? FIRT_BASE_2 : 0;
+}
+
 // The ids may be on a GPU, so all of `to` gets what the table as a whole holds.
 static firt_status gather_marks(firt_lse_log *log, const firt_tensor *table, const firt_tensor *to) {
   reading reading = {.log = log};

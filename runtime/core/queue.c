@@ -72,6 +72,10 @@ static firt_status declare(firt_stream *stream, const firt_capture_state *host, 
   if (storage->device != stream->device) return firt_stream_check(stream, storage->device);
   if (storage->withdrawn || firt_is_lost(storage->epoch)) return firt_storage_check(storage);
   if (storage->device == FIRT_CPU) return FIRT_OK;
+  // A framework keeps what it allocates in a capture for that graph, and would not reuse what was kept here.
+  if (host->open && storage->loan && !storage->loan->is_kept && !storage->serialized &&
+      storage->users[0].stream == stream)
+    return FIRT_OK;
   if (host->open) return FIRT_ON_DEVICE(stream->device, use_in_host_capture(host, stream, storage));
   return stream->capture ? use_in_capture(stream, storage, written)
                          : firt_storage_use(storage, stream, written);

@@ -367,7 +367,8 @@ void firt_storage_release(firt_storage *storage) {
   if (!storage || atomic_fetch_sub_explicit(&storage->references, 1, memory_order_acq_rel) != 1) return;
   if (!storage->wrapped) bytes_in_use -= (int64_t)storage->bytes;
   if (storage->allocation) firt_host_free(storage->allocation, storage->bytes);
-  if (storage->user_count > 0 && (!storage->wrapped || storage->release)) {
+  int ordered_by_host = storage->loan ? 1 : 0; // a framework reuses its memory after the first user's work
+  if (storage->user_count > ordered_by_host && (!storage->wrapped || storage->release)) {
     firt_reclaim_some();
     try_to_free(storage);
   } else {

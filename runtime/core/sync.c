@@ -34,6 +34,12 @@ firt_status firt_device_sync(firt_device device) {
   return status == FIRT_OK ? firt_raise_async_error(device) : status;
 }
 
+firt_status firt_device_check(firt_device device) {
+  const firt_device_info *info;
+  FIRT_TRY(firt_device_lookup(device, &info));
+  return firt_raise_async_error(device);
+}
+
 // Events
 
 struct firt_event {

@@ -92,6 +92,26 @@ firt_status firt_tensor_create(firt_device device, firt_dtype dtype, int dims, c
   return status;
 }
 
+static _Atomic(firt_tensor_maker *) host_maker;
+
+void firt_set_tensor_maker(firt_tensor_maker *maker) { host_maker = maker; }
+
+firt_status firt_tensor_make(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
+                             firt_stream *stream, firt_tensor **tensor) {
+  FIRT_REQUIRE(tensor);
+  FIRT_TRY(firt_check_optional("stream", stream, FIRT_STREAM));
+  firt_tensor_maker *maker = host_maker;
+  firt_tensor *made = NULL;
+  if (maker && !(stream && stream->capture)) {
+    firt_layout layout;
+    FIRT_TRY(firt_dense_layout(device, dtype, dims, shape, &layout));
+    FIRT_TRY(maker(&layout, stream, &made));
+  }
+  if (!made) return firt_tensor_create(device, dtype, dims, shape, stream, tensor);
+  *tensor = made;
+  return FIRT_OK;
+}
+
 firt_status firt_tensor_alias(firt_tensor *tensor, int64_t offset, const firt_layout *layout,
                               firt_tensor **view) {
   FIRT_REQUIRE(view);
@@ -149,7 +169,7 @@ firt_status firt_tensor_result(const char *name, const firt_layout *wanted, firt
                                firt_tensor **result) {
   if (!result) return firt_refuse("%s is NULL, but should point to a tensor or to NULL", name);
   if (!*result)
-    return firt_tensor_create(wanted->device, wanted->dtype, wanted->dims, wanted->shape, stream, result);
+    return firt_tensor_make(wanted->device, wanted->dtype, wanted->dims, wanted->shape, stream, result);
 
   FIRT_TRY(firt_check_writable(name, *result));
   const firt_layout *given = &(*result)->layout;

@@ -201,6 +201,32 @@ firt_status firt_tensor_validate(const firt_tensor *tensor, const char *name);
 firt_status firt_stream_validate(const firt_stream *stream, const char *name);
 void firt_set_last_error(const char *message);
 
+// Fails, once, if a kernel that has run on `device` met bad input, as the next sync would. It never waits.
+firt_status firt_device_check(firt_device device);
+
+// Memory of a framework, such as PyTorch, that reuses it only in the order of one stream. The framework
+// vouches for the address, so a loan makes no driver call. This struct must last until `release`.
+typedef struct firt_loan {
+  size_t size;
+  // Comes at the last release if no other stream has used the memory, and else once their work is done.
+  void (*release)(struct firt_loan *loan);
+  bool is_kept;   // may be set at any time; until then, a graph of the host's does not keep the memory
+  char lse_base;  // '2' or 'e' if it holds LSEs, else 0; read at the start, and written before `release`
+} firt_loan;
+
+firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_stream *stream, firt_loan *loan,
+                               firt_tensor **tensor);
+firt_loan *firt_tensor_loan(const firt_tensor *tensor); // that of a tensor or of a view of it, or NULL
+
+// Makes a dense tensor for work on `stream`, or leaves `*tensor` NULL for the library to allocate it.
+typedef firt_status firt_tensor_maker(const firt_layout *layout, firt_stream *stream, firt_tensor **tensor);
+// From now on `maker` is asked for results and temporaries, but not for workspaces, nor for the memory of a
+// firt_graph. It may borrow and release tensors. NULL removes it.
+void firt_set_tensor_maker(firt_tensor_maker *maker);
+// As firt_tensor_create, but the maker is asked first.
+firt_status firt_tensor_make(firt_device device, firt_dtype dtype, int dims, const int64_t *shape,
+                             firt_stream *stream, firt_tensor **tensor);
+
 #ifdef __cplusplus
 }
 #endif

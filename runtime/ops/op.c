@@ -94,7 +94,7 @@ bool firt_same_view(const firt_tensor *a, const firt_tensor *b) {
 
 firt_status firt_create_like(const firt_tensor *like, firt_device device, firt_dtype dtype,
                              firt_stream *stream, firt_tensor **tensor) {
-  return firt_tensor_create(device, dtype, like->layout.dims, like->layout.shape, stream, tensor);
+  return firt_tensor_make(device, dtype, like->layout.dims, like->layout.shape, stream, tensor);
 }
 
 void firt_release_temporary(firt_tensor **tensor) { firt_tensor_release(*tensor); }

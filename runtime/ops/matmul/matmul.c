@@ -221,7 +221,7 @@ static firt_status queue_gemm(call *call, firt_stream *stream) {
   FIRT_TRY(choose(call, &choice));
   FIRT_TEMPORARY firt_tensor *workspace = NULL;
   int64_t bytes = (int64_t)choice.workspace;
-  if (bytes > 0) FIRT_TRY(firt_tensor_create(device, FIRT_U8, 1, &bytes, stream, &workspace));
+  if (bytes > 0) FIRT_TRY(firt_tensor_make(device, FIRT_U8, 1, &bytes, stream, &workspace));
   const gemm *gemm = call->gemm;
   firt_tensor *a = gemm->a.tensor, *b = gemm->b.tensor, *d = gemm->d.tensor;
   firt_use uses[] = {{a, false}, {b, false}, {gemm->bias, false}, {d, true}, {workspace, true}};

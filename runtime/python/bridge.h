@@ -1,0 +1,106 @@
+// The bridge between Python and the Lua module: what its files share, from the lowest to the highest.
+//
+// The process has one Lua state, which one thread at a time enters. That thread holds the GIL while it
+// converts values, and not while Lua runs.
+#ifndef FIRT_PYTHON_BRIDGE_H
+#define FIRT_PYTHON_BRIDGE_H
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <sys/queue.h>
+
+#include "bind/bind.h"
+
+// state.c
+
+// What firt/_lua.py gives to the bridge, by these names.
+#define FIRT_PY_HOOKS(HOOK)                                                                                  \
+  HOOK(Error) HOOK(Tensor) HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled)    \
+  HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange)
+
+typedef struct firt_py_hooks {
+#define FIRT_PY_HOOK(name) PyObject *name;
+  FIRT_PY_HOOKS(FIRT_PY_HOOK)
+} firt_py_hooks;
+
+extern firt_py_hooks firt_py;
+extern lua_State *firt_py_state;
+
+// A Python object that Lua or the library holds.
+typedef struct firt_py_loan {
+  firt_loan loan;
+  PyObject *object;
+  firt_layout layout; // of a tensor, as are the next three
+  void *data;
+  int64_t bytes;  // if the call allocated it
+  bool was_base_e; // when it was lent
+  int depth;      // of the call that made the loan
+  LIST_ENTRY(firt_py_loan) entry;
+  struct firt_py_loan *next_ended;
+} firt_py_loan;
+
+// Takes the state, which may nest. It is false, with an exception, if the wait was interrupted.
+bool firt_py_enter(void);
+void firt_py_leave(void);
+// Waits for the call in progress, and ends every other thread at its next one.
+bool firt_py_close(void);
+bool firt_py_is_closed_to_thread(void);
+
+// NULL, with an exception, if memory is short. The loan has its own reference.
+firt_py_loan *firt_py_lend(PyObject *object);
+// Gives back to Python what Lua has let go of. It needs the GIL.
+void firt_py_settle(void);
+void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes);
+int64_t firt_py_bytes_in_use(void);
+// Drops a reference in Lua's registry, now or when the state is free; `collect` frees at once what it kept.
+void firt_py_drop(int reference, bool collect);
+// The attribute by which a torch tensor remembers that it holds natural LSEs, or NULL until one does.
+extern PyObject *firt_py_base_e;
+
+// Sets aside the exception of a hook that must give a status. The call raises it, if it fails with that.
+firt_status firt_py_fail(firt_status status);
+// Raises a Lua error's text as Python's exception, and gives NULL.
+PyObject *firt_py_raise(const char *message);
+
+// tensors.c
+
+bool firt_py_open_tensors(firt_state *state);
+// Where a call's tensors are, which is its default device.
+typedef struct firt_py_place {
+  bool is_known;
+  firt_device device;
+} firt_py_place;
+extern firt_py_place firt_py_tensors_at;
+
+// These three give false or NULL, with an exception, if they fail.
+bool firt_py_push_tensor(firt_call *call, PyObject *tensor);
+bool firt_py_push_stream(firt_call *call, PyObject *stream);
+PyObject *firt_py_from_tensor(firt_tensor *tensor);
+
+// values.c
+
+// A Lua value that Python holds.
+typedef struct firt_py_value {
+  PyObject_HEAD
+  int reference;
+  char holds_memory; // so it is collected when it is dropped
+  // Of a function
+  char is_brief;   // it needs no watch for Ctrl-C
+  int options_at;  // the first place for the table of keywords, from 0; if negative, `arrange` places it
+  int too_many; // the least number of arguments that is refused, or 0
+  PyObject *named; // a set of the parameters that a keyword may name, or NULL
+} firt_py_value;
+
+extern PyTypeObject *firt_py_value_type;
+
+void firt_py_open_values(lua_State *L);
+// These run under lua_pcall, in a closure of the state, with the GIL. They fail as those above do.
+bool firt_py_push(firt_call *call, PyObject *object);
+PyObject *firt_py_from_lua(firt_call *call, int index);
+// None, one value or a tuple, for the values from `first` to the top.
+PyObject *firt_py_from_results(firt_call *call, int first);
+// Turns the pending exception into a Lua value, and the Lua error at the top into an exception.
+void firt_py_push_exception(lua_State *L);
+void firt_py_raise_top(lua_State *L);
+
+#endif

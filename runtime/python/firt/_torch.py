@@ -1,0 +1,73 @@
+"""What the bridge needs of PyTorch."""
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("firt needs PyTorch: pip install torch", name="torch") from error
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"firt needs PyTorch 2.10 or later, but this is {torch.__version__}")
+
+DTYPES = {
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e8m0": torch.float8_e8m0fnu,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "u8": torch.uint8,
+    "bool": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CPU = -1
+
+Tensor = torch.Tensor
+Stream = torch.cuda.Stream
+exchange = torch.Tensor.__dlpack_c_exchange_api__
+empty = torch.empty
+is_grad_enabled = torch.is_grad_enabled
+
+
+def placement(dtype: str, device: str) -> dict[str, Any]:
+    return {"dtype": DTYPES[dtype], "device": torch.device(device)}
+
+
+def current_gpu(default: int) -> int:
+    """The device of a call that has no tensors, where fi's own default is a GPU."""
+    if os.environ.get("FIRT_DEVICE"):
+        return default
+    return int(torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+
+
+def view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def simplify(value: Any) -> Any:
+    """A value of a type that the bridge converts, or `value` itself if it is callable."""
+    if isinstance(value, torch.dtype):
+        return DTYPE_NAMES.get(value, str(value))
+    if isinstance(value, torch.device):
+        is_current = value.type == "cuda" and value.index is None
+        return f"cuda:{torch.cuda.current_device()}" if is_current else "cpu" if value.type == "cpu" else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if hasattr(value, "__dlpack__"):
+        return torch.from_dlpack(value)
+    if callable(value):
+        return value
+    raise TypeError(f"Lua has no value for a {type(value).__qualname__}")

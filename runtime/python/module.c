@@ -1,0 +1,271 @@
+// The module firt._bridge: the type of Lua's values, a call of one, and the start of the state.
+#include "python/bridge.h"
+
+#include <lualib.h>
+#include <structmember.h>
+
+#include "firt_lua.h"
+
+enum { WATCH_INSTRUCTIONS = 1000, WATCH_NANOSECONDS = 20000000, GRACE_NANOSECONDS = 500000000 };
+
+// Ctrl-C
+
+static int interruption = LUA_NOREF; // the call ends with it, even if a script catches it
+
+static int set_interruption(lua_State *L) {
+  firt_py_push_exception(L);
+  interruption = luaL_ref(L, LUA_REGISTRYINDEX);
+  return 0;
+}
+
+static void ask_python(lua_State *L) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  if (firt_py_is_closed_to_thread()) PyErr_SetNone(PyExc_SystemExit);
+  if (PyErr_Occurred() || PyErr_CheckSignals() < 0) {
+    lua_pushcfunction(L, set_interruption);
+    lua_pcall(L, 0, 0, 0);
+  }
+  PyGILState_Release(gil);
+}
+
+// Python's handler of a signal runs only with the GIL, which may be slow to get.
+static void watch(lua_State *L, lua_Debug *where) {
+  (void)where; // any place will do
+  static int64_t asked_at;
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+  if (interruption == LUA_NOREF) {
+    lua_sethook(L, watch, LUA_MASKCOUNT, WATCH_INSTRUCTIONS); // a coroutine may have outlived the last one
+    if (now - asked_at < WATCH_NANOSECONDS) return;
+    ask_python(L);
+    asked_at = now;
+    if (interruption == LUA_NOREF) return;
+  } else {
+    // The script has had time to clean up. Raising at every instruction ends even a loop around pcall.
+    if (now - asked_at < GRACE_NANOSECONDS) return;
+    lua_sethook(L, watch, LUA_MASKCOUNT, 1);
+  }
+  lua_rawgeti(L, LUA_REGISTRYINDEX, interruption);
+  lua_error(L);
+}
+
+// Calls
+
+typedef struct request {
+  const firt_py_value *function;
+  PyObject *arguments, *keywords; // the latter may be NULL
+  PyObject *result;
+} request;
+
+static int runner; // a reference to run(), as a closure of the state
+
+static bool push_arguments(firt_call *call, const request *r) {
+  const firt_py_value *function = r->function;
+  Py_ssize_t count = PyTuple_Size(r->arguments), end = count;
+  if (r->keywords) end = (count > function->options_at ? count : function->options_at) + 1;
+  if (function->too_many && end >= function->too_many)
+    return PyErr_Format(PyExc_TypeError, "%R takes at most %d arguments, where all its options count as one",
+                        function, function->too_many - 1);
+  for (Py_ssize_t i = 0; i < end; i++)
+    if (!firt_py_push(call, i < count ? PyTuple_GetItem(r->arguments, i) : i == end - 1 ? r->keywords : Py_None))
+      return false;
+  // torch's own waits do not report what fi's kernels have found.
+  return !firt_py_tensors_at.is_known || firt_device_check(firt_py_tensors_at.device) == FIRT_OK ||
+         firt_py_raise(firt_last_error());
+}
+
+static int call_without_gil(lua_State *L, bool is_brief) {
+  bool starts_watch = !is_brief && !lua_gethook(L);
+  if (starts_watch) lua_sethook(L, watch, LUA_MASKCOUNT, WATCH_INSTRUCTIONS);
+  PyThreadState *thread = PyEval_SaveThread();
+  int status = lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0);
+  PyEval_RestoreThread(thread);
+  if (starts_watch) lua_sethook(L, NULL, 0, 0);
+  if (interruption == LUA_NOREF) return status;
+  lua_settop(L, 0);
+  lua_rawgeti(L, LUA_REGISTRYINDEX, interruption);
+  luaL_unref(L, LUA_REGISTRYINDEX, interruption);
+  interruption = LUA_NOREF;
+  return LUA_ERRRUN;
+}
+
+static int run(lua_State *L) {
+  request *r = lua_touserdata(L, 1);
+  firt_call call;
+  firt_call_begin(&call, L, NULL, 0);
+  lua_rawgeti(L, LUA_REGISTRYINDEX, r->function->reference);
+  if (!push_arguments(&call, r)) return 0;
+  if (call_without_gil(L, r->function->is_brief) != LUA_OK) return lua_error(L);
+  r->result = firt_py_from_results(&call, 1);
+  return 0;
+}
+
+static PyObject *call_lua(const firt_py_value *function, PyObject *arguments, PyObject *keywords) {
+  if (!firt_py_enter()) return NULL;
+  lua_State *L = firt_py_state;
+  request r = {function, arguments, keywords, NULL};
+  firt_py_place outer = firt_py_tensors_at;
+  firt_py_tensors_at.is_known = false;
+  int top = lua_gettop(L);
+  if (lua_checkstack(L, LUA_MINSTACK)) {
+    lua_rawgeti(L, LUA_REGISTRYINDEX, runner);
+    lua_pushlightuserdata(L, &r);
+    if (lua_pcall(L, 1, 0, 0) != LUA_OK) firt_py_raise_top(L);
+    lua_settop(L, top);
+  } else {
+    PyErr_NoMemory();
+  }
+  firt_py_tensors_at = outer;
+  firt_py_leave();
+  return r.result;
+}
+
+static bool needs_arranging(const firt_py_value *function, PyObject *keywords) {
+  PyObject *key;
+  for (Py_ssize_t at = 0; function->named && PyDict_Next(keywords, &at, &key, NULL);)
+    if (PySet_Contains(function->named, key) != 0) return true;
+  return function->options_at < 0;
+}
+
+// The type of Lua's values
+
+static PyObject *value_call(PyObject *self, PyObject *arguments, PyObject *keywords) {
+  const firt_py_value *function = (firt_py_value *)self;
+  if (!keywords || PyDict_Size(keywords) == 0) return call_lua(function, arguments, NULL);
+  if (!needs_arranging(function, keywords)) return call_lua(function, arguments, keywords);
+  PyObject *arranged = PyObject_CallFunctionObjArgs(firt_py.arrange, self, arguments, keywords, NULL);
+  PyObject *result = arranged ? call_lua(function, arranged, NULL) : NULL;
+  Py_XDECREF(arranged);
+  return result;
+}
+
+static void value_dealloc(PyObject *self) {
+  firt_py_value value = *(firt_py_value *)self;
+  PyTypeObject *type = Py_TYPE(self);
+  (PyType_GetFlags(type) & Py_TPFLAGS_HAVE_GC ? PyObject_GC_Del : PyObject_Free)(self);
+  Py_DECREF(type);
+  Py_XDECREF(value.named);
+  if (value.reference) firt_py_drop(value.reference, value.holds_memory);
+}
+
+// In a class, a Lua function is a method, as a Python function would be.
+static PyObject *function_get(PyObject *self, PyObject *instance, PyObject *type) {
+  (void)type; // the instance is all that is bound
+  if (!instance || instance == Py_None) return Py_NewRef(self);
+  return PyObject_CallFunctionObjArgs(firt_py.MethodType, self, instance, NULL);
+}
+
+static PyMemberDef function_members[] = {
+    {"_is_brief", T_BOOL, offsetof(firt_py_value, is_brief), 0, NULL},
+    {"_options_at", T_INT, offsetof(firt_py_value, options_at), 0, NULL},
+    {"_too_many", T_INT, offsetof(firt_py_value, too_many), 0, NULL},
+    {"_named", T_OBJECT, offsetof(firt_py_value, named), 0, NULL},
+    {0},
+};
+
+enum { FLAGS = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION };
+
+static PyType_Spec value_spec = {"firt._bridge.Value", sizeof(firt_py_value), 0, FLAGS,
+                                 (PyType_Slot[]){{Py_tp_dealloc, value_dealloc}, {0}}};
+static PyType_Spec function_spec = {
+    "firt._bridge.Function", sizeof(firt_py_value), 0, FLAGS,
+    (PyType_Slot[]){{Py_tp_dealloc, value_dealloc},
+                    {Py_tp_call, value_call},
+                    {Py_tp_descr_get, function_get},
+                    {Py_tp_members, function_members},
+                    {0}}};
+
+// The module's functions
+
+static void write_warning(void *context, firt_log_level level, const char *message) {
+  (void)context; // it may come on any thread, with the library's locks held, so it stays out of Python
+  if (level == FIRT_LOG_WARNING) (void)fprintf(stderr, "fi: %s\n", message);
+}
+
+// Gives a module's members as names and values in turn, since Python would hold the module itself by reference.
+static int list_module(lua_State *L) {
+  lua_getglobal(L, "require");
+  lua_insert(L, 1);
+  lua_call(L, lua_gettop(L) - 1, 1);
+  luaL_checktype(L, 1, LUA_TTABLE);
+  int count = 0;
+  for (lua_pushnil(L); lua_next(L, 1); lua_pushvalue(L, -2), count += 2) luaL_checkstack(L, LUA_MINSTACK, NULL);
+  return count;
+}
+
+// Leaves a reference to list_module(), and the module's firt_state.
+static int open_state(lua_State *L) {
+  luaL_openlibs(L);
+  luaL_requiref(L, "fi", luaopen_fi, true);
+  firt_py_open_values(L);
+  lua_pushcfunction(L, list_module);
+  lua_pushinteger(L, luaL_ref(L, LUA_REGISTRYINDEX));
+  lua_getfield(L, LUA_REGISTRYINDEX, FIRT_STATE_KEY);
+  lua_pushvalue(L, -1);
+  lua_pushcclosure(L, run, 1);
+  runner = luaL_ref(L, LUA_REGISTRYINDEX);
+  lua_gc(L, LUA_GCGEN, 0, 0);
+  return 2;
+}
+
+static PyObject *start(PyObject *module, PyObject *hooks) {
+  if (firt_py_state) return PyErr_Format(PyExc_ImportError, "firt can be started only once in a process");
+#define READ_HOOK(name)                                                                                      \
+  if (!(firt_py.name = PyObject_GetAttrString(hooks, #name))) return NULL;
+  FIRT_PY_HOOKS(READ_HOOK)
+  lua_State *L = luaL_newstate();
+  if (!L) return PyErr_NoMemory();
+  lua_pushcfunction(L, open_state);
+  if (lua_pcall(L, 0, 2, 0) != LUA_OK) return firt_py_raise(lua_tostring(L, -1));
+  if (!firt_py_open_tensors(lua_touserdata(L, 2))) return NULL;
+  firt_set_log(write_warning, NULL);
+  firt_py_state = L;
+  PyObject *type = PyObject_GetAttrString(module, "Function");
+  firt_py_value *require = type ? (firt_py_value *)PyType_GenericAlloc((PyTypeObject *)type, 0) : NULL;
+  Py_XDECREF(type);
+  if (require) require->reference = (int)lua_tointeger(L, 1);
+  lua_settop(L, 0);
+  return (PyObject *)require;
+}
+
+static PyObject *enter(PyObject *module, PyObject *nothing) {
+  (void)module, (void)nothing;
+  return firt_py_enter() ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *leave(PyObject *module, PyObject *nothing) {
+  (void)module, (void)nothing;
+  firt_py_leave();
+  Py_RETURN_NONE;
+}
+
+static PyObject *collect(PyObject *module, PyObject *nothing) {
+  (void)module, (void)nothing;
+  firt_py_drop(LUA_NOREF, true);
+  Py_RETURN_NONE;
+}
+
+static PyObject *close_to_others(PyObject *module, PyObject *nothing) {
+  (void)module, (void)nothing;
+  return firt_py_close() ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"start", start, METH_O, NULL},          {"enter", enter, METH_NOARGS, NULL},
+    {"leave", leave, METH_NOARGS, NULL},     {"collect", collect, METH_NOARGS, NULL},
+    {"close", close_to_others, METH_NOARGS, NULL}, {0},
+};
+
+PyMODINIT_FUNC PyInit__bridge(void) { // NOLINT(bugprone-reserved-identifier): Python chooses the name
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "firt._bridge", .m_size = -1, .m_methods = functions};
+  PyObject *module = PyModule_Create(&definition);
+  PyObject *value = module ? PyType_FromSpec(&value_spec) : NULL;
+  PyObject *function = value ? PyType_FromSpecWithBases(&function_spec, value) : NULL;
+  firt_py_value_type = (PyTypeObject *)value;
+  if (!function || PyModule_AddObjectRef(module, "Value", value) < 0 ||
+      PyModule_AddObjectRef(module, "Function", function) < 0)
+    Py_CLEAR(module);
+  Py_XDECREF(function);
+  return module;
+}

@@ -1,0 +1,213 @@
+// The one Lua state: who may enter it, and how long it holds Python's objects.
+//
+// Only Lua's collector knows whether a script has kept an argument. So each call ends with a minor
+// collection, which looks at little but what the call made, and with a full one if a loan outlives that.
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "python/bridge.h"
+
+enum { POLL_NANOSECONDS = 50000000, SECOND = 1000000000, LEAST_HEAP_KIB = 1024 };
+
+// A call frees its temporaries as it ends, so only a script that allocates more than this needs pacing.
+#define UNCOUNTED_BYTES ((int64_t)512 << 20)
+
+firt_py_hooks firt_py;
+lua_State *firt_py_state;
+PyObject *firt_py_base_e;
+
+// Errors
+
+static PyObject *set_aside, *set_aside_text;
+
+firt_status firt_py_fail(firt_status status) {
+  PyObject *type, *traceback;
+  Py_CLEAR(set_aside);
+  Py_CLEAR(set_aside_text);
+  PyErr_Fetch(&type, &set_aside, &traceback);
+  PyErr_NormalizeException(&type, &set_aside, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  set_aside_text = PyUnicode_FromFormat("%.400S", set_aside);
+  const char *text = set_aside_text ? PyUnicode_AsUTF8AndSize(set_aside_text, NULL) : NULL;
+  firt_set_last_error(text ? text : "Python raised an exception");
+  PyErr_Clear();
+  return status;
+}
+
+// A line of the embedded files means nothing to a Python programmer.
+static const char *without_place(const char *message) {
+  const char *end = strncmp(message, "fi/", 3) == 0 ? strstr(message, ": ") : NULL;
+  return end ? end + 2 : message;
+}
+
+PyObject *firt_py_raise(const char *message) {
+  message = without_place(message);
+  PyObject *text = PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace");
+  if (text && set_aside_text && PyUnicode_Contains(text, set_aside_text) == 1)
+    PyErr_SetObject((PyObject *)Py_TYPE(set_aside), set_aside);
+  else if (text)
+    PyErr_SetObject(firt_py.Error, text);
+  Py_XDECREF(text);
+  return NULL;
+}
+
+// Loans
+
+static int depth;                       // of the calls in progress, which are all on the owner's thread
+static LIST_HEAD(, firt_py_loan) fresh; // that those calls made, the newest first
+static _Atomic(firt_py_loan *) ended;   // a stack, since any thread may release a tensor
+static _Atomic int64_t allocated;
+
+static void end_loan(firt_loan *base) {
+  firt_py_loan *loan = (firt_py_loan *)base;
+  if (loan->bytes) allocated -= loan->bytes;
+  loan->next_ended = ended;
+  while (!atomic_compare_exchange_weak(&ended, &loan->next_ended, loan)) continue;
+}
+
+firt_py_loan *firt_py_lend(PyObject *object) {
+  firt_py_loan *loan = PyMem_Malloc(sizeof *loan);
+  if (!loan) return (firt_py_loan *)PyErr_NoMemory();
+  *loan = (firt_py_loan){{sizeof loan->loan, .release = end_loan}, Py_NewRef(object), .depth = depth};
+  LIST_INSERT_HEAD(&fresh, loan, entry);
+  return loan;
+}
+
+void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes) {
+  loan->bytes = bytes;
+  allocated += bytes;
+}
+
+int64_t firt_py_bytes_in_use(void) { return allocated > UNCOUNTED_BYTES ? allocated - UNCOUNTED_BYTES : 0; }
+
+static void note_base(const firt_py_loan *loan) {
+  bool is_base_e = loan->loan.lse_base == 'e';
+  if (is_base_e == loan->was_base_e) return;
+  if (!firt_py_base_e) firt_py_base_e = PyUnicode_InternFromString("_firt_base_e");
+  if (!firt_py_base_e || PyObject_SetAttr(loan->object, firt_py_base_e, is_base_e ? Py_True : NULL) < 0)
+    PyErr_Clear();
+}
+
+// Dropping an object can run Python code that calls in again, so each loan first leaves both lists.
+void firt_py_settle(void) {
+  for (firt_py_loan *loan = ended; loan; loan = ended) {
+    if (!atomic_compare_exchange_weak(&ended, &loan, loan->next_ended)) continue;
+    if (!loan->loan.is_kept) LIST_REMOVE(loan, entry);
+    note_base(loan);
+    Py_DECREF(loan->object);
+    PyMem_Free(loan);
+  }
+}
+
+// An alias holds the memory even if the tensor is later given other data, as Module.to() does.
+static void keep(firt_py_loan *loan) {
+  LIST_REMOVE(loan, entry);
+  loan->loan.is_kept = true;
+  if (!loan->layout.dtype) return;
+  PyObject *lent = loan->object, *alias = PyObject_CallMethod(lent, "detach", NULL);
+  if (alias) loan->object = alias;
+  if (alias) Py_DECREF(lent);
+  PyErr_Clear();
+}
+
+static bool has_fresh_loan(void) { return !LIST_EMPTY(&fresh) && LIST_FIRST(&fresh)->depth >= depth; }
+
+// Collections
+
+static int *dropped, dropped_count; // references that wait for the state; the GIL guards them
+static bool must_collect;
+
+static void collect_all(void) {
+  must_collect = false;
+  lua_gc(firt_py_state, LUA_GCCOLLECT);
+  firt_bytes_in_use(); // which frees what was waiting for a stream or a graph
+}
+
+// Lua starts no major collection while it is stepped by hand.
+static void collect_if_heap_doubled(void) {
+  static int limit = LEAST_HEAP_KIB;
+  int size = lua_gc(firt_py_state, LUA_GCCOUNT);
+  if (size > limit) collect_all();
+  if (size > limit || size < limit / 4) limit = LEAST_HEAP_KIB + 2 * lua_gc(firt_py_state, LUA_GCCOUNT);
+}
+
+static void end_call(void) {
+  lua_gc(firt_py_state, LUA_GCSTEP, 0);
+  collect_if_heap_doubled();
+  firt_py_settle();
+  must_collect |= has_fresh_loan();
+  do {
+    while (dropped_count > 0 && lua_checkstack(firt_py_state, 2))
+      luaL_unref(firt_py_state, LUA_REGISTRYINDEX, dropped[--dropped_count]);
+    if (must_collect) collect_all();
+    firt_py_settle();
+  } while (must_collect);
+  while (has_fresh_loan()) keep(LIST_FIRST(&fresh));
+  Py_CLEAR(set_aside);
+  Py_CLEAR(set_aside_text);
+}
+
+// Entering
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t owner, closer; // the GIL guards these too
+static bool is_closed;
+
+bool firt_py_is_closed_to_thread(void) { return is_closed && !pthread_equal(closer, pthread_self()); }
+
+static bool lock_soon(void) {
+  struct timespec deadline;
+  clock_gettime(CLOCK_REALTIME, &deadline);
+  deadline.tv_sec += (deadline.tv_nsec + POLL_NANOSECONDS) / SECOND;
+  deadline.tv_nsec = (deadline.tv_nsec + POLL_NANOSECONDS) % SECOND;
+  PyThreadState *thread = PyEval_SaveThread();
+  bool locked = pthread_mutex_timedlock(&lock, &deadline) == 0;
+  PyEval_RestoreThread(thread);
+  return locked;
+}
+
+static bool take_lock(void) {
+  for (bool first = true; !firt_py_is_closed_to_thread(); first = false) {
+    if (first ? pthread_mutex_trylock(&lock) == 0 : lock_soon()) return true;
+    if (PyErr_CheckSignals() < 0) return false;
+  }
+  PyErr_SetNone(PyExc_SystemExit); // which ends a thread quietly
+  return false;
+}
+
+bool firt_py_enter(void) {
+  if (!(depth > 0 && pthread_equal(owner, pthread_self())) && !take_lock()) return false;
+  owner = pthread_self();
+  depth++;
+  return true;
+}
+
+void firt_py_leave(void) {
+  PyObject *type, *exception, *traceback;
+  PyErr_Fetch(&type, &exception, &traceback);
+  end_call();
+  PyErr_Restore(type, exception, traceback);
+  if (--depth == 0) pthread_mutex_unlock(&lock);
+}
+
+// exit() would destroy the compiler and the driver under a daemon thread that is still in a call.
+bool firt_py_close(void) {
+  closer = pthread_self();
+  is_closed = true;
+  if (!firt_py_enter()) return false;
+  firt_py_leave();
+  return true;
+}
+
+void firt_py_drop(int reference, bool collect) {
+  int *longer = PyMem_Realloc(dropped, (size_t)(dropped_count + 1) * sizeof *dropped);
+  if (!longer) return;
+  dropped = longer;
+  if (reference != LUA_NOREF) dropped[dropped_count++] = reference;
+  must_collect |= collect;
+  if (!collect || pthread_mutex_trylock(&lock) != 0) return; // the end of a call does it
+  owner = pthread_self();
+  depth++;
+  firt_py_leave();
+}

@@ -1,0 +1,271 @@
+// PyTorch's tensors and streams as the library's, through the table of C functions that DLPack defines.
+//
+// A tensor is lent for the length of a call, on torch's current stream, so it needs no event. Results are
+// made by torch.empty: a tensor that only wraps torch's memory could not be resized, and its record_stream
+// would do nothing.
+#include "python/bridge.h"
+
+#include "core/dtype_table.h"
+
+static const DLPackExchangeAPI *exchange;
+firt_py_place firt_py_tensors_at;
+
+static bool check(firt_status status) { return status == FIRT_OK || firt_py_raise(firt_last_error()); }
+
+// Streams
+
+typedef struct known_stream {
+  struct known_stream *next;
+  void *native;
+  firt_stream *stream;
+} known_stream;
+
+static known_stream *streams[FIRT_LUA_GPUS]; // torch never destroys its own; the latest used is first
+
+static firt_status find_stream(firt_device gpu, void *native, firt_stream **stream) {
+  known_stream **place = &streams[gpu];
+  while (*place && (*place)->native != native) place = &(*place)->next;
+  known_stream *found = *place;
+  if (found) {
+    *place = found->next;
+  } else {
+    found = calloc(1, sizeof *found);
+    firt_set_last_error("out of host memory");
+    firt_status status = found ? firt_stream_adopt(gpu, native, &found->stream) : FIRT_OUT_OF_MEMORY;
+    if (status != FIRT_OK) {
+      free(found);
+      return status;
+    }
+  }
+  *found = (known_stream){streams[gpu], native, found->stream};
+  streams[gpu] = found;
+  *stream = found->stream;
+  return FIRT_OK;
+}
+
+// It needs the GIL, since torch reports a failure as an exception.
+static firt_status torch_stream(firt_device device, firt_stream **stream) {
+  void *native = NULL;
+  *stream = NULL;
+  if (device == FIRT_CPU) return FIRT_OK;
+  if (exchange->current_work_stream(kDLCUDA, device, &native) != 0) return firt_py_fail(FIRT_NOT_FOUND);
+  return find_stream(device, native, stream);
+}
+
+static bool is_gpu(long ordinal) {
+  if (ordinal >= 0 && ordinal < FIRT_LUA_GPUS) return true;
+  if (!PyErr_Occurred()) PyErr_Format(firt_py.Error, "only the first %d GPUs can be used", FIRT_LUA_GPUS);
+  return false;
+}
+
+bool firt_py_push_stream(firt_call *call, PyObject *stream) {
+  PyObject *index = PyObject_GetAttrString(stream, "device_index");
+  PyObject *address = index ? PyObject_GetAttrString(stream, "cuda_stream") : NULL;
+  long gpu = address ? PyLong_AsLong(index) : -1;
+  void *native = is_gpu(gpu) ? PyLong_AsVoidPtr(address) : NULL;
+  Py_XDECREF(index);
+  Py_XDECREF(address);
+  firt_stream *found = NULL;
+  if (PyErr_Occurred() || !check(find_stream((firt_device)gpu, native, &found))) return false;
+  firt_push_framework_stream(call, found);
+  return true;
+}
+
+// From Python
+
+static bool refuse(PyObject *tensor, const char *attribute, const char *format) {
+  PyObject *value = PyObject_GetAttrString(tensor, attribute);
+  if (value) PyErr_Format(firt_py.Error, format, value);
+  Py_XDECREF(value);
+  return false;
+}
+
+static bool read_layout(PyObject *tensor, firt_layout *layout, void **data) {
+  DLTensor view;
+  if (exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) return false;
+  bool on_cpu = view.device.device_type == kDLCPU;
+  if (!on_cpu && view.device.device_type != kDLCUDA)
+    return refuse(tensor, "device", "a tensor is on %S, but must be on the CPU or a CUDA device");
+  if (!on_cpu && !is_gpu(view.device.device_id)) return false;
+  if (view.ndim > FIRT_MAX_DIMS) return refuse(tensor, "ndim", "a tensor has %S dimensions, but the most is 8");
+  *layout = (firt_layout){.device = on_cpu ? FIRT_CPU : view.device.device_id, .dims = view.ndim};
+  FIRT_EACH_DTYPE(each) {
+    if (FIRT_DTYPES[each].dlpack == view.dtype.code && firt_format_of(each)->bits == view.dtype.bits &&
+        view.dtype.lanes == 1)
+      layout->dtype = each;
+  }
+  if (!layout->dtype) return refuse(tensor, "dtype", "a tensor is %S, which fi does not have; convert or view it");
+  for (int i = 0; i < view.ndim; i++) {
+    layout->shape[i] = view.shape[i];
+    layout->strides[i] = view.strides[i];
+  }
+  *data = view.data ? (char *)view.data + view.byte_offset : NULL;
+  return true;
+}
+
+// Takes over the reference to `answer`. It is -1 for an exception.
+static int is_true(PyObject *answer) {
+  Py_XDECREF(answer);
+  return answer ? answer == Py_True : -1;
+}
+
+static PyObject *requires_grad, *dict_name;
+
+static bool check_no_gradient(PyObject *tensor) {
+  int needs = is_true(PyObject_GetAttr(tensor, requires_grad));
+  if (needs == 1) needs = is_true(PyObject_CallNoArgs(firt_py.is_grad_enabled));
+  if (needs == 1)
+    PyErr_SetString(firt_py.Error, "a tensor requires a gradient, but fi has no backward pass; call it under "
+                                   "torch.no_grad() or torch.inference_mode(), or detach the tensor");
+  return needs == 0;
+}
+
+// A failed look-up of an attribute would build an exception.
+static bool holds_base_e(PyObject *tensor) {
+  PyObject *attributes = firt_py_base_e ? PyObject_GetAttr(tensor, dict_name) : NULL;
+  bool holds = attributes && PyDict_GetItem(attributes, firt_py_base_e);
+  Py_XDECREF(attributes);
+  PyErr_Clear();
+  return holds;
+}
+
+static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
+  firt_py_loan *loan = firt_py_lend(object);
+  if (!loan) return NULL;
+  firt_stream *stream = NULL;
+  if (read_layout(object, &loan->layout, &loan->data) && check(torch_stream(loan->layout.device, &stream))) {
+    loan->was_base_e = !is_new && loan->layout.dtype == FIRT_F32 && holds_base_e(object);
+    loan->loan.lse_base = loan->was_base_e ? 'e' : 0;
+    if (check(firt_tensor_borrow(&loan->layout, loan->data, stream, &loan->loan, tensor))) return loan;
+  }
+  loan->loan.release(&loan->loan);
+  return NULL;
+}
+
+bool firt_py_push_tensor(firt_call *call, PyObject *tensor) {
+  if (!check_no_gradient(tensor)) return false;
+  const firt_py_loan *loan = lend(tensor, false, &firt_handle_push(call, FIRT_LUA_TENSOR)->tensor);
+  if (loan && (!firt_py_tensors_at.is_known || firt_py_tensors_at.device == FIRT_CPU))
+    firt_py_tensors_at = (firt_py_place){true, loan->layout.device};
+  return loan != NULL;
+}
+
+// To Python
+
+static PyObject *tuple_of(int count, const int64_t *values) {
+  PyObject *tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; i++) {
+    PyObject *value = PyLong_FromLongLong(values[i]);
+    if (!value || PyTuple_SetItem(tuple, i, value) < 0) Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
+static bool is_whole_loan(const firt_py_loan *loan, const firt_layout *layout, const void *data) {
+  bool same = data == loan->data && layout->dims == loan->layout.dims;
+  for (int i = 0; same && i < layout->dims; i++)
+    same = layout->shape[i] == loan->layout.shape[i] && layout->strides[i] == loan->layout.strides[i];
+  return same;
+}
+
+// The library's own memory comes from a script's own stream, or from inside a capture.
+static PyObject *export(firt_tensor *tensor) {
+  firt_stream *stream = NULL;
+  DLManagedTensorVersioned *managed = NULL;
+  void *object = NULL;
+  if (!check(torch_stream(firt_tensor_layout(tensor)->device, &stream)) ||
+      !check(firt_tensor_to_dlpack(tensor, stream, &managed)))
+    return NULL;
+  return exchange->managed_tensor_to_py_object_no_sync(managed, &object) == 0 ? object : NULL;
+}
+
+PyObject *firt_py_from_tensor(firt_tensor *tensor) {
+  if (!check(firt_tensor_validate(tensor, "a result"))) return NULL;
+  const firt_layout *layout = firt_tensor_layout(tensor);
+  const firt_py_loan *loan = (firt_py_loan *)firt_tensor_loan(tensor);
+  if (!loan || layout->dtype != loan->layout.dtype) return export(tensor);
+  const char *data = firt_tensor_data(tensor);
+  if (is_whole_loan(loan, layout, data)) return Py_NewRef(loan->object);
+  long long offset = (data - (const char *)loan->data) / firt_dtype_size(layout->dtype);
+  return PyObject_CallFunction(firt_py.view, "ONNL", loan->object, tuple_of(layout->dims, layout->shape),
+                               tuple_of(layout->dims, layout->strides), offset);
+}
+
+// Results
+
+static PyObject *call_empty(const firt_layout *layout) {
+  static PyObject *placements[1 + FIRT_LUA_GPUS][FIRT_DTYPE_END]; // the keywords of torch.empty
+  PyObject **keywords = &placements[layout->device - FIRT_CPU][layout->dtype];
+  if (!*keywords)
+    *keywords = PyObject_CallFunction(firt_py.placement, "ss", firt_dtype_name(layout->dtype),
+                                      firt_device_name(layout->device));
+  PyObject *shape = *keywords ? tuple_of(layout->dims, layout->shape) : NULL;
+  PyObject *arguments = shape ? PyTuple_Pack(1, shape) : NULL;
+  PyObject *made = arguments ? PyObject_Call(firt_py.empty, arguments, *keywords) : NULL;
+  Py_XDECREF(shape);
+  Py_XDECREF(arguments);
+  return made;
+}
+
+// torch's allocator orders memory on its current stream alone.
+static firt_status make_with_gil(const firt_layout *layout, const firt_stream *stream, firt_tensor **tensor) {
+  firt_stream *current = NULL;
+  firt_status status = torch_stream(layout->device, &current);
+  if (status != FIRT_OK || (current && current != stream)) return status;
+  firt_py_settle();
+  PyObject *made = call_empty(layout);
+  firt_py_loan *loan = made ? lend(made, true, tensor) : NULL;
+  Py_XDECREF(made);
+  if (!loan) return firt_py_fail(PyErr_ExceptionMatches(PyExc_Exception) ? FIRT_OUT_OF_MEMORY : FIRT_DEFERRED);
+  firt_py_count_bytes(loan, firt_tensor_count(*tensor) * firt_dtype_size(layout->dtype));
+  return FIRT_OK;
+}
+
+// What the library calls while Lua runs
+
+#define WITH_GIL(call)                                                                                       \
+  __extension__({                                                                                            \
+    PyGILState_STATE gil_ = PyGILState_Ensure();                                                             \
+    firt_status status_ = (call);                                                                            \
+    PyGILState_Release(gil_);                                                                                \
+    status_;                                                                                                 \
+  })
+
+static firt_status make_tensor(const firt_layout *layout, firt_stream *stream, firt_tensor **tensor) {
+  return WITH_GIL(make_with_gil(layout, stream, tensor));
+}
+
+// Once torch has given a stream of a GPU, it cannot fail there, and so needs no GIL.
+static firt_status current_stream(firt_device gpu, firt_stream **stream) {
+  return streams[gpu] ? torch_stream(gpu, stream) : WITH_GIL(torch_stream(gpu, stream));
+}
+
+static firt_status ask_for_gpu(firt_device *device) {
+  PyObject *answer = PyObject_CallFunction(firt_py.current_gpu, "i", *device);
+  if (!answer) return firt_py_fail(FIRT_NOT_FOUND);
+  *device = (firt_device)PyLong_AsLong(answer);
+  Py_DECREF(answer);
+  return FIRT_OK;
+}
+
+static firt_status default_device(firt_device *device) {
+  *device = firt_py_tensors_at.device;
+  if (firt_py_tensors_at.is_known) return FIRT_OK;
+  firt_status status = firt_default_device(device);
+  return status == FIRT_OK && *device != FIRT_CPU ? WITH_GIL(ask_for_gpu(device)) : status;
+}
+
+bool firt_py_open_tensors(firt_state *state) {
+  static const firt_framework torch = {current_stream, default_device, firt_py_bytes_in_use};
+  exchange = PyCapsule_GetPointer(firt_py.exchange, "dlpack_exchange_api");
+  if (!exchange) return false;
+  if (exchange->header.version.major != DLPACK_MAJOR_VERSION) {
+    PyErr_SetString(PyExc_ImportError, "this PyTorch has another major version of DLPack than firt");
+    return false;
+  }
+  requires_grad = PyUnicode_InternFromString("requires_grad");
+  dict_name = PyUnicode_InternFromString("__dict__");
+  state->framework = &torch;
+  firt_set_tensor_maker(make_tensor);
+  return requires_grad && dict_name;
+}
