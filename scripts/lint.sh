@@ -20,7 +20,7 @@ cd "$root"
 scripts/lib/lint/install.sh
 export PATH=$root/.deps/tools/bin:$root/.deps/python/bin:$PATH
 
-c=() c_sources=() lua=() typed_lua=() python=() shell=()
+c=() c_sources=() lua=() typed_lua=() python=() typed_python=() shell=()
 while IFS= read -r -d '' file; do
   [[ -f $file ]] || continue
   case $file in
@@ -28,7 +28,8 @@ while IFS= read -r -d '' file; do
   *.h | *.cuh | *.cu) c+=("$file") ;;
   lua/*.lua | scripts/*.lua | examples/*.lua) lua+=("$file") typed_lua+=("$file") ;;
   *.lua) lua+=("$file") ;;
-  *.py) python+=("$file") ;;
+  runtime/python/tests/*.py | *.pyi) python+=("$file") ;;
+  *.py) python+=("$file") typed_python+=("$file") ;;
   *.sh | .ci/run) shell+=("$file") ;;
   esac
 done < <(git ls-files -z --cached --others --exclude-standard -- "${chosen[@]}")
@@ -39,8 +40,9 @@ run_clang_format() {
 }
 
 run_clang_tidy() {
+  local include='import sysconfig; print(sysconfig.get_path("include"))'
   printf '%s\0' "$@" |
-    xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet 2>&1 |
+    xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet "--extra-arg=-isystem$(python3 -c "$include")" 2>&1 |
     sed '/^[0-9]* warnings\? generated\.$/d'
 }
 
@@ -96,7 +98,7 @@ check stylua "${lua[@]}"
 check luacheck "${lua[@]}"
 check lua-language-server "${typed_lua[@]}"
 check ruff "${python[@]}"
-check mypy "${python[@]}"
+check mypy "${typed_python[@]}"
 check shellcheck "${shell[@]}"
 check clang-tidy "${c_sources[@]}"
 exit $failed

@@ -65,7 +65,7 @@ firt_tensor *firt_push_copy(firt_call *call, firt_tensor *from, const firt_layou
                             firt_stream *stream) {
   firt_handle *copy = firt_handle_push(call, FIRT_LUA_TENSOR);
   FIRT_CALL(call, firt_tensor_make(layout->device, layout->dtype, layout->dims, layout->shape, stream,
-                                     &copy->tensor));
+                                   &copy->tensor));
   FIRT_CALL(call, firt_copy(copy->tensor, from, stream));
   return copy->tensor;
 }

@@ -179,7 +179,8 @@ firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release
   FIRT_REQUIRE(layout);
   FIRT_REQUIRE(tensor);
   FIRT_TRY(check_strides_are_set(layout));
-  return borrow(&(lent_memory){.layout = layout, .data = data, .release = release, .context = context}, tensor);
+  return borrow(&(lent_memory){.layout = layout, .data = data, .release = release, .context = context},
+                tensor);
 }
 
 // A framework's loans
@@ -202,7 +203,8 @@ firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_strea
   if (layout->device != FIRT_CPU) FIRT_TRY(firt_stream_check(stream, layout->device));
   firt_tensor *made = NULL;
   FIRT_TRY(borrow(&(lent_memory){.layout = layout, .data = data, .producer = stream, .loan = loan}, &made));
-  firt_status status = loan->lse_base ? firt_note_write(NULL, made, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
+  firt_status status =
+      loan->lse_base ? firt_note_write(NULL, made, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
   if (status != FIRT_OK) {
     firt_tensor_release(made);
     return status;
@@ -293,11 +295,11 @@ firt_status firt_tensor_from_dlpack(DLManagedTensorVersioned *managed, firt_stre
     if (!capturing) FIRT_TRY(firt_stream_drain(stream));
   }
   lent_memory lent = {.layout = &layout,
-                    .data = given->data ? (char *)given->data + given->byte_offset : NULL,
-                    .release = managed->deleter ? call_deleter : NULL,
-                    .context = managed,
-                    .producer = stream,
-                    .read_only = managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY};
+                      .data = given->data ? (char *)given->data + given->byte_offset : NULL,
+                      .release = managed->deleter ? call_deleter : NULL,
+                      .context = managed,
+                      .producer = stream,
+                      .read_only = managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY};
   return borrow(&lent, tensor);
 }
 

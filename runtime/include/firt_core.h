@@ -210,8 +210,8 @@ typedef struct firt_loan {
   size_t size;
   // Comes at the last release if no other stream has used the memory, and else once their work is done.
   void (*release)(struct firt_loan *loan);
-  bool is_kept;   // may be set at any time; until then, a graph of the host's does not keep the memory
-  char lse_base;  // '2' or 'e' if it holds LSEs, else 0; read at the start, and written before `release`
+  bool is_kept;  // may be set at any time; until then, a graph of the host's does not keep the memory
+  char lse_base; // '2' or 'e' if it holds LSEs, else 0; read at the start, and written before `release`
 } firt_loan;
 
 firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_stream *stream, firt_loan *loan,

@@ -15,8 +15,9 @@
 
 // What firt/_lua.py gives to the bridge, by these names.
 #define FIRT_PY_HOOKS(HOOK)                                                                                  \
-  HOOK(Error) HOOK(Tensor) HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled)    \
-  HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange)
+  HOOK(Error)                                                                                                \
+  HOOK(Tensor) HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled)                \
+      HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange)
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;
@@ -32,9 +33,9 @@ typedef struct firt_py_loan {
   PyObject *object;
   firt_layout layout; // of a tensor, as are the next three
   void *data;
-  int64_t bytes;  // if the call allocated it
+  int64_t bytes;   // if the call allocated it
   bool was_base_e; // when it was lent
-  int depth;      // of the call that made the loan
+  int depth;       // of the call that made the loan
   LIST_ENTRY(firt_py_loan) entry;
   struct firt_py_loan *next_ended;
 } firt_py_loan;
@@ -81,13 +82,12 @@ PyObject *firt_py_from_tensor(firt_tensor *tensor);
 
 // A Lua value that Python holds.
 typedef struct firt_py_value {
-  PyObject_HEAD
-  int reference;
+  PyObject_HEAD int reference;
   char holds_memory; // so it is collected when it is dropped
   // Of a function
   char is_brief;   // it needs no watch for Ctrl-C
   int options_at;  // the first place for the table of keywords, from 0; if negative, `arrange` places it
-  int too_many; // the least number of arguments that is refused, or 0
+  int too_many;    // the least number of arguments that is refused, or 0
   PyObject *named; // a set of the parameters that a keyword may name, or NULL
 } firt_py_value;
 

@@ -68,7 +68,9 @@ static bool push_arguments(firt_call *call, const request *r) {
     return PyErr_Format(PyExc_TypeError, "%R takes at most %d arguments, where all its options count as one",
                         function, function->too_many - 1);
   for (Py_ssize_t i = 0; i < end; i++)
-    if (!firt_py_push(call, i < count ? PyTuple_GetItem(r->arguments, i) : i == end - 1 ? r->keywords : Py_None))
+    if (!firt_py_push(call, i < count      ? PyTuple_GetItem(r->arguments, i)
+                            : i == end - 1 ? r->keywords
+                                           : Py_None))
       return false;
   // torch's own waits do not report what fi's kernels have found.
   return !firt_py_tensors_at.is_known || firt_device_check(firt_py_tensors_at.device) == FIRT_OK ||
@@ -168,13 +170,12 @@ enum { FLAGS = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_IN
 
 static PyType_Spec value_spec = {"firt._bridge.Value", sizeof(firt_py_value), 0, FLAGS,
                                  (PyType_Slot[]){{Py_tp_dealloc, value_dealloc}, {0}}};
-static PyType_Spec function_spec = {
-    "firt._bridge.Function", sizeof(firt_py_value), 0, FLAGS,
-    (PyType_Slot[]){{Py_tp_dealloc, value_dealloc},
-                    {Py_tp_call, value_call},
-                    {Py_tp_descr_get, function_get},
-                    {Py_tp_members, function_members},
-                    {0}}};
+static PyType_Spec function_spec = {"firt._bridge.Function", sizeof(firt_py_value), 0, FLAGS,
+                                    (PyType_Slot[]){{Py_tp_dealloc, value_dealloc},
+                                                    {Py_tp_call, value_call},
+                                                    {Py_tp_descr_get, function_get},
+                                                    {Py_tp_members, function_members},
+                                                    {0}}};
 
 // The module's functions
 
@@ -183,14 +184,16 @@ static void write_warning(void *context, firt_log_level level, const char *messa
   if (level == FIRT_LOG_WARNING) (void)fprintf(stderr, "fi: %s\n", message);
 }
 
-// Gives a module's members as names and values in turn, since Python would hold the module itself by reference.
+// Gives a module's members as names and values in turn, since Python would hold the module itself by
+// reference.
 static int list_module(lua_State *L) {
   lua_getglobal(L, "require");
   lua_insert(L, 1);
   lua_call(L, lua_gettop(L) - 1, 1);
   luaL_checktype(L, 1, LUA_TTABLE);
   int count = 0;
-  for (lua_pushnil(L); lua_next(L, 1); lua_pushvalue(L, -2), count += 2) luaL_checkstack(L, LUA_MINSTACK, NULL);
+  for (lua_pushnil(L); lua_next(L, 1); lua_pushvalue(L, -2), count += 2)
+    luaL_checkstack(L, LUA_MINSTACK, NULL);
   return count;
 }
 
@@ -252,13 +255,17 @@ static PyObject *close_to_others(PyObject *module, PyObject *nothing) {
 }
 
 static PyMethodDef functions[] = {
-    {"start", start, METH_O, NULL},          {"enter", enter, METH_NOARGS, NULL},
-    {"leave", leave, METH_NOARGS, NULL},     {"collect", collect, METH_NOARGS, NULL},
-    {"close", close_to_others, METH_NOARGS, NULL}, {0},
+    {"start", start, METH_O, NULL},
+    {"enter", enter, METH_NOARGS, NULL},
+    {"leave", leave, METH_NOARGS, NULL},
+    {"collect", collect, METH_NOARGS, NULL},
+    {"close", close_to_others, METH_NOARGS, NULL},
+    {0},
 };
 
 PyMODINIT_FUNC PyInit__bridge(void) { // NOLINT(bugprone-reserved-identifier): Python chooses the name
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "firt._bridge", .m_size = -1, .m_methods = functions};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "firt._bridge", .m_size = -1,
+                                   .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
   PyObject *value = module ? PyType_FromSpec(&value_spec) : NULL;
   PyObject *function = value ? PyType_FromSpecWithBases(&function_spec, value) : NULL;

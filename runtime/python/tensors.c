@@ -87,14 +87,16 @@ static bool read_layout(PyObject *tensor, firt_layout *layout, void **data) {
   if (!on_cpu && view.device.device_type != kDLCUDA)
     return refuse(tensor, "device", "a tensor is on %S, but must be on the CPU or a CUDA device");
   if (!on_cpu && !is_gpu(view.device.device_id)) return false;
-  if (view.ndim > FIRT_MAX_DIMS) return refuse(tensor, "ndim", "a tensor has %S dimensions, but the most is 8");
+  if (view.ndim > FIRT_MAX_DIMS)
+    return refuse(tensor, "ndim", "a tensor has %S dimensions, but the most is 8");
   *layout = (firt_layout){.device = on_cpu ? FIRT_CPU : view.device.device_id, .dims = view.ndim};
   FIRT_EACH_DTYPE(each) {
     if (FIRT_DTYPES[each].dlpack == view.dtype.code && firt_format_of(each)->bits == view.dtype.bits &&
         view.dtype.lanes == 1)
       layout->dtype = each;
   }
-  if (!layout->dtype) return refuse(tensor, "dtype", "a tensor is %S, which fi does not have; convert or view it");
+  if (!layout->dtype)
+    return refuse(tensor, "dtype", "a tensor is %S, which fi does not have; convert or view it");
   for (int i = 0; i < view.ndim; i++) {
     layout->shape[i] = view.shape[i];
     layout->strides[i] = view.strides[i];
@@ -216,7 +218,8 @@ static firt_status make_with_gil(const firt_layout *layout, const firt_stream *s
   PyObject *made = call_empty(layout);
   firt_py_loan *loan = made ? lend(made, true, tensor) : NULL;
   Py_XDECREF(made);
-  if (!loan) return firt_py_fail(PyErr_ExceptionMatches(PyExc_Exception) ? FIRT_OUT_OF_MEMORY : FIRT_DEFERRED);
+  if (!loan)
+    return firt_py_fail(PyErr_ExceptionMatches(PyExc_Exception) ? FIRT_OUT_OF_MEMORY : FIRT_DEFERRED);
   firt_py_count_bytes(loan, firt_tensor_count(*tensor) * firt_dtype_size(layout->dtype));
   return FIRT_OK;
 }

@@ -60,7 +60,8 @@ static int call_tostring(lua_State *L) {
 void firt_py_raise_top(lua_State *L) {
   PyObject *exception = object_at(L, -1);
   if (exception) {
-    PyErr_Restore(Py_NewRef((PyObject *)Py_TYPE(exception)), Py_NewRef(exception), PyException_GetTraceback(exception));
+    PyErr_Restore(Py_NewRef((PyObject *)Py_TYPE(exception)), Py_NewRef(exception),
+                  PyException_GetTraceback(exception));
     return;
   }
   lua_pushcfunction(L, call_tostring);

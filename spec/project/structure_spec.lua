@@ -5,7 +5,7 @@ local shell = require "spec.support.shell"
 
 if not project.has_sources then return pending "the layers are checked in the sources" end
 
-local HEIGHT = { base = 0, core = 1, jit = 2, ops = 3, bind = 4, cli = 5 }
+local HEIGHT = { base = 0, core = 1, jit = 2, ops = 3, bind = 4, cli = 5, python = 5 }
 local DATA_HEADERS = { ["ops/attention/fields.h"] = true, ["base/embedded.h"] = true, ["core/dtype_table.h"] = true } -- each library has its own copy
 local PRINTS_OR_LEAVES = [[stdout stderr printf vprintf puts putchar perror err errx warn warnx error syslog
   exit _exit _Exit quick_exit abort __assert_fail longjmp _longjmp siglongjmp pthread_exit]]
@@ -39,7 +39,11 @@ describe("the C code", function()
   local symbols
 
   setup(function()
-    symbols = symbols_of(project.files("runtime", "%.c$"))
+    local sources = {}
+    for _, path in ipairs(project.files("runtime", "%.c$")) do
+      if layer_of(path) ~= "python" then table.insert(sources, path) end -- only `make python` builds those
+    end
+    symbols = symbols_of(sources)
     for _, symbol in ipairs(symbols) do
       if symbol.is_defined then
         owners[symbol.name] = symbol.source
@@ -101,7 +105,7 @@ describe("the C code", function()
     for _, use in ipairs(uses) do
       used[use.name] = true
     end
-    for name in project.read_all("spec", "%.[ch]$"):gmatch "firt_[%w_]+" do
+    for name in (project.read_all("spec", "%.[ch]$") .. project.read_all("runtime/python", "%.c$")):gmatch "firt_[%w_]+" do
       used[name] = true
     end
     for name, owner in pairs(owners) do

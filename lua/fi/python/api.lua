@@ -45,10 +45,22 @@ for _, text in pairs(require "fi.native.sources") do
     aliases[name] = type:gsub(", ", ","):match "^%S*"
   end
 end
+
+-- A class is public if a public function gives one. A tensor becomes torch's.
+local has_methods = {}
 for name in pairs(help.functions) do
-  local class = name:match "^(%a+):"
-  if class and class ~= "Tensor" then objects["fi." .. class] = class end
+  has_methods["fi." .. (name:match "^(%a+):" or "")] = not name:find "^Tensor:"
 end
+local function add_objects(prefix)
+  for name, entry in pairs(help.functions) do
+    local type = name:find(prefix) and entry.results[1] and entry.results[1].type
+    if has_methods[type] and not objects[type] then
+      objects[type] = type:sub(#"fi." + 1)
+      add_objects("^" .. objects[type] .. ":")
+    end
+  end
+end
+add_objects "^fi%."
 
 ---@param type string
 ---@return string[] alternatives
@@ -166,7 +178,7 @@ end
 do
   local names = {}
   for name in pairs(help.functions) do
-    if not (name:find "^Tensor:" or name:find "%..*:") then table.insert(names, name) end -- the latter are private
+    if name:find "^fi%." or objects["fi." .. name:match "^[^:]*"] then table.insert(names, name) end
   end
   table.sort(names)
   for i, name in ipairs(names) do
