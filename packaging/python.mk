@@ -12,6 +12,9 @@ python: $(PACKAGE)/_bridge.abi3.so $(PACKAGE)/__init__.pyi $(PACKAGE_LINKS)
 test-python: python
 	PYTHONPATH=$(B)/python $(PYTHON) -m pytest $(TESTS)
 
+wheel: python $(B)/fi
+	@$(PYTHON) packaging/wheel_backend.py $(B)
+
 # Any Python's headers give the same module, since it keeps to the limited API.
 $(BRIDGE_OBJECTS): private COMPILE += -isystem $(call quote,$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))'))
 

@@ -61,30 +61,37 @@ firt_tensor *firt_host_copy(firt_call *call, firt_tensor *tensor, firt_dtype dty
   return host;
 }
 
-firt_tensor *firt_push_copy(firt_call *call, firt_tensor *from, const firt_layout *layout,
-                            firt_stream *stream) {
+static firt_tensor *push_copy(firt_call *call, __typeof__(firt_tensor_create) *create, firt_tensor *from,
+                              const firt_layout *layout, firt_stream *stream) {
   firt_handle *copy = firt_handle_push(call, FIRT_LUA_TENSOR);
-  FIRT_CALL(call, firt_tensor_make(layout->device, layout->dtype, layout->dims, layout->shape, stream,
-                                   &copy->tensor));
+  FIRT_CALL(call, create(layout->device, layout->dtype, layout->dims, layout->shape, stream, &copy->tensor));
   FIRT_CALL(call, firt_copy(copy->tensor, from, stream));
   return copy->tensor;
+}
+
+firt_tensor *firt_push_copy(firt_call *call, firt_tensor *from, const firt_layout *layout,
+                            firt_stream *stream) {
+  return push_copy(call, firt_tensor_make, from, layout, stream);
 }
 
 // A capturing stream runs nothing, so the values travel on a stream of their own.
 static firt_tensor *push_upload_in_capture(firt_call *call, firt_tensor *host, const firt_layout *layout) {
   firt_handle *side = firt_handle_push_temporary(call, FIRT_LUA_STREAM);
   FIRT_CALL(call, firt_stream_create(layout->device, 0, &side->stream));
-  firt_tensor *uploaded = firt_push_copy(call, host, layout, side->stream);
+  firt_tensor *uploaded = push_copy(call, firt_tensor_create, host, layout, side->stream);
   FIRT_CALL(call, firt_stream_sync(side->stream));
   return uploaded;
 }
 
+// An upload is the library's own memory, since no replay of a framework's graph would write it again.
 firt_tensor *firt_push_upload(firt_call *call, firt_tensor *host, firt_device device) {
   firt_layout layout = *firt_tensor_layout(host);
   layout.device = device;
   if (device != FIRT_CPU && call->state->capturing) return push_upload_in_capture(call, host, &layout);
   firt_stream *stream = firt_call_stream(call, device);
-  return firt_push_copy(call, host, &layout, device == FIRT_CPU ? NULL : stream);
+  if (device == FIRT_CPU) return push_copy(call, firt_tensor_create, host, &layout, NULL);
+  if (firt_stream_capture_id(stream)) return push_upload_in_capture(call, host, &layout);
+  return push_copy(call, firt_tensor_create, host, &layout, stream);
 }
 
 // Elements

@@ -358,9 +358,8 @@ static int fi_capture(firt_call *call) {
   firt_options_read(call, 2, NULL, FIRT_ONLY(STREAM));
   firt_call_outside_capture(call, "begin a capture");
   firt_handle *stream = firt_call_any_stream(call);
-  // A framework's stream is often the default one, which cannot be captured. A graph replays on any.
-  if (call->state->framework && stream->borrowed && !firt_stream_native(stream->stream) &&
-      !stream_option(call))
+  // A framework's stream may be the default one, and its allocator would not know of the capture.
+  if (call->state->framework && stream->borrowed && !stream_option(call))
     stream = push_stream(call, stream->device, 0);
   firt_handle *graph = firt_handle_push(call, FIRT_LUA_GRAPH);
   int first_result = lua_gettop(L);

@@ -283,7 +283,7 @@ static void add_folder(const char ***end, const char *folder) {
 
 static nvrtcResult run(const compiler *nvrtc, const firt_translation_unit *unit, firt_arena *arena,
                        nvrtcProgram program) {
-  enum { OWN_WORDS = 12 };
+  enum { OWN_WORDS = 14 };
   const firt_source *source = &unit->source;
   size_t most = OWN_WORDS + firt_list_length(source->options) + 2 * firt_list_length(source->folders);
   const char **words = firt_arena_take(arena, most, sizeof *words), **end = words;
@@ -300,6 +300,9 @@ static nvrtcResult run(const compiler *nvrtc, const firt_translation_unit *unit,
   add_folder(&end, unit->toolchain->cccl.text);
   for (const char *const *folder = source->folders; *folder; folder++) add_folder(&end, *folder);
   add_folder(&end, unit->toolchain->headers.text);
+  // NVIDIA's wheel has CCCL's nv/ beside the rest.
+  firt_path above = firt_path_parent(unit->toolchain->cccl.text);
+  if (firt_is_folder(firt_path_of("%s/nv", above.text).text)) add_folder(&end, above.text);
   for (const char *const *option = source->options; *option; option++) *end++ = *option;
   return nvrtc->nvrtcCompileProgram(program, (int)(end - words), words);
 }

@@ -67,33 +67,6 @@ static void add_toolkits(places *places, const char *inside, const char *or_else
   }
 }
 
-// A pattern with no match stays as it is, so that the error shows it.
-static void add_wheels(places *places, const char *root, const char *inside, const char *stem) {
-  if (!root) return;
-  firt_path pattern =
-      firt_path_of("%s%s/lib/python3*/*-packages/nvidia/*/lib/lib%s.so.1?", root, inside, stem);
-  glob_t found = {0};
-  if (glob(pattern.text, GLOB_NOCHECK, NULL, &found) == 0)
-    for (size_t i = 0; i < found.gl_pathc; i++) add_place(places, firt_path_parent(found.gl_pathv[i]).text);
-  globfree(&found);
-}
-
-// Where any of CUDA's libraries may be installed.
-static void add_library_folders(places *places, const char *stem) {
-  add_toolkits(places, "lib64", "lib");
-  add_loader_folders(places);
-  add_place(places, "");
-  add_under(places, firt_setting("CONDA_PREFIX"), "lib");
-  add_wheels(places, firt_setting("VIRTUAL_ENV"), "", stem);
-  add_wheels(places, firt_setting("CONDA_PREFIX"), "", stem);
-  add_wheels(places, firt_setting("HOME"), "/.local", stem);
-  add_wheels(places, "/usr/local", "", stem);
-}
-
-// The install prefix
-//
-// The prefix holds cccl/, and cuda/ if set-up fetched NVRTC. No path is compiled in, so that it can be moved.
-
 // The folder of the program or shared library that holds this code. A library's name may be relative to an
 // earlier working folder, unlike its origin, and realpath() fails on a program that a rebuild has replaced.
 static firt_path own_folder(void) {
@@ -107,6 +80,48 @@ static firt_path own_folder(void) {
   firt_path file = firt_path_of("%s/%s", path.text, basename(map->l_name));
   return realpath(file.text, real.text) ? firt_path_parent(real.text) : path;
 }
+
+// Adds the folder of each match. A pattern with no match stays as it is, so that the error shows it.
+static void add_matches(places *places, firt_path pattern) {
+  glob_t found = {0};
+  if (glob(pattern.text, GLOB_NOCHECK, NULL, &found) == 0)
+    for (size_t i = 0; i < found.gl_pathc; i++) add_place(places, firt_path_parent(found.gl_pathv[i]).text);
+  globfree(&found);
+}
+
+#define WHEELS "lib/python3*/*-packages/nvidia/*"
+
+static void add_wheels(places *places, const char *root, const char *inside, const char *file) {
+  if (root) add_matches(places, firt_path_of("%s%s/" WHEELS "/%s", root, inside, file));
+}
+
+// NVIDIA's wheels where pip has put fi: beside its package, or in the environment of its command. A parent
+// that all users can write, such as /tmp, is no environment.
+static void add_own_wheels(places *places, const char *file) {
+  firt_path root = firt_path_parent(own_folder().text);
+  struct stat folder;
+  if (root.text[0] != '/' || stat(root.text, &folder) != 0 || folder.st_mode & S_ISVTX) return;
+  add_matches(places, firt_path_of("%s/nvidia/*/%s", root.text, file));
+  add_wheels(places, root.text, "", file);
+}
+
+// Where any of CUDA's libraries may be installed.
+static void add_library_folders(places *places, const char *stem) {
+  firt_path file = firt_path_of("lib/lib%s.so.1?", stem);
+  add_own_wheels(places, file.text);
+  add_toolkits(places, "lib64", "lib");
+  add_loader_folders(places);
+  add_place(places, "");
+  add_under(places, firt_setting("CONDA_PREFIX"), "lib");
+  add_wheels(places, firt_setting("VIRTUAL_ENV"), "", file.text);
+  add_wheels(places, firt_setting("CONDA_PREFIX"), "", file.text);
+  add_wheels(places, firt_setting("HOME"), "/.local", file.text);
+  add_wheels(places, "/usr/local", "", file.text);
+}
+
+// The install prefix
+//
+// The prefix holds cccl/, and cuda/ if set-up fetched NVRTC. No path is compiled in, so that it can be moved.
 
 static bool is_prefix(const firt_path *folder) {
   return firt_is_folder(firt_path_of("%s/cccl", folder->text).text);
@@ -296,6 +311,7 @@ firt_status firt_find_cccl(firt_toolchain *toolchain) {
     add_place(&folders, chosen);
   } else {
     add_prefix(&folders, "cccl");
+    add_own_wheels(&folders, "include/cccl/cub");
     add_toolkits(&folders, "include/cccl", NULL);
   }
   for (int i = 0; i < folders.count; i++) {

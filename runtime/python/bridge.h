@@ -16,8 +16,9 @@
 // What firt/_lua.py gives to the bridge, by these names.
 #define FIRT_PY_HOOKS(HOOK)                                                                                  \
   HOOK(Error)                                                                                                \
-  HOOK(Tensor) HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled)                \
-      HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange)
+  HOOK(Tensor)                                                                                               \
+  HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled) HOOK(placement)             \
+      HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;
@@ -33,9 +34,9 @@ typedef struct firt_py_loan {
   PyObject *object;
   firt_layout layout; // of a tensor, as are the next three
   void *data;
-  int64_t bytes;   // if the call allocated it
-  bool was_base_e; // when it was lent
-  int depth;       // of the call that made the loan
+  int64_t bytes;  // if the call allocated it
+  char lent_base; // its lse_base at the start
+  int depth;      // of the call that made the loan
   LIST_ENTRY(firt_py_loan) entry;
   struct firt_py_loan *next_ended;
 } firt_py_loan;
@@ -55,8 +56,6 @@ void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes);
 int64_t firt_py_bytes_in_use(void);
 // Drops a reference in Lua's registry, now or when the state is free; `collect` frees at once what it kept.
 void firt_py_drop(int reference, bool collect);
-// The attribute by which a torch tensor remembers that it holds natural LSEs, or NULL until one does.
-extern PyObject *firt_py_base_e;
 
 // Sets aside the exception of a hook that must give a status. The call raises it, if it fails with that.
 firt_status firt_py_fail(firt_status status);

@@ -14,7 +14,6 @@ enum { POLL_NANOSECONDS = 50000000, SECOND = 1000000000, LEAST_HEAP_KIB = 1024 }
 
 firt_py_hooks firt_py;
 lua_State *firt_py_state;
-PyObject *firt_py_base_e;
 
 // Errors
 
@@ -81,12 +80,13 @@ void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes) {
 
 int64_t firt_py_bytes_in_use(void) { return allocated > UNCOUNTED_BYTES ? allocated - UNCOUNTED_BYTES : 0; }
 
+// The library forgets the base of LSEs when their loan ends, so the torch tensor remembers it: whether it is
+// e.
 static void note_base(const firt_py_loan *loan) {
-  bool is_base_e = loan->loan.lse_base == 'e';
-  if (is_base_e == loan->was_base_e) return;
-  if (!firt_py_base_e) firt_py_base_e = PyUnicode_InternFromString("_firt_base_e");
-  if (!firt_py_base_e || PyObject_SetAttr(loan->object, firt_py_base_e, is_base_e ? Py_True : NULL) < 0)
-    PyErr_Clear();
+  char base = loan->loan.lse_base;
+  if (base == loan->lent_base) return;
+  PyObject *is_e = !base ? NULL : base == 'e' ? Py_True : Py_False;
+  if (PyObject_SetAttr(loan->object, firt_py.LSE_BASE, is_e) < 0) PyErr_Clear();
 }
 
 // Dropping an object can run Python code that calls in again, so each loan first leaves both lists.

@@ -123,12 +123,12 @@ static bool check_no_gradient(PyObject *tensor) {
 }
 
 // A failed look-up of an attribute would build an exception.
-static bool holds_base_e(PyObject *tensor) {
-  PyObject *attributes = firt_py_base_e ? PyObject_GetAttr(tensor, dict_name) : NULL;
-  bool holds = attributes && PyDict_GetItem(attributes, firt_py_base_e);
+static char base_of(PyObject *tensor) {
+  PyObject *attributes = PyObject_GetAttr(tensor, dict_name);
+  PyObject *is_e = attributes ? PyDict_GetItem(attributes, firt_py.LSE_BASE) : NULL;
+  if (!attributes) PyErr_Clear();
   Py_XDECREF(attributes);
-  PyErr_Clear();
-  return holds;
+  return (char)(!is_e ? 0 : is_e == Py_True ? 'e' : '2');
 }
 
 static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
@@ -136,8 +136,7 @@ static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   if (!loan) return NULL;
   firt_stream *stream = NULL;
   if (read_layout(object, &loan->layout, &loan->data) && check(torch_stream(loan->layout.device, &stream))) {
-    loan->was_base_e = !is_new && loan->layout.dtype == FIRT_F32 && holds_base_e(object);
-    loan->loan.lse_base = loan->was_base_e ? 'e' : 0;
+    if (!is_new && loan->layout.dtype == FIRT_F32) loan->loan.lse_base = loan->lent_base = base_of(object);
     if (check(firt_tensor_borrow(&loan->layout, loan->data, stream, &loan->loan, tensor))) return loan;
   }
   loan->loan.release(&loan->loan);

@@ -41,6 +41,16 @@ describe("the search for NVRTC", function()
     assert.equal("cu13", choice { VIRTUAL_ENV = "venv" })
   end)
 
+  it("looks in the environment that pip has put the command in", function()
+    install("venv/lib/python3.12/site-packages/nvidia/cu13/lib", "13.15")
+    local cccl = "venv/lib/python3.12/site-packages/nvidia/cu13/include/cccl/"
+    scratch.folder:inner(cccl .. "cuda/std/__cccl"):write("version.h", "#define CCCL_VERSION 3009000\n")
+    scratch.sh(("mkdir %scub venv/bin && cp %s venv/bin/firt"):format(cccl, quote(shell.fi)))
+    local report = scratch.sh "env -u FIRT_NVRTC -u FIRT_CCCL -u VIRTUAL_ENV venv/bin/firt --info"
+    assert.matches("venv/lib/python3.12/site-packages/nvidia/cu13/lib/libnvrtc.so.13", report, 1, true)
+    assert.matches("CCCL +3.9.0, ", report)
+  end)
+
   it("passes over one that cannot target the card", function()
     install(".deps/cuda/lib", "12.2")
     install("home/lib", "12.8")

@@ -28,6 +28,7 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CPU = -1
+LSE_BASE = "_firt_lse_is_natural"  # the attribute of a tensor that fi has written LSEs to
 
 Tensor = torch.Tensor
 Stream = torch.cuda.Stream

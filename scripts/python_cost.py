@@ -1,0 +1,55 @@
+"""The host's time for a call from Python, beside a bare cuLaunchKernel that is measured in turns with it.
+
+usage: python3 scripts/python_cost.py BARE_LAUNCH     (build/bare_launch, which `make programs` builds)
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import firt
+import torch
+
+# As in lib/limits/bare_launch.c. A burst is far shorter than the driver's queue, so no launch has to wait.
+BURSTS, LAUNCHES, ROUNDS = 101, 100, 3
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(BURSTS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(LAUNCHES):
+            call()
+        times.append((time.perf_counter() - start) * 1e6 / LAUNCHES)
+    return statistics.median(times)
+
+
+def randn(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+q, k, v = randn(64, 32, 128), randn(2048, 16, 8, 128), randn(2048, 16, 8, 128)
+plan = firt.plan(q, k, v, block_table=torch.arange(2048).view(64, 32), kv_lens=[512] * 64)
+out, lse = plan.run(q, k, v)
+prompt = randn(2, 256, 8, 128)
+calls: dict[str, Callable[[], object]] = {
+    "plan.run, given out and lse": lambda: plan.run(q, k, v, out=out, lse=lse),
+    "plan.run, given out": lambda: plan.run(q, k, v, out=out),
+    "plan.run": lambda: plan.run(q, k, v),
+    "flash_attn_func": lambda: firt.flash_attn.flash_attn_func(prompt, prompt, prompt, causal=True),
+}
+
+bare: list[float] = []
+rounds: dict[str, list[float]] = {name: [] for name in calls}
+for _ in range(ROUNDS):
+    for name, call in calls.items():
+        rounds[name].append(microseconds(call))
+    torch.cuda.synchronize()
+    bare.append(float(subprocess.check_output([sys.argv[1], "launch"])))
+
+print(f"a bare cuLaunchKernel on {torch.cuda.get_device_name()}: {statistics.median(bare):.2f} us")
+for name, times in rounds.items():
+    print(f"{name}: {statistics.median(times):.2f} us, {statistics.median(times) - statistics.median(bare):.2f} us more")
