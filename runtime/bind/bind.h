@@ -106,6 +106,6 @@ void firt_open_rope(lua_State *L);
 void firt_open_kernels(lua_State *L);
 void firt_open_tuning(lua_State *L);
 void firt_open_files(lua_State *L);
-void firt_open_keys(lua_State *L);
+void firt_open_cached(lua_State *L);
 
 #endif

@@ -124,7 +124,7 @@ int luaopen_fi(lua_State *L) {
   firt_open_kernels(L);
   firt_open_tuning(L);
   firt_open_files(L);
-  firt_open_keys(L);
+  firt_open_cached(L);
   offer_lua_modules(L);
 
   lua_pushliteral(L, FIRT_VERSION);

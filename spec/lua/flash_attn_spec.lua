@@ -1,9 +1,9 @@
 -- The Lua side of firt.flash_attn: its layouts against plain attention, and its cache of plans.
+local cached = require "fi.native.cached"
 local common = require "spec.support.common"
 local devices = require "spec.support.devices"
 local fi = require "fi"
 local flash_attn = require "fi.internal.flash_attn"
-local keys = require "fi.native.keys"
 local plan_cache = require "fi.internal.plan_cache"
 local shell = require "spec.support.shell"
 
@@ -84,20 +84,20 @@ describe("the cache of plans", function()
     local x, seen = fi.zeros({ 2, 2 }, "f32", { device = "cpu" }), {}
     for _, k in ipairs { x, x:transpose(1, 2), x:view { 4 }, x:to "i32" } do
       for _, options in ipairs { {}, { a = true }, { a = false }, { b = true }, { a = 1 }, { a = 2 }, { a = x } } do
-        local key = keys.of(x, k, x, options)
+        local key = cached.key(x, k, x, options)
         assert.is_nil(seen[key])
         seen[key] = true
       end
     end
-    assert.is_true(seen[keys.of(x:clone(), x, x, { a = x:clone() })])
-    refuses("a must be a tensor, a number or a boolean", keys.of, x, x, x, { a = "text" })
+    assert.is_true(seen[cached.key(x:clone(), x, x, { a = x:clone() })])
+    refuses("a must be a tensor, a number or a boolean", cached.key, x, x, x, { a = "text" })
   end)
 
   it("has a key for each stream and capture", function()
     local script = [[
       local x, seen, count = fi.empty { 1 }, {}, 0
       local function note()
-        local key = require("fi.native.keys").of(x, x, x, {})
+        local key = require("fi.native.cached").key(x, x, x, {})
         count, seen[key] = count + (seen[key] and 0 or 1), true
       end
       local function twice() note() note() end

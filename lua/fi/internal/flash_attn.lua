@@ -3,9 +3,9 @@
 -- A call's shapes and options are checked and planned once, and later calls find the plan by a key. Lengths that
 -- the shapes give are planned on the host. Those in tables are planned on the device at each call, so nothing waits.
 -- The key includes the stream and its capture, so each graph has plans of its own, and no two streams share one.
+local cached = require "fi.native.cached"
 local call = require "fi.internal.call"
 local fi = require "fi"
-local key_of = require("fi.native.keys").of
 local plan_cache = require "fi.internal.plan_cache"
 
 local flash_attn = {}
@@ -194,7 +194,7 @@ end
 ---@param device string
 local function upload_tables(entry, arrays, device)
   for name, array in pairs(arrays) do
-    entry.tables[name] = fi.tensor(array, "i32", { device = device })
+    entry.tables[name] = cached.indices(array, device)
     table.insert(entry.owned, entry.tables[name])
   end
 end
@@ -250,7 +250,7 @@ end
 ---@return table
 local function plan_options(o, scale, q)
   local device, heads = q.device, q.shape[#q.shape - 1]
-  local function stand_in(tensor, shape) return tensor and fi.empty(shape, tensor.dtype, { device = device }) end
+  local function stand_in(tensor, shape) return tensor and cached.empty(shape, tensor.dtype, device) end
   local margin, splits = positive("sm_margin", o.sm_margin), positive("num_splits", o.num_splits)
   local sms = margin and device ~= "cpu" and fi.device_info(device).sms - margin or nil
   if sms and sms < 1 then call.refuse("sm_margin is %d, but the GPU has only %d SMs", margin, sms + margin) end
@@ -279,7 +279,7 @@ end
 ---@return fi.Tensor like the folded tensor, but with no rows or pages
 local function empty_like(tensor, folding)
   local shape = { 0, table.unpack(folding and folding.shape or tensor.shape, 2) }
-  return fi.empty(shape, tensor.dtype, { device = tensor.device })
+  return cached.empty(shape, tensor.dtype, tensor.device)
 end
 
 ---@param q fi.Tensor
@@ -348,7 +348,7 @@ local function prepare(q, k, v, scale, o)
     local folded_v <close> = fold(v, foldings.v)
     entry.plan = fi.plan(folded_q, folded_k or k, folded_v or v, setmetatable(tables, { __index = options }))
   end
-  entry.lse = fi.empty({ tokens, heads }, "f32", { device = q.device })
+  entry.lse = cached.empty({ tokens, heads }, "f32", q.device)
   table.move({ entry.plan, entry.lse }, 1, 2, #entry.owned + 1, entry.owned)
   entry.bytes = entry.plan.workspace + 4 * tokens * heads
   return entry
@@ -394,7 +394,7 @@ end
 ---@param scale number
 ---@param o fi.flash_attn.Options
 local function attend(q, k, v, out, lse, scale, o)
-  local entry = plan_cache.get(key_of(q, k, v, o), prepare, q, k, v, scale, o)
+  local entry = plan_cache.get(cached.key(q, k, v, o), prepare, q, k, v, scale, o)
   if not entry.plan then return end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
@@ -457,7 +457,7 @@ end
 ---@param lengths fi.Tensor
 ---@param o fi.flash_attn.AppendOptions
 local function append(k, v, k_cache, v_cache, lengths, o)
-  local entry = plan_cache.get("append " .. key_of(k, v, k_cache, o), prepare_append, k, v, k_cache, o)
+  local entry = plan_cache.get("append " .. cached.key(k, v, k_cache, o), prepare_append, k, v, k_cache, o)
   local folded_k <close> = fold(k, entry.foldings.k)
   local folded_v <close> = fold(v, entry.foldings.v)
   k, v = folded_k or k, folded_v or v

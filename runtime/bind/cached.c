@@ -1,5 +1,8 @@
-// The module fi.native.keys, by which Lua code finds a cached plan in a fraction of a launch's time.
+// The module fi.native.cached: keys that find a cached plan in a fraction of a launch's time, and tensors to keep
+// beside it. Those are the library's own memory, since a framework's may belong to the pool of one of its graphs.
 #include "bind/bind.h"
+
+// Keys
 
 // Seven bits to a byte, as in LEB128, since Lua hashes every byte of a key.
 static void add_integer(luaL_Buffer *key, uint64_t value) {
@@ -33,7 +36,7 @@ static void add_value(firt_call *call, luaL_Buffer *key, int index, const char *
   }
 }
 
-static int keys_of(firt_call *call) {
+static int cached_key(firt_call *call) {
   enum { OPTIONS = 4, MOST_OPTIONS = 32 };
   static const char *const names[] = {"q", "k", "v"};
   lua_State *L = call->L;
@@ -56,10 +59,49 @@ static int keys_of(firt_call *call) {
   return 1;
 }
 
-static int fill_keys(lua_State *L) {
-  static const firt_binding functions[] = {{"of", keys_of, .arguments = 4}, {0}};
+// Tensors
+
+static firt_tensor *push_own(firt_call *call, const firt_layout *layout, firt_stream *stream) {
+  firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
+  FIRT_CALL(call, firt_tensor_create(layout->device, layout->dtype, layout->dims, layout->shape, stream, &made->tensor));
+  return made->tensor;
+}
+
+static int cached_empty(firt_call *call) {
+  firt_layout layout = {.device = firt_arg_device(call, 3, "device"), .dtype = firt_arg_dtype(call, 2, "dtype")};
+  layout.dims = firt_arg_shape(call, 1, 0, layout.shape);
+  push_own(call, &layout, firt_call_stream(call, layout.device));
+  return 1;
+}
+
+static int cached_indices(firt_call *call) {
+  firt_device device = firt_arg_device(call, 2, "device");
+  firt_arg_expect(call, 1, "values", LUA_TTABLE);
+  firt_tensor *host = firt_array_to_tensor(call, 1, "values", (firt_array_form){.dtype = FIRT_I32});
+  firt_layout layout = *firt_tensor_layout(host);
+  layout.device = device;
+  firt_stream *stream = firt_call_stream(call, device);
+  bool in_capture = firt_stream_capture_id(stream) != 0;
+  if (in_capture) { // which runs nothing, so the values travel on a stream of their own
+    firt_handle *side = firt_handle_push_temporary(call, FIRT_LUA_STREAM);
+    FIRT_CALL(call, firt_stream_create(device, 0, &side->stream));
+    stream = side->stream;
+  }
+  firt_tensor *made = push_own(call, &layout, stream);
+  FIRT_CALL(call, firt_copy(made, host, stream));
+  if (in_capture) FIRT_CALL(call, firt_stream_sync(stream));
+  return 1;
+}
+
+static int fill_cached(lua_State *L) {
+  static const firt_binding functions[] = {
+      {"key", cached_key, .arguments = 4},
+      {"empty", cached_empty, .arguments = 3},
+      {"indices", cached_indices, .arguments = 2},
+      {0},
+  };
   firt_register(L, functions);
   return 0;
 }
 
-void firt_open_keys(lua_State *L) { firt_preload(L, "fi.native.keys", fill_keys); }
+void firt_open_cached(lua_State *L) { firt_preload(L, "fi.native.cached", fill_cached); }

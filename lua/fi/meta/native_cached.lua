@@ -1,8 +1,8 @@
----@meta fi.native.keys
+---@meta fi.native.cached
 -- What the bindings give to caches of plans. This module is no part of the API.
 -- luacheck: no unused (declarations have no bodies)
 
-local keys = {}
+local cached = {}
 
 ---A string that stands for the arguments, the current stream of q's device, and that stream's open capture.
 ---A tensor counts by its device, dtype, shape and strides.
@@ -11,6 +11,19 @@ local keys = {}
 ---@param v fi.Tensor
 ---@param options table of tensors, numbers and booleans; one that was filled in another order may give another key
 ---@return string
-function keys.of(q, k, v, options) end
+function cached.key(q, k, v, options) end
 
-return keys
+---As fi.empty, but never in a framework's memory.
+---@param shape integer[]
+---@param dtype fi.Dtype
+---@param device string
+---@return fi.Tensor
+function cached.empty(shape, dtype, device) end
+
+---Likewise for an i32 tensor, which has its values at once inside any capture.
+---@param values integer[]|integer[][]
+---@param device string
+---@return fi.Tensor
+function cached.indices(values, device) end
+
+return cached
