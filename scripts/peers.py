@@ -4,10 +4,13 @@
 The cuDNN and flash back ends of PyTorch take only dense batches of equal lengths. On paged rows they read dense KV,
 which is an easier job. FlashAttention-3 and FlashMLA are timed too if vLLM's builds of them can be imported, and read
 pages as fi does. In the JSON, a row's "us" is the time of its fastest peer.
+
+If the package firt can be imported, firt.flash_attn is timed beside them, with its planning on the device.
 """
 
 import argparse
 import importlib.util
+import itertools
 import json
 import math
 import re
@@ -22,6 +25,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn}
@@ -67,42 +71,49 @@ class InputSet:
 
 
 class CacheSet:
-    """Equal requests over ragged or paged KV, for FlashAttention-3 or, if the row is MLA, FlashMLA."""
+    """Requests over ragged or paged KV, for FlashAttention-3, FlashMLA or firt.flash_attn."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, contestant: str) -> None:
         self.row = row
-        self.batch, self.q_len, self.kv_len = row["requests"][0]
-        dtype, page = DTYPES[row.get("q_dtype") or row.get("dtype", "bf16")], row.get("page_size")
-        pages = math.ceil(self.kv_len / (page or 1))
+        self.attend = {"fa3": self.by_fa3, "flashmla": self.by_flashmla, "firt": self.by_firt}[contestant]
+        q_lens, kv_lens = ([group[i] for group in row["requests"] for _ in range(group[0])] for i in (1, 2))
+        self.batch, self.q_len, self.kv_len = len(q_lens), max(q_lens), max(kv_lens)
+        self.last_kv_len, self.is_even = kv_lens[-1], min(q_lens) == self.q_len
+        self.causal, self.window = row.get("causal", False), (row.get("window_left", -1), -1)
+        dtype, page = row.get("dtype", "bf16"), row.get("page_size")
+        pages = [math.ceil(length / (page or 1)) for length in kv_lens]
 
-        def random(*shape: int) -> torch.Tensor:
-            return torch.randn(*shape, row["head_dim"], dtype=torch.bfloat16, device="cuda").to(dtype)
+        def random(kind: str, *shape: int) -> torch.Tensor:
+            values = torch.randn(*shape, row["head_dim"], dtype=torch.bfloat16, device="cuda")
+            return values.to(DTYPES[row.get(kind, dtype)])
 
-        kv_shape = (self.batch * pages, *([page] if page else []), row["kv_heads"])
-        self.q, self.k = random(self.batch * self.q_len, row["q_heads"]), random(*kv_shape)
-        self.v = self.k[..., :MLA_V_DIM] if row.get("kind") == "mla" else random(*kv_shape)
-        self.table = torch.randperm(self.batch * pages, device="cuda").int().view(self.batch, pages) if page else None
-        requests = torch.arange(self.batch + 1, dtype=torch.int32, device="cuda")
-        self.qo_indptr, self.kv_indptr = requests * self.q_len, requests * self.kv_len
+        def indptr(lengths: list[int]) -> torch.Tensor:
+            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
+
+        kv_shape = (sum(pages), *([page] if page else []), row["kv_heads"])
+        self.q, self.k = random("q_dtype", sum(q_lens), row["q_heads"]), random("kv_dtype", *kv_shape)
+        self.v = self.k[..., :MLA_V_DIM] if row.get("kind") == "mla" else random("kv_dtype", *kv_shape)
+        self.table = None
+        if page:
+            self.table = pad_sequence([*torch.randperm(sum(pages)).int().split(pages)], batch_first=True).cuda()
+        self.qo_indptr, self.kv_indptr = indptr(q_lens), indptr(kv_lens)
         self.kv_lens = self.kv_indptr.diff()
         self.schedule: Any = None
         self.out: torch.Tensor | None = None
 
     def launch(self) -> torch.Tensor:
-        out = self.out = self.by_flashmla() if self.row.get("kind") == "mla" else self.by_fa3()
+        out: torch.Tensor = self.attend().flatten(0, -3)
+        self.out = out
         return out
 
-    def by_flashmla(self) -> torch.Tensor:
+    def by_flashmla(self) -> Any:
         from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
 
         self.schedule = self.schedule or get_mla_metadata()[0]  # which the first launch fills in
-        q, causal = self.q.unflatten(0, (self.batch, self.q_len)), self.row.get("causal", False)
-        out: torch.Tensor = flash_mla_with_kvcache(
-            q, self.k, self.table, self.kv_lens, MLA_V_DIM, self.schedule, causal=causal
-        )[0]
-        return out.flatten(0, 1)
+        q = self.q.unflatten(0, (self.batch, self.q_len))
+        return flash_mla_with_kvcache(q, self.k, self.table, self.kv_lens, MLA_V_DIM, self.schedule, causal=self.causal)[0]
 
-    def by_fa3(self) -> torch.Tensor:
+    def by_fa3(self) -> Any:
         from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
         keys = (
@@ -110,37 +121,54 @@ class CacheSet:
             if self.table is None
             else {"block_table": self.table, "seqused_k": self.kv_lens}
         )
-        out: torch.Tensor = flash_attn_varlen_func(
+        return flash_attn_varlen_func(
             self.q,
             self.k,
             self.v,
             self.q_len,
             self.qo_indptr,
             self.kv_len,
-            causal=self.row.get("causal", False),
+            causal=self.causal,
+            window_size=self.window,
             fa_version=3,
             **keys,
         )
-        return out
+
+    def by_firt(self) -> Any:
+        """The lengths are on the GPU, so each launch also plans there."""
+        from firt.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+
+        options: dict[str, Any] = {"causal": self.causal, "window_size": self.window}
+        if self.table is None:
+            lengths = self.qo_indptr, self.kv_indptr, self.q_len, self.kv_len
+            return flash_attn_varlen_func(self.q, self.k, self.v, *lengths, **options)
+        q = self.q.unflatten(0, (self.batch, self.q_len)) if self.is_even else self.q
+        if not self.is_even:
+            options.update(cu_seqlens_q=self.qo_indptr, max_seqlen_q=self.q_len)
+        return flash_attn_with_kvcache(q, self.k, self.v, cache_seqlens=self.kv_lens, page_table=self.table, **options)
 
     def check(self) -> None:
         def last_request(cache: torch.Tensor) -> torch.Tensor:
-            head = cache[..., -1, :].double()
-            return head[-self.kv_len :] if self.table is None else head[self.table[-1]].flatten(0, 1)[: self.kv_len]
+            head, length = cache[..., -1, :].double(), self.last_kv_len
+            keys = head[-length:] if self.table is None else head[self.table[-1]].flatten(0, 1)[:length]
+            return keys if self.window[0] < 0 else keys[-self.window[0] - 1 :]
 
         check_row(self.launch()[-1, -1], self.q[-1, -1], last_request(self.k), last_request(self.v))
 
 
-def suits_vllm(row: Row) -> bool:
+def cache_contestants(row: Row) -> list[str]:
+    """Those that take the row through a CacheSet, and can be imported."""
     dtype = row.get("dtype", "bf16")
+    if row.keys() & {"v_dim", "rope_dim", "scale_block"} or row.get("kv_dtype", dtype) not in DTYPES:
+        return []
+    has_vllm = importlib.util.find_spec("vllm") and row.get("kv_dtype", dtype) == row.get("q_dtype", dtype)
     is_mla = row.get("kind") == "mla"
-    return (
-        importlib.util.find_spec("vllm") is not None
-        and len(row["requests"]) == 1
-        and row.get("kv_dtype", dtype) == row.get("q_dtype", dtype)
-        and not row.keys() & {"window_left", "v_dim", "rope_dim", "scale_block"}
-        and (row["head_dim"] == 576 and row.get("page_size") == 64 if is_mla else row["head_dim"] <= 256)
-    )
+    takes = {
+        "fa3": has_vllm and not is_mla and row["head_dim"] <= 256,
+        "flashmla": has_vllm and is_mla and (row["head_dim"], row.get("page_size"), len(row["requests"])) == (576, 64, 1),
+        "firt": importlib.util.find_spec("firt"),
+    }
+    return [name for name, does in takes.items() if does]
 
 
 def why_skipped(row: Row) -> str | None:
@@ -215,14 +243,14 @@ def measure(sets: Sequence[Launchable]) -> float:
     return statistics.median(times[DISCARDED:]) * 1e3 / (rounds * len(sets))
 
 
-def make_cache_sets(row: Row) -> list[CacheSet]:
-    first = CacheSet(row)
+def make_cache_sets(row: Row, contestant: str) -> list[CacheSet]:
+    first = CacheSet(row, contestant)
     size = first.q.nbytes + first.k.nbytes + (0 if row.get("kind") == "mla" else first.v.nbytes)
-    return [first] + [CacheSet(row) for _ in range(math.ceil(ROTATION_BYTES / size) - 1)]
+    return [first] + [CacheSet(row, contestant) for _ in range(math.ceil(ROTATION_BYTES / size) - 1)]
 
 
-def time_row(row: Row) -> tuple[dict[str, float], bool]:
-    """The time of each peer that takes the row, and whether all of their results were right."""
+def time_row(row: Row, contestants: list[str]) -> tuple[dict[str, float], bool]:
+    """The time of each contestant, and whether all of their results were right."""
     times: dict[str, float] = {}
     wrong = []
 
@@ -240,14 +268,21 @@ def time_row(row: Row) -> tuple[dict[str, float], bool]:
             times[name] = measure(sets)
             print(f"{row['name']:20} {name:8} {times[name]:9.2f} us", flush=True)
 
-    if not why_skipped(row):
-        dense = make_sets(row)
-        for name, backend in BACKENDS.items():
-            with sdpa_kernel(backend):
-                time_peer(name, dense)
-    if suits_vllm(row):
-        time_peer("flashmla" if row.get("kind") == "mla" else "fa3", make_cache_sets(row))
+    for name in contestants:
+        if name in BACKENDS:
+            with sdpa_kernel(BACKENDS[name]):
+                time_peer(name, make_sets(row))
+        else:
+            time_peer(name, make_cache_sets(row, name))
     return times, not wrong
+
+
+def print_ratios(results: dict[str, dict[str, float]]) -> None:
+    ratios = {name: row["firt"] / row["fa3"] for name, row in results.items() if row.keys() >= {"firt", "fa3"}}
+    if ratios:
+        ratios["geometric mean"] = statistics.geometric_mean(ratios.values())
+    for name, ratio in ratios.items():
+        print(f"{name:20} firt / fa3 {ratio:7.3f}")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -256,6 +291,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", type=Path, default=workloads, metavar="FILE", help="the rows to run")
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write the results to this file")
     parser.add_argument("--only", action="append", metavar="REGEX", help="run the rows whose names contain a match")
+    names = [*BACKENDS, "fa3", "flashmla", "firt"]
+    parser.add_argument("--contestants", nargs="+", choices=names, default=names, help="time only these")
     return parser.parse_args()
 
 
@@ -275,15 +312,18 @@ def main() -> int:
     results: dict[str, dict[str, float]] = {}
     all_right = True
     for row in rows:
-        if (reason := why_skipped(row)) and not suits_vllm(row):
+        reason = why_skipped(row)
+        takers = [*([] if reason else BACKENDS), *cache_contestants(row)]
+        if not takers:
             print(f"{row['name']:20} skipped: {reason}")
-            continue
-        times, right = time_row(row)
+        times, right = time_row(row, [name for name in takers if name in arguments.contestants])
         all_right &= right
         if times:
-            results[row["name"]] = {"us": min(times.values()), **times}
+            peers = [us for name, us in times.items() if name != "firt"]
+            results[row["name"]] = {"us": min(peers), **times} if peers else times
         if arguments.json:  # after each row, in case the run is cut short
             arguments.json.write_text(json.dumps({"device": device, "rows": results}, indent=2) + "\n")
+    print_ratios(results)
     return 0 if all_right and results else 1
 
 
