@@ -85,7 +85,7 @@ class CacheSet:
 
         def random(kind: str, *shape: int) -> torch.Tensor:
             values = torch.randn(*shape, row["head_dim"], dtype=torch.bfloat16, device="cuda")
-            return values.to(DTYPES[row.get(kind, dtype)])
+            return values.to(DTYPES[row.get(kind) or dtype])
 
         def indptr(lengths: list[int]) -> torch.Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
@@ -106,14 +106,16 @@ class CacheSet:
         self.out = out
         return out
 
-    def by_flashmla(self) -> Any:
+    def by_flashmla(self) -> torch.Tensor:
         from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
 
         self.schedule = self.schedule or get_mla_metadata()[0]  # which the first launch fills in
         q = self.q.unflatten(0, (self.batch, self.q_len))
-        return flash_mla_with_kvcache(q, self.k, self.table, self.kv_lens, MLA_V_DIM, self.schedule, causal=self.causal)[0]
+        return flash_mla_with_kvcache(
+            q, self.k, self.table, self.kv_lens, MLA_V_DIM, self.schedule, causal=self.causal
+        )[0]
 
-    def by_fa3(self) -> Any:
+    def by_fa3(self) -> torch.Tensor:
         from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
         keys = (
@@ -134,7 +136,7 @@ class CacheSet:
             **keys,
         )
 
-    def by_firt(self) -> Any:
+    def by_firt(self) -> torch.Tensor:
         """The lengths are on the GPU, so each launch also plans there."""
         from firt.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -165,7 +167,9 @@ def cache_contestants(row: Row) -> list[str]:
     is_mla = row.get("kind") == "mla"
     takes = {
         "fa3": has_vllm and not is_mla and row["head_dim"] <= 256,
-        "flashmla": has_vllm and is_mla and (row["head_dim"], row.get("page_size"), len(row["requests"])) == (576, 64, 1),
+        "flashmla": has_vllm
+        and is_mla
+        and (row["head_dim"], row.get("page_size"), len(row["requests"])) == (576, 64, 1),
         "firt": importlib.util.find_spec("firt"),
     }
     return [name for name, does in takes.items() if does]

@@ -1,5 +1,6 @@
-// The module fi.native.cached: keys that find a cached plan in a fraction of a launch's time, and tensors to keep
-// beside it. Those are the library's own memory, since a framework's may belong to the pool of one of its graphs.
+// The module fi.native.cached: keys that find a cached plan in a fraction of a launch's time, and tensors to
+// keep beside it. Those are the library's own memory, since a framework's may belong to the pool of one of
+// its graphs.
 #include "bind/bind.h"
 
 // Keys
@@ -63,12 +64,14 @@ static int cached_key(firt_call *call) {
 
 static firt_tensor *push_own(firt_call *call, const firt_layout *layout, firt_stream *stream) {
   firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
-  FIRT_CALL(call, firt_tensor_create(layout->device, layout->dtype, layout->dims, layout->shape, stream, &made->tensor));
+  FIRT_CALL(call, firt_tensor_create(layout->device, layout->dtype, layout->dims, layout->shape, stream,
+                                     &made->tensor));
   return made->tensor;
 }
 
 static int cached_empty(firt_call *call) {
-  firt_layout layout = {.device = firt_arg_device(call, 3, "device"), .dtype = firt_arg_dtype(call, 2, "dtype")};
+  firt_layout layout = {.device = firt_arg_device(call, 3, "device"),
+                        .dtype = firt_arg_dtype(call, 2, "dtype")};
   layout.dims = firt_arg_shape(call, 1, 0, layout.shape);
   push_own(call, &layout, firt_call_stream(call, layout.device));
   return 1;

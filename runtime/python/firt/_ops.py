@@ -41,9 +41,7 @@ def _refuse_backward(*_: object) -> NoReturn:
     )
 
 
-def _define(
-    head: str, options: dict[str, str], results: str, run: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
+def _define(head: str, options: dict[str, str], results: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Makes an operator with optional arguments after those of `head`, which `run` gets as one dict."""
     typed = [(kind, name) for kind, names in options.items() for name in names.split()]
     name = _LIBRARY.define(f"{head}{''.join(f', {kind}? {name}=None' for kind, name in typed)}) -> {results}")

@@ -1,4 +1,4 @@
-""""firt" as the flash back end of PyTorch's scaled_dot_product_attention.
+""" "firt" as the flash back end of PyTorch's scaled_dot_product_attention.
 
 Only the forward kernel is replaced. It gives the LSE that PyTorch's own backward kernel takes, so training works.
 """

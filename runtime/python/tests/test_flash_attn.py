@@ -15,30 +15,14 @@ from firt.flash_attn import (
     get_scheduler_metadata,
 )
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def on_each_device(request):
+@pytest.fixture(autouse=True)
+def default_device(device):
     torch.manual_seed(0)
-    torch.set_default_device(request.param)
-    yield
-    torch.set_default_device(None)
-
-
-@pytest.fixture
-def on_gpu():
-    torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    yield
-    torch.set_default_device(None)
-
-
-everywhere = pytest.mark.usefixtures("on_each_device")
-
-
-def gpu_only(test):
-    return needs_gpu(pytest.mark.usefixtures("on_gpu")(test))
+    with torch.device(device):
+        yield
 
 
 def random(*shape, dtype=torch.float16):
@@ -76,7 +60,6 @@ def assert_dense(out, q, k, v, **options):
         assert_near(out[i], expected(q[i], k[i], v[i], **options)[0])
 
 
-@everywhere
 @pytest.mark.parametrize(("batch", "q_len", "kv_len"), [(2, 1, 70), (1, 9, 5), (3, 37, 50), (2, 3, 0)])
 @pytest.mark.parametrize(
     "options",
@@ -92,12 +75,10 @@ def test_dense(batch, q_len, kv_len, options):
     assert_near(lse, torch.stack([expected(*each, **options)[1] for each in zip(q, k, v, strict=True)]))
 
 
-@everywhere
 def test_no_queries():
     assert flash_attn_func(random(2, 0, 4, 64), random(2, 5, 2, 64), random(2, 5, 2, 32)).shape == (2, 0, 4, 32)
 
 
-@everywhere
 @pytest.mark.parametrize("hints", [{"num_splits": 1}, {"num_splits": 3, "pack_gqa": False}, {"sm_margin": 8}], ids=str)
 def test_hints_and_strides(hints):
     q, k, v = random(2, 3, 4, 40, 64).transpose(2, 3).unbind(1)
@@ -105,7 +86,6 @@ def test_hints_and_strides(hints):
     assert_dense(flash_attn_func(q[:, :1], k, v, **hints), q[:, :1], k, v)
 
 
-@everywhere
 def test_qv_and_latents():
     q, qv, k, v = random(2, 3, 4, 64), random(2, 3, 4, 256), random(2, 20, 1, 64), random(2, 20, 1, 256)
     out = flash_attn_func(q, k, v, qv=qv, causal=True)
@@ -117,7 +97,6 @@ def test_qv_and_latents():
         assert_dense(flash_attn_with_kvcache(wide_q, wide_k, values, cache_seqlens=20), wide_q, wide_k, values)
 
 
-@everywhere
 def test_fp8_with_descales():
     q, k, v = (random(2, 5, 2, 64, dtype=torch.float8_e4m3fn) for _ in range(3))
     scales = {"q_descale": torch.rand(2, 2), "k_descale": torch.rand(1).expand(2, 2), "v_descale": torch.rand(2, 2)}
@@ -128,7 +107,6 @@ def test_fp8_with_descales():
         assert_near(out[i], expected(q[i], k[i], v[i])[0], 2e-2)
 
 
-@everywhere
 @pytest.mark.parametrize("used_q", [None, (2, 0, 30)])
 @pytest.mark.parametrize("used_k", [None, (0, 3, 31)])
 def test_varlen(used_q, used_k):
@@ -148,14 +126,15 @@ def test_varlen(used_q, used_k):
 
 def rotated(x, cos, sin, positions, interleaved):
     pairs = cos.shape[1]
-    first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     cos, sin, result = cos[positions, None].double(), sin[positions, None].double(), x.double()
     a, b = x[..., first].double(), x[..., second].double()
     result[..., first], result[..., second] = a * cos - b * sin, b * cos + a * sin
     return result
 
 
-@everywhere
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("varlen", [False, True])
 @pytest.mark.parametrize(("causal", "interleaved", "starts"), [(True, True, None), (False, False, (1, 20))])
@@ -196,10 +175,11 @@ def test_append_with_rotary(paged, varlen, causal, interleaved, starts):
     assert torch.equal(q, q_before)
 
 
-@everywhere
 def test_combine():
     q, k, v = random(2, 3, 4, 64), random(2, 20, 2, 64), random(2, 20, 2, 64)
-    parts = [flash_attn_func(q, *each, return_attn_probs=True) for each in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)]
+    parts = [
+        flash_attn_func(q, *each, return_attn_probs=True) for each in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+    ]
     outs, lses = torch.stack([out.float() for out, _ in parts]), torch.stack([lse.mT for _, lse in parts])
     given = torch.empty_like(q)
     out, lse = flash_attn_combine(outs, lses, given)
@@ -208,7 +188,6 @@ def test_combine():
     assert_near(lse[1], expected(q[1], k[1], v[1])[1].mT)
 
 
-@everywhere
 def test_refusals():
     q, k = random(2, 3, 4, 64), random(2, 5, 2, 64)
     for message, options in {
@@ -224,7 +203,6 @@ def test_refusals():
             flash_attn_with_kvcache(q, k, k, **options)
 
 
-@everywhere
 def test_bad_length_is_an_error_by_the_next_call():
     q, k = random(2, 1, 4, 64), random(2, 5, 2, 64)
 
@@ -236,7 +214,6 @@ def test_bad_length_is_an_error_by_the_next_call():
         two_calls()
 
 
-@everywhere
 def test_backward_is_an_error():
     q, k = random(1, 3, 4, 64).requires_grad_(), random(1, 5, 2, 64)
     out = flash_attn_func(q, k, k, causal=True)
@@ -245,7 +222,6 @@ def test_backward_is_an_error():
         out.sum().backward()
 
 
-@everywhere
 def test_inputs_are_not_kept():
     q, qv, k, v = random(2, 3, 4, 64), random(2, 3, 4, 256), random(2, 21, 1, 64), random(2, 21, 1, 256)
     storages = [torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()) for x in (q, qv, k, v)]
@@ -269,7 +245,6 @@ def inputs_of(length):
     return q, k, v, cache, torch.randint(8, (2,)).int(), random(16, 8), indices(0, 2, length)
 
 
-@everywhere
 def test_compiles_with_no_graph_break():
     torch.compiler.reset()
     backend = "inductor" if torch.get_default_device().type == "cuda" else "aot_eager"
@@ -308,7 +283,9 @@ def test_graph_outlives_its_plans():
         lengths.random_(8)
         twin = [each.clone() for each in cache]
         graph.replay()
-        torch.testing.assert_close((actual, cache), (every_function(q, k, v, twin, lengths, *rest), twin), atol=0, rtol=0)
+        torch.testing.assert_close(
+            (actual, cache), (every_function(q, k, v, twin, lengths, *rest), twin), atol=0, rtol=0
+        )
 
 
 @gpu_only
@@ -321,7 +298,6 @@ def test_never_waits():
     assert not asleep.query()
 
 
-@everywhere
 def test_threads_and_streams():
     q, k = random(2, 1, 4, 64), random(2, 200, 2, 64)
     lengths = [indices(10 + i, 200 - 40 * i) for i in range(4)]
