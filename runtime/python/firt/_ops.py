@@ -66,8 +66,10 @@ def _is_traced(tensor: Tensor) -> bool:
 
 
 def _empty_out(q: Tensor, v: Tensor) -> Tensor:
-    dtype = q.dtype
-    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.bfloat16 if dtype is torch.float8_e4m3fn else dtype)
+    channels, is_fp8 = v.shape[-1], q.dtype is torch.float8_e4m3fn
+    if channels == q.shape[-1] and not is_fp8 and q.is_contiguous():
+        return torch.empty_like(q)  # which takes a third of the time, with no sizes to parse
+    return q.new_empty((*q.shape[:-1], channels), dtype=torch.bfloat16 if is_fp8 else q.dtype)
 
 
 def _empty_lse(q: Tensor) -> Tensor:
