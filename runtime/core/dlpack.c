@@ -192,6 +192,56 @@ static void end_loan(void *context) {
   storage->loan->release(storage->loan);
 }
 
+static bool is_alone(const firt_tensor *tensor) {
+  const firt_storage *storage = tensor->storage;
+  return tensor->object.references == 1 && storage->references == 1 && storage->user_count <= 1 &&
+         !storage->serialized;
+}
+
+bool firt_tensor_return(firt_tensor *tensor) {
+  if (!firt_tensor_loan(tensor) || !is_alone(tensor)) return false;
+  firt_storage *storage = tensor->storage;
+  atomic_store_explicit(&storage->withdrawn, true, memory_order_relaxed);
+  end_loan(storage);
+  storage->release = NULL;
+  return true;
+}
+
+static bool is_reusable(const firt_tensor *tensor, firt_device device, const firt_stream *stream) {
+  if (!firt_is_handle(tensor, FIRT_TENSOR) || firt_is_lost(tensor->object.epoch)) return false;
+  const firt_storage *storage = tensor->storage;
+  return storage->loan && storage->withdrawn && is_alone(tensor) && storage->device == device &&
+         (device == FIRT_CPU || storage->users[0].stream == stream);
+}
+
+static bool same_layout(const firt_layout *a, const firt_layout *b) {
+  bool same = a->dtype == b->dtype && a->dims == b->dims;
+  for (int i = 0; same && i < a->dims; i++)
+    same = a->shape[i] == b->shape[i] && a->strides[i] == b->strides[i];
+  return same;
+}
+
+// Making and freeing the handles of a call would take longer than its launch.
+static firt_status renew(firt_tensor *tensor, const firt_layout *layout, void *data, firt_loan *loan) {
+  firt_storage *storage = tensor->storage;
+  if (!same_layout(layout, &tensor->layout)) {
+    firt_layout read;
+    size_t bytes;
+    FIRT_TRY(read_layout(layout, &read, &bytes));
+    tensor->layout = read;
+    storage->bytes = bytes;
+    storage->may_repeat = firt_layout_repeats(&read);
+  }
+  FIRT_TRY(check_address(layout, data, storage->bytes, true));
+  tensor->data = storage->data = data;
+  storage->loan = loan;
+  storage->marks.count = storage->promised = 0;
+  storage->has_held_lses = false;
+  if (storage->user_count > 0) storage->produced_at = storage->users[0].time = firt_now();
+  atomic_store_explicit(&storage->withdrawn, false, memory_order_relaxed);
+  return FIRT_OK;
+}
+
 firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_stream *stream, firt_loan *loan,
                                firt_tensor **tensor) {
   FIRT_REQUIRE(layout);
@@ -201,18 +251,25 @@ firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_strea
   if (loan->size < offsetof(firt_loan, lse_base) + sizeof loan->lse_base)
     return firt_refuse("loan has size %zu, but should have sizeof(firt_loan)", loan->size);
   if (layout->device != FIRT_CPU) FIRT_TRY(firt_stream_check(stream, layout->device));
-  firt_tensor *made = NULL;
-  FIRT_TRY(borrow(&(lent_memory){.layout = layout, .data = data, .producer = stream, .loan = loan}, &made));
-  firt_status status =
-      loan->lse_base ? firt_note_write(NULL, made, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
-  if (status != FIRT_OK) {
-    firt_tensor_release(made);
-    return status;
+  if (is_reusable(*tensor, layout->device, stream)) {
+    FIRT_TRY(renew(*tensor, layout, data, loan));
+  } else {
+    firt_tensor_release(*tensor);
+    *tensor = NULL;
+    FIRT_TRY(
+        borrow(&(lent_memory){.layout = layout, .data = data, .producer = stream, .loan = loan}, tensor));
   }
-  made->storage->release = end_loan;
-  made->storage->release_context = made->storage;
-  *tensor = made;
-  return FIRT_OK;
+  firt_storage *storage = (*tensor)->storage;
+  firt_status status =
+      loan->lse_base ? firt_note_write(NULL, *tensor, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
+  if (status == FIRT_OK) {
+    storage->release = end_loan;
+    storage->release_context = storage;
+  } else {
+    firt_tensor_release(*tensor);
+    *tensor = NULL;
+  }
+  return status;
 }
 
 firt_loan *firt_tensor_loan(const firt_tensor *tensor) {

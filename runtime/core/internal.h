@@ -61,6 +61,7 @@ extern pthread_rwlock_t firt_capture_gate;
 
 // A logical clock, which counts markers and syncs to tell which work they came after. 0 is before all work.
 typedef uint64_t firt_time;
+firt_time firt_now(void);
 
 // A capture of the library's is the graph that it records. These are still open.
 extern LIST_HEAD(firt_captures, firt_graph) firt_open_captures;
@@ -99,7 +100,6 @@ firt_status firt_device_wait(firt_device device);
 
 // These need the lock. A `time` is that of the last work which matters to the caller, on a GPU's stream.
 
-firt_time firt_now(void);
 void firt_stream_share(firt_stream *stream);
 void firt_stream_retire(firt_stream *stream);
 bool firt_capture_is_open(firt_device device);

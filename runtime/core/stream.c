@@ -207,7 +207,7 @@ firt_status firt_check_no_capture(firt_device device, const char *action) {
 
 // Markers
 
-static firt_time now = 1;
+static _Atomic firt_time now = 1;
 static firt_time synced_at[FIRT_MAX_GPUS];
 
 firt_time firt_now(void) { return now; }

@@ -214,8 +214,11 @@ typedef struct firt_loan {
   char lse_base; // '2' or 'e' if it holds LSEs, else 0; read at the start, and written before `release`
 } firt_loan;
 
+// `*tensor` is NULL, or a handle that firt_tensor_return emptied, which is used again or else released.
 firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_stream *stream, firt_loan *loan,
                                firt_tensor **tensor);
+// Ends the loan and empties the handle, unless that would have to wait, or anything else has the memory.
+bool firt_tensor_return(firt_tensor *tensor);
 firt_loan *firt_tensor_loan(const firt_tensor *tensor); // that of a tensor or of a view of it, or NULL
 
 // Makes a dense tensor for work on `stream`, or leaves `*tensor` NULL for the library to allocate it.

@@ -17,8 +17,9 @@
 #define FIRT_PY_HOOKS(HOOK)                                                                                  \
   HOOK(Error)                                                                                                \
   HOOK(Tensor)                                                                                               \
-  HOOK(Stream) HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled) HOOK(placement)             \
-      HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
+  HOOK(Stream)                                                                                               \
+  HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled) HOOK(placement) HOOK(current_gpu)        \
+      HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;
@@ -32,9 +33,10 @@ extern lua_State *firt_py_state;
 typedef struct firt_py_loan {
   firt_loan loan;
   PyObject *object;
-  firt_layout layout; // of a tensor, as are the next three
+  firt_layout layout; // of a tensor, as are the next four
   void *data;
-  int64_t bytes;  // if the call allocated it
+  bool is_new;    // the call allocated it
+  int64_t bytes;  // if so
   char lent_base; // its lse_base at the start
   int depth;      // of the call that made the loan
   LIST_ENTRY(firt_py_loan) entry;
@@ -43,7 +45,8 @@ typedef struct firt_py_loan {
 
 // Takes the state, which may nest. It is false, with an exception, if the wait was interrupted.
 bool firt_py_enter(void);
-void firt_py_leave(void);
+// With `collect`, Lua's collector runs even if no loan waits for it.
+void firt_py_leave(bool collect);
 // Waits for the call in progress, and ends every other thread at its next one.
 bool firt_py_close(void);
 bool firt_py_is_closed_to_thread(void);
@@ -65,12 +68,20 @@ PyObject *firt_py_raise(const char *message);
 // tensors.c
 
 bool firt_py_open_tensors(firt_state *state);
-// Where a call's tensors are, which is its default device.
-typedef struct firt_py_place {
-  bool is_known;
-  firt_device device;
-} firt_py_place;
-extern firt_py_place firt_py_tensors_at;
+
+// What is known of the innermost call.
+typedef struct firt_py_frame {
+  bool has_tensors;
+  firt_device device;  // theirs, which is the default device
+  bool reuses_handles; // for the tensors that are pushed now
+  int handles;         // that this call and those around it reuse
+} firt_py_frame;
+extern firt_py_frame firt_py_current;
+
+// Frees the new tensors that a brief call has left on the stack, which then need no collection.
+void firt_py_free_results(firt_call *call);
+// Empties the reused handles of the innermost call, and goes back to the one around it.
+void firt_py_end_frame(firt_py_frame outer);
 
 // These three give false or NULL, with an exception, if they fail.
 bool firt_py_push_tensor(firt_call *call, PyObject *tensor);
@@ -84,7 +95,7 @@ typedef struct firt_py_value {
   PyObject_HEAD int reference;
   char holds_memory; // so it is collected when it is dropped
   // Of a function
-  char is_brief;   // it needs no watch for Ctrl-C
+  char is_brief;   // it ends soon, and keeps no handle of a torch tensor, though it may keep a view
   int options_at;  // the first place for the table of keywords, from 0; if negative, `arrange` places it
   int too_many;    // the least number of arguments that is refused, or 0
   PyObject *named; // a set of the parameters that a keyword may name, or NULL

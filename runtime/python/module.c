@@ -73,7 +73,7 @@ static bool push_arguments(firt_call *call, const request *r) {
                                            : Py_None))
       return false;
   // torch's own waits do not report what fi's kernels have found.
-  return !firt_py_tensors_at.is_known || firt_device_check(firt_py_tensors_at.device) == FIRT_OK ||
+  return !firt_py_current.has_tensors || firt_device_check(firt_py_current.device) == FIRT_OK ||
          firt_py_raise(firt_last_error());
 }
 
@@ -98,8 +98,10 @@ static int run(lua_State *L) {
   firt_call_begin(&call, L, NULL, 0);
   lua_rawgeti(L, LUA_REGISTRYINDEX, r->function->reference);
   if (!push_arguments(&call, r)) return 0;
+  firt_py_current.reuses_handles = false;
   if (call_without_gil(L, r->function->is_brief) != LUA_OK) return lua_error(L);
   r->result = firt_py_from_results(&call, 1);
+  if (r->function->is_brief) firt_py_free_results(&call);
   return 0;
 }
 
@@ -107,8 +109,8 @@ static PyObject *call_lua(const firt_py_value *function, PyObject *arguments, Py
   if (!firt_py_enter()) return NULL;
   lua_State *L = firt_py_state;
   request r = {function, arguments, keywords, NULL};
-  firt_py_place outer = firt_py_tensors_at;
-  firt_py_tensors_at.is_known = false;
+  firt_py_frame outer = firt_py_current;
+  firt_py_current = (firt_py_frame){.reuses_handles = function->is_brief, .handles = outer.handles};
   int top = lua_gettop(L);
   if (lua_checkstack(L, LUA_MINSTACK)) {
     lua_rawgeti(L, LUA_REGISTRYINDEX, runner);
@@ -118,8 +120,8 @@ static PyObject *call_lua(const firt_py_value *function, PyObject *arguments, Py
   } else {
     PyErr_NoMemory();
   }
-  firt_py_tensors_at = outer;
-  firt_py_leave();
+  firt_py_end_frame(outer);
+  firt_py_leave(!function->is_brief);
   return r.result;
 }
 
@@ -239,7 +241,7 @@ static PyObject *enter(PyObject *module, PyObject *nothing) {
 
 static PyObject *leave(PyObject *module, PyObject *nothing) {
   (void)module, (void)nothing;
-  firt_py_leave();
+  firt_py_leave(false);
   Py_RETURN_NONE;
 }
 

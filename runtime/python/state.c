@@ -1,6 +1,6 @@
 // The one Lua state: who may enter it, and how long it holds Python's objects.
 //
-// Only Lua's collector knows whether a script has kept an argument. So each call ends with a minor
+// Only Lua's collector knows whether a script has kept an argument. So its call ends with a minor
 // collection, which looks at little but what the call made, and with a full one if a loan outlives that.
 #include <pthread.h>
 #include <stdatomic.h>
@@ -68,7 +68,13 @@ static void end_loan(firt_loan *base) {
 firt_py_loan *firt_py_lend(PyObject *object) {
   firt_py_loan *loan = PyMem_Malloc(sizeof *loan);
   if (!loan) return (firt_py_loan *)PyErr_NoMemory();
-  *loan = (firt_py_loan){{sizeof loan->loan, .release = end_loan}, Py_NewRef(object), .depth = depth};
+  // Clearing the whole struct shows in the time of a call.
+  loan->loan = (firt_loan){sizeof loan->loan, .release = end_loan};
+  loan->object = Py_NewRef(object);
+  loan->layout.dtype = 0;
+  loan->bytes = 0;
+  loan->lent_base = 0;
+  loan->depth = depth;
   LIST_INSERT_HEAD(&fresh, loan, entry);
   return loan;
 }
@@ -132,10 +138,13 @@ static void collect_if_heap_doubled(void) {
   if (size > limit || size < limit / 4) limit = LEAST_HEAP_KIB + 2 * lua_gc(firt_py_state, LUA_GCCOUNT);
 }
 
-static void end_call(void) {
-  lua_gc(firt_py_state, LUA_GCSTEP, 0);
-  collect_if_heap_doubled();
+static void end_call(bool collect) {
   firt_py_settle();
+  if (collect || has_fresh_loan()) {
+    lua_gc(firt_py_state, LUA_GCSTEP, 0);
+    collect_if_heap_doubled();
+    firt_py_settle();
+  }
   must_collect |= has_fresh_loan();
   do {
     while (dropped_count > 0 && lua_checkstack(firt_py_state, 2))
@@ -183,10 +192,10 @@ bool firt_py_enter(void) {
   return true;
 }
 
-void firt_py_leave(void) {
+void firt_py_leave(bool collect) {
   PyObject *type, *exception, *traceback;
   PyErr_Fetch(&type, &exception, &traceback);
-  end_call();
+  end_call(collect);
   PyErr_Restore(type, exception, traceback);
   if (--depth == 0) pthread_mutex_unlock(&lock);
 }
@@ -196,7 +205,7 @@ bool firt_py_close(void) {
   closer = pthread_self();
   is_closed = true;
   if (!firt_py_enter()) return false;
-  firt_py_leave();
+  firt_py_leave(false);
   return true;
 }
 
@@ -209,5 +218,5 @@ void firt_py_drop(int reference, bool collect) {
   if (!collect || pthread_mutex_trylock(&lock) != 0) return; // the end of a call does it
   owner = pthread_self();
   depth++;
-  firt_py_leave();
+  firt_py_leave(false);
 }

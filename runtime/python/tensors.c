@@ -8,7 +8,7 @@
 #include "core/dtype_table.h"
 
 static const DLPackExchangeAPI *exchange;
-firt_py_place firt_py_tensors_at;
+firt_py_frame firt_py_current;
 
 static bool check(firt_status status) { return status == FIRT_OK || firt_py_raise(firt_last_error()); }
 
@@ -80,6 +80,14 @@ static bool refuse(PyObject *tensor, const char *attribute, const char *format) 
   return false;
 }
 
+static firt_dtype dtype_of(DLDataType type) {
+  FIRT_EACH_DTYPE(each) {
+    if (FIRT_DTYPES[each].dlpack == type.code && firt_format_of(each)->bits == type.bits && type.lanes == 1)
+      return each;
+  }
+  return 0;
+}
+
 static bool read_layout(PyObject *tensor, firt_layout *layout, void **data) {
   DLTensor view;
   if (exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) return false;
@@ -89,12 +97,9 @@ static bool read_layout(PyObject *tensor, firt_layout *layout, void **data) {
   if (!on_cpu && !is_gpu(view.device.device_id)) return false;
   if (view.ndim > FIRT_MAX_DIMS)
     return refuse(tensor, "ndim", "a tensor has %S dimensions, but the most is 8");
-  *layout = (firt_layout){.device = on_cpu ? FIRT_CPU : view.device.device_id, .dims = view.ndim};
-  FIRT_EACH_DTYPE(each) {
-    if (FIRT_DTYPES[each].dlpack == view.dtype.code && firt_format_of(each)->bits == view.dtype.bits &&
-        view.dtype.lanes == 1)
-      layout->dtype = each;
-  }
+  layout->device = on_cpu ? FIRT_CPU : view.device.device_id;
+  layout->dims = view.ndim;
+  layout->dtype = dtype_of(view.dtype);
   if (!layout->dtype)
     return refuse(tensor, "dtype", "a tensor is %S, which fi does not have; convert or view it");
   for (int i = 0; i < view.ndim; i++) {
@@ -134,6 +139,7 @@ static char base_of(PyObject *tensor) {
 static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   firt_py_loan *loan = firt_py_lend(object);
   if (!loan) return NULL;
+  loan->is_new = is_new;
   firt_stream *stream = NULL;
   if (read_layout(object, &loan->layout, &loan->data) && check(torch_stream(loan->layout.device, &stream))) {
     if (!is_new && loan->layout.dtype == FIRT_F32) loan->loan.lse_base = loan->lent_base = base_of(object);
@@ -143,12 +149,58 @@ static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   return NULL;
 }
 
+// The arguments of a brief call come in the same handles each time.
+enum { MOST_REUSED = 32 };
+static struct {
+  firt_handle *handle;
+  int reference;
+} reused[MOST_REUSED];
+
+static firt_handle *push_handle(firt_call *call) {
+  lua_State *L = call->L;
+  if (!firt_py_current.reuses_handles || firt_py_current.handles == MOST_REUSED)
+    return firt_handle_push(call, FIRT_LUA_TENSOR);
+  int at = firt_py_current.handles;
+  if (!reused[at].handle) {
+    firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
+    reused[at].reference = luaL_ref(L, LUA_REGISTRYINDEX);
+    reused[at].handle = made;
+  }
+  firt_py_current.handles++;
+  lua_rawgeti(L, LUA_REGISTRYINDEX, reused[at].reference);
+  lua_pushnil(L);
+  lua_setiuservalue(L, -2, 1); // it is no longer the second result of a call
+  return reused[at].handle;
+}
+
 bool firt_py_push_tensor(firt_call *call, PyObject *tensor) {
   if (!check_no_gradient(tensor)) return false;
-  const firt_py_loan *loan = lend(tensor, false, &firt_handle_push(call, FIRT_LUA_TENSOR)->tensor);
-  if (loan && (!firt_py_tensors_at.is_known || firt_py_tensors_at.device == FIRT_CPU))
-    firt_py_tensors_at = (firt_py_place){true, loan->layout.device};
+  const firt_py_loan *loan = lend(tensor, false, &push_handle(call)->tensor);
+  if (loan && (!firt_py_current.has_tensors || firt_py_current.device == FIRT_CPU)) {
+    firt_py_current.has_tensors = true;
+    firt_py_current.device = loan->layout.device;
+  }
   return loan != NULL;
+}
+
+void firt_py_free_results(firt_call *call) {
+  for (int index = lua_gettop(call->L); index > 0; index--) {
+    if (firt_handle_kind(call, index) != FIRT_LUA_TENSOR) continue;
+    firt_handle *handle = lua_touserdata(call->L, index);
+    const firt_py_loan *loan = handle->freed ? NULL : (firt_py_loan *)firt_tensor_loan(handle->tensor);
+    if (loan && loan->is_new && !loan->loan.is_kept)
+      firt_handle_release(call->state, handle, FIRT_LUA_TENSOR);
+  }
+}
+
+void firt_py_end_frame(firt_py_frame outer) {
+  for (int at = outer.handles; at < firt_py_current.handles; at++) {
+    firt_handle *handle = reused[at].handle;
+    if (!handle->freed && firt_tensor_return(handle->tensor)) continue;
+    if (!handle->freed) firt_tensor_release(handle->tensor);
+    *handle = (firt_handle){0};
+  }
+  firt_py_current = outer;
 }
 
 // To Python
@@ -201,7 +253,8 @@ static PyObject *call_empty(const firt_layout *layout) {
     *keywords = PyObject_CallFunction(firt_py.placement, "ss", firt_dtype_name(layout->dtype),
                                       firt_device_name(layout->device));
   PyObject *shape = *keywords ? tuple_of(layout->dims, layout->shape) : NULL;
-  PyObject *arguments = shape ? PyTuple_Pack(1, shape) : NULL;
+  // torch reads sizes much faster as separate arguments, which needs at least one.
+  PyObject *arguments = shape && layout->dims == 0 ? PyTuple_Pack(1, shape) : Py_XNewRef(shape);
   PyObject *made = arguments ? PyObject_Call(firt_py.empty, arguments, *keywords) : NULL;
   Py_XDECREF(shape);
   Py_XDECREF(arguments);
@@ -251,8 +304,8 @@ static firt_status ask_for_gpu(firt_device *device) {
 }
 
 static firt_status default_device(firt_device *device) {
-  *device = firt_py_tensors_at.device;
-  if (firt_py_tensors_at.is_known) return FIRT_OK;
+  *device = firt_py_current.device;
+  if (firt_py_current.has_tensors) return FIRT_OK;
   firt_status status = firt_default_device(device);
   return status == FIRT_OK && *device != FIRT_CPU ? WITH_GIL(ask_for_gpu(device)) : status;
 }

@@ -90,10 +90,10 @@ static int call_with_gil(lua_State *L) {
   PyObject *result = arguments ? PyObject_Call(callable, arguments, NULL) : NULL;
   bool is_tuple = result && PyTuple_CheckExact(result), pushed = result != NULL;
   int count = is_tuple ? (int)PyTuple_Size(result) : result != Py_None;
-  firt_py_place outer = firt_py_tensors_at;
+  firt_py_frame outer = firt_py_current;
   for (int i = 0; pushed && i < count; i++)
     pushed = firt_py_push(&call, is_tuple ? PyTuple_GetItem(result, i) : result);
-  firt_py_tensors_at = outer;
+  firt_py_current = outer;
   if (!pushed) firt_py_push_exception(L);
   Py_XDECREF(arguments);
   Py_XDECREF(result);
@@ -142,6 +142,12 @@ static bool push_array(firt_call *call, PyObject *items, Py_ssize_t count,
   return true;
 }
 
+static bool push_string(lua_State *L, PyObject *text) {
+  Py_ssize_t size = 0;
+  const char *bytes = PyUnicode_AsUTF8AndSize(text, &size);
+  return bytes && lua_pushlstring(L, bytes, (size_t)size);
+}
+
 static bool push_dict(firt_call *call, PyObject *dict, int depth) {
   lua_createtable(call->L, 0, (int)PyDict_Size(dict));
   PyObject *key, *value;
@@ -149,16 +155,12 @@ static bool push_dict(firt_call *call, PyObject *dict, int depth) {
     if (value == Py_None) continue;
     if (!PyUnicode_Check(key) && !PyLong_Check(key))
       return PyErr_Format(PyExc_TypeError, "a dict has the key %R, but Lua takes only str and int keys", key);
-    if (!push(call, key, depth) || !push_item(call, value, depth)) return false;
+    if (!(PyUnicode_Check(key) ? push_string(call->L, key) : push(call, key, depth)) ||
+        !push_item(call, value, depth))
+      return false;
     lua_rawset(call->L, -3);
   }
   return true;
-}
-
-static bool push_string(lua_State *L, PyObject *text) {
-  Py_ssize_t size = 0;
-  const char *bytes = PyUnicode_AsUTF8AndSize(text, &size);
-  return bytes && lua_pushlstring(L, bytes, (size_t)size);
 }
 
 // `simplify` gives a value of a type that push() knows, or the object itself if it is to be called.

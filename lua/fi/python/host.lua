@@ -17,24 +17,29 @@ function host.class_of(value)
   return kind, not HOLD_NO_MEMORY[kind]
 end
 
+-- These bindings run Lua code, which may take long, or keep their arguments.
+local RUN_LUA = { on = true, range = true, capture = true, load = true, save = true }
+
 ---A module of fi is loaded only when it is called.
 ---@param name string
 ---@param member? string
 ---@return function
+---@return boolean is_brief
 function host.function_of(name, member)
   if member then
-    return function(...) return fi[name][member](...) end
+    return function(...) return fi[name][member](...) end, false
   end
-  local binding = rawget(fi, name)
-  return type(binding) == "function" and binding or function(...) return fi[name](...) end
+  if not getmetatable(fi).modules[name] then return fi[name], not RUN_LUA[name] end
+  return function(...) return fi[name](...) end, false
 end
 
 ---@param kind string
 ---@param name string
 ---@return function
+---@return boolean is_brief
 function host.method_of(kind, name)
-  local class = native.metatables[kind]
-  return class and class.methods[name] or function(self, ...) return self[name](self, ...) end
+  if native.metatables[kind] then return native.metatables[kind].methods[name], true end
+  return function(self, ...) return self[name](self, ...) end, false
 end
 
 ---@param object any

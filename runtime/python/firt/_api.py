@@ -22,7 +22,8 @@ def _signature(about: dict[str, Any], names: list[str]) -> Signature:
 def _function(about: dict[str, Any]) -> Function:
     owner, name, kind = about["owner"], about["name"], about.get("kind")
     path = [owner, name] if owner else [name]
-    function: Function = host.method_of(kind, name) if kind else host.function_of(*path)
+    function: Function
+    function, function._is_brief = host.method_of(kind, name) if kind else host.function_of(*path)
     names = ["self"] * bool(kind) + [each["name"] for each in about["parameters"]]
     function.__module__, function.__name__, function.__qualname__ = "firt", name, ".".join(path)
     function.__doc__, function.__signature__ = about["doc"], _signature(about, names)

@@ -134,7 +134,11 @@ CLASSES: dict[str, type] = {"function": Function}
 
 
 def require(name: str) -> Any:
-    """The functions of an embedded Lua module. Each must end soon, since Ctrl-C does not stop it."""
+    """The members of an embedded Lua module, whose functions are called at the least cost.
+
+    Each must end soon, since Ctrl-C does not stop it. It must not keep a tensor that it is given, whose handle the next
+    call reuses, nor a new one that it returns. It may keep a view of either.
+    """
     listed = _require(name)
     members = dict(zip(listed[::2], listed[1::2], strict=True))
     for member in members.values():
@@ -158,7 +162,7 @@ _require = _bridge.start(
     )
 )
 host = require("fi.python.host")
-host.run._is_brief = host.call._is_brief = False
+host.run._is_brief = host.call._is_brief = host.set._is_brief = False
 
 gc.callbacks.append(_collect)
 os.register_at_fork(before=_bridge.enter, after_in_parent=_bridge.leave, after_in_child=_bridge.leave)

@@ -42,6 +42,24 @@ def test_an_input_is_let_go_when_the_call_ends(lua, device, body):
     assert not is_alive() and result is not None
 
 
+def test_an_op_lets_go_of_its_inputs_and_results(device):
+    held, is_alive = watched(device, 2, 1, 64)
+    out = weakref.ref(firt.attention(held[0], held[0], held.pop())[0])
+    assert not is_alive() and out() is None
+
+
+def test_calls_in_turn_see_their_own_tensors(device):
+    wide = torch.randn(6, 16, device=device)
+    for x in (wide, wide[1:], wide[:, 8:], wide.T, wide[:0], wide.half(), wide[:1].expand(6, 16), wide.cpu(), wide):
+        torch.testing.assert_close(firt.softmax(x), x.softmax(-1))
+    with pytest.raises(firt.Error, match="overlaps itself"):
+        firt.softmax(wide.clone(), out=wide[:1].expand(6, 16))
+    many = {f"t{i}": wide[i % 6] for i in range(40)}
+    with pytest.raises(firt.Error, match="at most"):
+        firt.map("t0", many)
+    assert firt.logsumexp(wide[0]).shape == ()
+
+
 def test_a_script_keeps_what_it_stores(lua, device):
     store = lua("local kept return { put = function(t) kept = t end, sum = function() return kept:sum():item() end }")
     held, is_alive = watched(device, 8)
