@@ -89,7 +89,7 @@ DEVICE void write_padding(const Params &p, int warp, int warps) {
     int token = i / p.q_heads;
     write_empty_row(p, {token < begin ? token : token + used, int(i % p.q_heads)});
   }
-  if (fits || warp > 0 || lane_index() > 0) return;
+  if (fits || header(p).refusal.state || warp > 0 || lane_index() > 0) return;
   if (SCALE_TENSORS && header(p).requests > p.scale_rows)
     return report(p.mailbox,
                   "in a plan's run, q_scale, k_scale or v_scale has % rows, but the plan's tables need %",

@@ -46,11 +46,14 @@ enum { FIRT_ANY_LENGTH = -1, FIRT_MIXED_LENGTHS = -2 };
 typedef struct __attribute__((aligned(64))) firt_tables_header {
   int q_begin, q_end; // other rows of q are padding
   int kv_reach;       // the pages or tokens that k must have; 0 if the host has checked that
-  unsigned arrived;   // blocks of an update on the device
   int requests;
   int positions;            // with q_start or kv_skip: the index of the first request's firt_position
   int q_len, kv_len;        // with bias or mask: the Lq and Lk that all requests with queries share
-  firt_async_error refusal; // why that update refused its tables, if it did
+  // While an update on the device runs: its blocks that are done, and what they have found.
+  unsigned arrived;
+  int reach_so_far;
+  unsigned long long first_fault;
+  firt_async_error refusal; // why that update refused its tables, if it did. The rest then means nothing.
 } firt_tables_header;
 
 // n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.

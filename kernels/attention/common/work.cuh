@@ -40,7 +40,7 @@ DEVICE const firt_tables_header &header(const Params &p) {
 // One plan's graphs may hold tensors of several sizes, so only the launch can tell whether a batch fits its
 // own.
 DEVICE bool batch_fits(const Params &p) {
-  return (header(p).q_end <= p.q_tokens) & (header(p).kv_reach <= p.kv_size) &
+  return !header(p).refusal.state & (header(p).q_end <= p.q_tokens) & (header(p).kv_reach <= p.kv_size) &
          (!SCALE_TENSORS || header(p).requests <= p.scale_rows);
 }
 

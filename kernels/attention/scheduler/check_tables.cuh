@@ -47,10 +47,16 @@ struct Checker {
     return page && length ? (length - 1) * page + entry(FIRT_KV_LAST_PAGE_LEN, index, 1, page) : length;
   }
 
+  DEVICE i64 pages() const { return min(kv_size, i64(0x7fffffff)); }
+
   DEVICE int page_id(int index, i64 first, i64 n) {
-    i64 last = min(kv_size, i64(0x7fffffff)) - 1;
-    return has(FIRT_KV_INDICES) ? entry(FIRT_KV_INDICES, first + n, 0, last)
-                                : entry(FIRT_BLOCK_TABLE, index, 0, last, n);
+    return has(FIRT_KV_INDICES) ? entry(FIRT_KV_INDICES, first + n, 0, pages() - 1)
+                                : entry(FIRT_BLOCK_TABLE, index, 0, pages() - 1, n);
+  }
+
+  DEVICE i64 unchecked_page_id(int index, i64 first, i64 n) const {
+    bool is_list = has(FIRT_KV_INDICES);
+    return entry_of(tables[is_list ? FIRT_KV_INDICES : FIRT_BLOCK_TABLE], is_list ? first + n : index, is_list ? 0 : n);
   }
 };
 

@@ -59,6 +59,17 @@ FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b;
 FIRT_SHARED long long firt_max(long long a, long long b) { return a > b ? a : b; }
 FIRT_SHARED long long firt_divide_up(long long n, long long by) { return (n + by - 1) / by; }
 
+// An update on the device is one long chain of instructions, in which a division costs as much as fifty others.
+// So most divisors become shifts there, and costs are floats.
+#ifdef __CUDACC__
+typedef float firt_cost;
+static __device__ __noinline__ int firt_slow_quotient(unsigned n, unsigned by) { return n / by; }
+FIRT_SHARED int firt_quotient(int n, int by) { return by & (by - 1) ? firt_slow_quotient(n, by) : n >> (31 - __clz(by)); }
+#else
+typedef double firt_cost;
+FIRT_SHARED int firt_quotient(int n, int by) { return n / by; }
+#endif
+
 // The square root, rounded down, of a small number.
 FIRT_SHARED int firt_root(int n) {
   int root = 0;
@@ -73,7 +84,7 @@ FIRT_SHARED int firt_first_query(const firt_request *request) {
 
 // The request's keys at or before a position that is counted so.
 FIRT_SHARED int firt_keys_through(const firt_request *request, int position, int kv_step) {
-  return position < 0 ? 0 : (int)firt_min(request->kv_len, (kv_step > 1 ? position / kv_step : position) + 1);
+  return position < 0 ? 0 : (int)firt_min(request->kv_len, (kv_step > 1 ? firt_quotient(position, kv_step) : position) + 1);
 }
 
 // Lk: the request's keys but for those that kv_skip leaves out.
@@ -111,7 +122,7 @@ FIRT_SHARED int firt_end_key(const firt_window *window, const firt_request *requ
 // The pages that lie wholly before the keys that a request's first query sees. Their ids are never looked at.
 FIRT_SHARED int firt_pages_behind_window(const firt_request *request, const firt_window *window, int page) {
   int keys = firt_first_key(window, request, firt_first_query(request));
-  return (keys + (keys == request->kv_len ? page - 1 : 0)) / page;
+  return firt_quotient(keys + (keys == request->kv_len ? page - 1 : 0), page);
 }
 
 // With q_start, positions lie within this of 0, so that no window which is off can hide a key.
@@ -149,18 +160,18 @@ FIRT_SHARED int firt_rows_in_pass(const firt_scheduler *r, const firt_request *r
 FIRT_SHARED firt_work_tile firt_work_tile_ending_at(const firt_scheduler *r, const firt_request *request,
                                                     int end_row) {
   int first_row = (int)firt_max(0, end_row - r->tile_q), start = firt_first_query(request);
-  int end_key = firt_end_key(&r->window, request, (end_row - 1) / r->group + start);
-  int first_key = firt_first_key(&r->window, request, first_row / r->group + start);
+  int end_key = firt_end_key(&r->window, request, firt_quotient(end_row - 1, r->group) + start);
+  int first_key = firt_first_key(&r->window, request, firt_quotient(first_row, r->group) + start);
   if (end_key <= first_key) first_key = end_key = 0;
-  firt_work_tile tile = {
-      first_row, end_row - first_row, 0, 1, first_key - first_key % r->key_alignment, end_key, 0, 0};
+  first_key = firt_quotient(first_key, r->key_alignment) * r->key_alignment;
+  firt_work_tile tile = {first_row, end_row - first_row, 0, 1, first_key, end_key, 0, 0};
   return tile;
 }
 
 FIRT_SHARED int firt_keys(const firt_work_tile *tile) { return tile->end_key - tile->first_key; }
 
 FIRT_SHARED int firt_whole_tiles(const firt_scheduler *r, int keys) {
-  return (keys + r->tile_kv - 1) / r->tile_kv * r->tile_kv;
+  return firt_quotient(keys + r->tile_kv - 1, r->tile_kv) * r->tile_kv;
 }
 
 // More heads at once mean fewer items, longer runs of adjacent bytes, and less adding up between teams. But
@@ -175,9 +186,9 @@ FIRT_SHARED int firt_heads_at_once(const firt_scheduler *r, long long keys, long
 // Costs
 
 // For one of `blocks` working blocks to take one key of one head.
-FIRT_SHARED double firt_key_ns(const firt_scheduler *r, int blocks) {
-  double bandwidth = (double)r->bandwidth * r->blocks_per_sm / blocks;
-  double reading = r->key_bytes / (bandwidth < r->sm_bandwidth ? bandwidth : r->sm_bandwidth);
+FIRT_SHARED firt_cost firt_key_ns(const firt_scheduler *r, int blocks) {
+  firt_cost bandwidth = (firt_cost)r->bandwidth * r->blocks_per_sm / blocks;
+  firt_cost reading = r->key_bytes / (bandwidth < r->sm_bandwidth ? bandwidth : r->sm_bandwidth);
   return r->blocks_per_sm * (r->reads_once && reading > r->compute_ns ? reading : r->compute_ns);
 }
 
@@ -191,28 +202,29 @@ FIRT_SHARED long long firt_partial_bytes(const firt_scheduler *r, long long rows
 }
 
 // The least keys, all heads counted, that are worth a split of their own.
-FIRT_SHARED double firt_least_split(const firt_scheduler *r, long long rows) {
-  return (double)firt_max(FIRT_MIN_SPLIT_BYTES, 2 * firt_partial_bytes(r, rows)) / r->key_bytes;
+FIRT_SHARED firt_cost firt_least_split(const firt_scheduler *r, long long rows) {
+  return (firt_cost)firt_max(FIRT_MIN_SPLIT_BYTES, 2 * firt_partial_bytes(r, rows)) / r->key_bytes;
 }
 
 // By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream
 // may differ more: those that end early leave their bandwidth to the others.
-FIRT_SHARED double firt_slack_ns(const firt_scheduler *r, long long rows, double share) {
-  double cut = FIRT_ITEM_NS + FIRT_MERGE_NS + (double)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
+FIRT_SHARED firt_cost firt_slack_ns(const firt_scheduler *r, long long rows, firt_cost share) {
+  firt_cost cut = FIRT_ITEM_NS + FIRT_MERGE_NS + (firt_cost)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
   if (!r->reads_once) return cut;
-  return 2 * cut > 0.06 * share ? 2 * cut : 0.06 * share;
+  firt_cost spread = (firt_cost)0.06 * share;
+  return 2 * cut > spread ? 2 * cut : spread;
 }
 
 // Decode fills the memory bus with about half of the SMs, so two passes that run at once divide the SMs,
 // and prefill's arithmetic hides behind decode's reading. Returns the first's part, or 0 if each takes all.
 FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const long long weights[2], int sms) {
   if (sms < 2 || !weights[0] || !weights[1]) return 0;
-  double first = (double)weights[0] * firt_key_ns(&scheduler[0], 1) / scheduler[0].blocks_per_sm;
-  const double CROWDING = 1.14; // beside prefill, an SM reads more slowly than alone
-  double second = CROWDING * (double)weights[1] * firt_key_ns(&scheduler[1], 1) / scheduler[1].blocks_per_sm;
+  firt_cost first = (firt_cost)weights[0] * firt_key_ns(&scheduler[0], 1) / scheduler[0].blocks_per_sm;
+  const firt_cost CROWDING = (firt_cost)1.14; // beside prefill, an SM reads more slowly than alone
+  firt_cost second = CROWDING * (firt_cost)weights[1] * firt_key_ns(&scheduler[1], 1) / scheduler[1].blocks_per_sm;
   int fewer =
       (int)firt_min(sms - 1, (long long)(sms * (first < second ? first : second) / (first + second)) + 1);
-  return first < second ? fewer : sms - fewer; // rounding down could double the smaller one's time
+  return first < second ? fewer : sms - fewer; // rounding down could firt_cost the smaller one's time
 }
 
 // Splits

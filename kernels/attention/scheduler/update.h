@@ -5,7 +5,11 @@
 #include "attention/scheduler/scheduler.h"
 #include "common/table.h"
 
-enum { FIRT_UPDATE_THREADS = 512 };
+enum {
+  FIRT_UPDATE_THREADS = 512,
+  FIRT_UPDATE_BYTES_PER_BLOCK = 32, // of shared memory, for each block of a pass
+  FIRT_UPDATE_IDS_PER_WARP = 256,   // page ids that a warp has in flight
+};
 
 enum {
   FIRT_QO_INDPTR,
@@ -42,12 +46,11 @@ typedef struct firt_fault {
   int cause, table;
 } firt_fault;
 
-// Scratch for each request.
+// Scratch for each request and pass.
 typedef struct firt_request_record {
   firt_request request;
-  firt_fault fault;
-  int kv_reach;
-  int tiles_before; // in the pass that is being planned
+  int tiles_before;
+  int heads; // of each of its work tiles
 } firt_request_record;
 
 typedef struct firt_update_params {
@@ -63,7 +66,9 @@ typedef struct firt_update_params {
   firt_scheduler scheduler[2];
   int passes, sms, overlap;
   firt_tables_header *header;
-  int merges, pages, positions; // the index of the first of each; the last is 0 without q_start and kv_skip
+  int pages, positions;                // the index of the first of each; the last is 0 without q_start and kv_skip
+  int pages_each;                      // the room for a request's page ids
+  int first_slots[2], first_merges[2]; // where each pass's items start, after the blocks' first, and its merges
   firt_request_record *records;
   firt_async_error *mailbox;
 } firt_update_params;

@@ -152,9 +152,10 @@ firt_status firt_gpu_plan_compile(firt_gpu_plan *plan) {
     const firt_tiling *tiling = &plan->passes.each[i].tiling;
     FIRT_TRY(compile(plan, firt_attention_stub(problem, tiling), "attention", tiling, &plan->kernels[i]));
   }
+  int most_blocks = (int)firt_max(plan->passes.each[0].blocks, plan->passes.each[1].blocks);
   if (FIRT_HAS(problem, DEVICE_UPDATES))
     FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/scheduler/update.cuh\"\n", "update",
-                                   0, false, &plan->updater));
+                                   most_blocks * FIRT_UPDATE_BYTES_PER_BLOCK, false, &plan->updater));
   plan->generation = generation;
   return FIRT_OK;
 }
@@ -285,22 +286,27 @@ firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, f
 static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, firt_update_params update,
                                 firt_stream *stream) {
   const firt_passes *passes = &plan->passes;
+  const firt_schedule_size *limit = &plan->schedule.limit;
   char *memory = plan->workspace.memory->data;
   update.page = plan->problem.page;
   update.q_len = (int)plan->capacity.q_len;
   update.kv_len = (int)plan->capacity.kv_len;
-  for (int i = 0; i < passes->count; i++) update.scheduler[i] = passes->each[i].scheduler;
+  update.pages_each = update.page ? (int)firt_divide_up(update.kv_len, update.page) : 0;
+  int64_t slot = passes->each[0].blocks + passes->each[1].blocks, merge = firt_first_merge(limit);
+  for (int i = 0; i < passes->count; i++) {
+    update.scheduler[i] = passes->each[i].scheduler;
+    update.first_slots[i] = (int)slot, update.first_merges[i] = (int)merge;
+    slot += firt_work_tile_limit(&update.scheduler[i], &plan->capacity) + limit->partials[i];
+    merge += limit->partials[i] / 2;
+  }
   update.passes = passes->count;
   update.sms = passes->sms;
   update.overlap = passes->overlap;
   update.header = (firt_tables_header *)memory;
-  update.merges = (int)firt_first_merge(&plan->schedule.limit);
-  update.pages = (int)firt_first_page(&plan->schedule.limit);
+  update.pages = (int)firt_first_page(limit);
   update.has_q_start = FIRT_HAS(&plan->problem, Q_START);
   update.shares_lengths = FIRT_HAS(&plan->problem, MASK);
-  if (firt_has_positions(&plan->problem))
-    update.positions =
-        update.pages + (int)(update.page ? update.requests * firt_divide_up(update.kv_len, update.page) : 0);
+  if (firt_has_positions(&plan->problem)) update.positions = update.pages + update.requests * update.pages_each;
   update.mailbox = plan->mailbox;
   update.records = (firt_request_record *)(memory + plan->workspace.records);
 
@@ -308,8 +314,11 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   firt_use uses[FIRT_TABLES + 1] = {{plan->workspace.memory, true}};
   for (int i = 0; i < FIRT_TABLES; i++) uses[i + 1].tensor = firt_list_tables(tables).tensors[i];
   FIRT_TRY(firt_queue_uses(stream, uses, FIRT_TABLES + 1));
-  firt_launch launch = {.grid = (unsigned)firt_max(1, firt_min(update.requests, 2 * (int64_t)passes->sms)),
-                        .block = FIRT_UPDATE_THREADS};
+  int64_t warps = update.requests * firt_max(1, firt_divide_up(update.pages_each, FIRT_UPDATE_IDS_PER_WARP));
+  int64_t checkers = firt_min(firt_divide_up(warps * 32, FIRT_UPDATE_THREADS), passes->sms - passes->count);
+  firt_launch launch = {.grid = (unsigned)(passes->count + firt_max(1, checkers)),
+                        .block = FIRT_UPDATE_THREADS,
+                        .pdl = !FIRT_HAS(&plan->problem, NO_PDL)};
   FIRT_TRY(firt_kernel_launch(plan->updater, &launch, &update, stream));
   plan->workspace.invalidated = false;
   return FIRT_OK;

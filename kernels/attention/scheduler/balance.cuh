@@ -1,0 +1,367 @@
+// The tile scheduler on the device: one block makes the items of one pass.
+//
+// The host's way, a work tile at a time to the emptiest block, is serial. Here prefill's work tiles are dealt
+// a round at a time, the longest to the emptiest blocks. Those that would overload a block, and all of
+// decode's, are then laid end to end by a prefix sum, and that line is cut to fit the room that the blocks have
+// left. Time is counted in keys of one head.
+#pragma once
+#include "attention/scheduler/request.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int DEALT = -1; // in an item's `merge`, until it is placed
+
+// The sums of a value over the threads before this one, and over all. Most of an update's code runs once, so
+// its time goes in fetching instructions, and what is used often is not inlined.
+__device__ __noinline__ longlong2 scan_block(i64 own) {
+  __shared__ i64 warp_sums[WARPS];
+  int warp = threadIdx.x / WARP;
+  i64 through = scan_warp(own);
+  if (lane_index() == WARP - 1) warp_sums[warp] = through;
+  __syncthreads();
+  i64 warps = scan_warp(warp_sums[lane_index() % WARPS]);
+  through += __shfl_sync(ALL_LANES, warps - warp_sums[warp], warp);
+  __syncthreads();
+  return {through - own, __shfl_sync(ALL_LANES, warps, WARPS - 1)};
+}
+
+// Calls visit(i, sum of value_of before i) for each i below `count`, and returns the whole sum.
+template <class ValueOf, class Visit>
+DEVICE i64 scan(int count, ValueOf value_of, Visit visit) {
+  i64 total = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += THREADS) {
+    int i = first + threadIdx.x;
+    longlong2 sums = scan_block(i < count ? value_of(i) : 0);
+    if (i < count) visit(i, total + sums.x);
+    total += sums.y;
+    __syncwarp();
+  }
+  __syncthreads();
+  return total;
+}
+
+// Adds a value of each thread to a sum in shared memory.
+DEVICE void add_to(i64 &sum, i64 own) {
+  own = scan_warp(own);
+  if (lane_index() == WARP - 1 && own) atomicAdd(reinterpret_cast<u64 *>(&sum), u64(own));
+}
+
+// Likewise for a maximum, of floats that are not negative.
+DEVICE void raise_to(float &most, float own) {
+  u32 in_warp = __reduce_max_sync(ALL_LANES, __float_as_uint(own));
+  if (lane_index() == 0) atomicMax(reinterpret_cast<u32 *>(&most), in_warp);
+}
+
+// The last index below `count` for which `holds`, or 0.
+template <class Holds>
+DEVICE int last_where(int count, Holds holds) {
+  int low = 0;
+#pragma unroll 1
+  for (int high = count; high - low > 1;) {
+    int middle = (low + high) / 2;
+    (holds(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+DEVICE int row_tiles(const firt_scheduler &scheduler, const firt_request &request) {
+  return firt_quotient(firt_rows_in_pass(&scheduler, &request) + scheduler.tile_q - 1, scheduler.tile_q);
+}
+
+DEVICE firt_work_tile row_tile(const firt_scheduler &scheduler, const firt_request &request, int from_last) {
+  return firt_work_tile_ending_at(&scheduler, &request,
+                                  max(request.q_len * scheduler.group - from_last * scheduler.tile_q, 1));
+}
+
+// The firt_weight of a request's work tiles, from three that are evenly spread among them. It is exact where
+// their keys grow steadily, as under a causal mask.
+DEVICE i64 estimate_weight(const firt_scheduler &scheduler, const firt_request &request) {
+  int tiles = row_tiles(scheduler, request), samples = min(tiles, 3);
+  i64 weight = 0;
+#pragma unroll 1
+  for (int i = 0; i < samples; i++) {
+    firt_work_tile tile = row_tile(scheduler, request, tiles > 3 ? (2 * i + 1) * tiles / 6 : i);
+    weight += firt_weight(&scheduler, &tile);
+  }
+  return (tiles > 3 ? i64(weight * (tiles / 3.0f)) : weight) * scheduler.kv_heads;
+}
+
+// What a block's threads share, beside its dynamic arrays.
+struct Totals {
+  i64 weights[2], length;
+  float longest;
+  int extra_items, merges, partials;
+};
+
+struct Balancer {
+  const Update &u;
+  Totals &totals;
+  const int pass;
+  const firt_scheduler &scheduler = u.scheduler[pass];
+  firt_request_record *const records = u.records + pass * u.requests;
+  firt_item *const items = reinterpret_cast<firt_item *>(u.header + 1);
+  const int first_slot = u.first_slots[pass]; // work tile i becomes the item after so many
+  const int all_blocks = u.sms * scheduler.blocks_per_sm;
+
+  // For each block: its load, or the end of its part of the line; the last item that it was dealt; and the
+  // first of those, and of its items on the line. `open` lists the blocks that the line passes through.
+  i64 *const times = reinterpret_cast<i64 *>(shared_memory()), *const ends = times + all_blocks;
+  int *const last_dealt = reinterpret_cast<int *>(ends + all_blocks), *const first_dealt = last_dealt + all_blocks;
+  int *const first_cut = first_dealt + all_blocks, *const open = first_cut + all_blocks;
+  static_assert(2 * sizeof(i64) + 4 * sizeof(int) == FIRT_UPDATE_BYTES_PER_BLOCK, "the host gives this much");
+
+  int blocks, count, open_count; // blocks that get work; work tiles
+  int item_keys, least;          // an item's fixed cost; the shortest split
+  float keys_per_ns, share;      // of the time, for each block
+
+  DEVICE i64 length_of(const firt_item &item) const {
+    return item_keys + i64(firt_whole_tiles(&scheduler, item.end_key - item.first_key)) * item.heads;
+  }
+
+  DEVICE int full_rows() const { return scheduler.reads_once ? scheduler.group : scheduler.tile_q; }
+  DEVICE float slack() const { return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns; }
+
+  // Returns whether the tables are good. If not, the checkers refuse them, and nobody reads the items.
+  DEVICE bool record_requests() {
+    if (threadIdx.x == 0) totals = {};
+    for (int block = threadIdx.x; block < all_blocks; block += THREADS)
+      times[block] = last_dealt[block] = first_dealt[block] = first_cut[block] = 0;
+    bool is_bad = false;
+    i64 weights[2] = {};
+#pragma unroll 1
+    for (int i = threadIdx.x; i < u.requests; i += THREADS) {
+      Request request(u, i);
+      is_bad |= request.checker.fault.cause;
+      records[i].request = request;
+#pragma unroll 1
+      for (int each = 0; each < u.passes; each++) {
+        i64 weight = estimate_weight(u.scheduler[each], request);
+        weights[0] += each ? 0 : weight, weights[1] += each ? weight : 0;
+      }
+    }
+    if (__syncthreads_or(is_bad)) return false;
+    add_to(totals.weights[0], weights[0]), add_to(totals.weights[1], weights[1]);
+    if (u.mask_bytes >= 0)
+      scan(
+          u.requests, [&](int i) { return firt_mask_entries(&records[i].request); },
+          [&](int i, i64 before) { records[i].request.mask_begin = before; });
+    __syncthreads();
+    return true;
+  }
+
+  // Makes an item of each work tile, in the order of requests, then KV heads, then tiles from the last.
+  DEVICE void list_work_tiles() {
+    int first_sms = u.overlap ? firt_first_pass_sms(u.scheduler, totals.weights, u.sms) : 0;
+    blocks = (pass == 0 && first_sms ? first_sms : u.sms - first_sms) * scheduler.blocks_per_sm;
+    keys_per_ns = 1 / firt_key_ns(&scheduler, blocks);
+    item_keys = max(int(FIRT_ITEM_NS * keys_per_ns), 1);
+    least = max(int(firt_least_split(&scheduler, full_rows())), scheduler.tile_kv);
+    share = float(totals.weights[pass]) / blocks;
+    i64 most_keys = share + slack(), length = 0, longest = 0;
+    auto tiles_of = [&](int i) {
+      firt_request_record &record = records[i];
+      firt_work_tile last = row_tile(scheduler, record.request, 0);
+      record.heads = firt_heads_at_once(&scheduler, firt_keys(&last), most_keys);
+      return row_tiles(scheduler, record.request) * firt_quotient(scheduler.kv_heads, record.heads);
+    };
+    count = scan(u.requests, tiles_of, [&](int i, i64 before) { records[i].tiles_before = before; });
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      int index = last_where(u.requests, [&](int request) { return records[request].tiles_before <= i; });
+      firt_request_record record = records[index];
+      int tiles = row_tiles(scheduler, record.request), within = i - record.tiles_before;
+      int head_group = firt_quotient(within, tiles);
+      firt_work_tile tile = row_tile(scheduler, record.request, within - head_group * tiles);
+      tile.request = index, tile.heads = record.heads, tile.first_head = head_group * record.heads;
+      firt_item item = firt_take_split(&record.request, &tile, firt_keys(&tile));
+      items[first_slot + i] = item;
+      length += length_of(item), longest = max(longest, length_of(item));
+    }
+    add_to(totals.length, length);
+    raise_to(totals.longest, longest);
+    __syncthreads();
+    share = float(totals.length) / blocks;
+  }
+
+  // Very many brief work tiles balance well on the line, and would take many rounds.
+  DEVICE bool should_deal() const {
+    return !scheduler.reads_once && !scheduler.splits && !scheduler.invariant &&
+           (count <= THREADS || totals.length >= i64(4) * item_keys * count);
+  }
+
+  struct Card {
+    i64 length;
+    int slot;
+  };
+
+  // A stable counting sort of a section of work tiles, a thread each, from the longest. Those of nearly one
+  // length keep their order, so that tiles of one head run together and share its keys through L2.
+  DEVICE void sort_section(int first, int size, Card *cards) const {
+    constexpr int GRADES = THREADS / WARPS;
+    __shared__ int starts[THREADS]; // for each grade and warp
+    __shared__ float longest;
+    bool is_real = threadIdx.x < size;
+    Card own = {0, first_slot + first + int(threadIdx.x)};
+    if (is_real) own.length = length_of(items[own.slot]);
+    starts[threadIdx.x] = 0;
+    if (threadIdx.x == 0) longest = 0;
+    __syncthreads();
+    raise_to(longest, own.length);
+    __syncthreads();
+    int grade = min(int(GRADES * (1 - __fdividef(own.length, longest))), GRADES - 1);
+    u32 alike = __match_any_sync(ALL_LANES, grade), rank = __popc(alike & ((1u << lane_index()) - 1));
+    int &start = starts[grade * WARPS + threadIdx.x / WARP];
+    if (rank == 0) start = __popc(alike);
+    __syncthreads();
+    scan(
+        THREADS, [&](int i) { return starts[i]; }, [&](int i, i64 before) { starts[i] = before; });
+    cards[start + rank] = own; // threads past the section come last
+    __syncthreads();
+  }
+
+  // The emptiest blocks take a card each, but for those so far ahead that the very emptiest could take two.
+  // Returns how many cards were used. One that would pass `most` is left for the line.
+  DEVICE int deal_round(const Card *cards, int size, i64 most) const {
+    constexpr int LANES = 2; // to rank one block
+    float *loads = reinterpret_cast<float *>(ends);
+    for (int block = threadIdx.x; block < blocks; block += THREADS) loads[block] = times[block];
+    __syncthreads();
+    int used = 0;
+#pragma unroll 1
+    for (int first = 0; first < blocks; first += THREADS / LANES) {
+      int block = first + threadIdx.x / LANES, rank = 0;
+      float own = loads[min(block, blocks - 1)], lowest = own;
+#pragma unroll 4
+      for (int other = threadIdx.x % LANES; other < blocks && block < blocks; other += LANES) {
+        rank += loads[other] < own || (loads[other] == own && other < block);
+        lowest = fminf(lowest, loads[other]);
+      }
+      rank += __shfl_xor_sync(ALL_LANES, rank, 1);
+      lowest = fminf(lowest, __shfl_xor_sync(ALL_LANES, lowest, 1));
+      bool takes = threadIdx.x % LANES == 0 && block < blocks && rank < size && own - lowest < cards[0].length;
+      if (takes && times[block] + cards[rank].length <= most) {
+        int slot = cards[rank].slot;
+        times[block] += cards[rank].length;
+        items[slot].merge = DEALT;
+        (last_dealt[block] ? items[last_dealt[block]].next : first_dealt[block]) = slot;
+        last_dealt[block] = slot;
+      }
+      used += __syncthreads_count(takes);
+    }
+    return used;
+  }
+
+  // The last section is a whole one, so that its short work tiles even out the loads.
+  DEVICE void deal() const {
+    __shared__ Card cards[THREADS];
+    i64 most = share + slack() + item_keys;
+#pragma unroll 1
+    for (int first = 0, size = (count - 1) % THREADS + 1; first < count; first += size, size = THREADS) {
+      sort_section(first, size, cards);
+      for (int used = 0; used < size;) used += deal_round(cards + used, size - used, most);
+    }
+  }
+
+  // Work tiles that are alike need no cuts but those that divide each evenly, if a few blocks may stay idle.
+  // Returns the share of the others then, or 0.
+  DEVICE double even_share() const {
+    float mean = float(totals.length) / count;
+    int each = (count + blocks - 1) / blocks, splits = max(min(blocks / count, int(mean / least)), 1);
+    bool are_alike = totals.length > i64(totals.longest) * count - least * splits;
+    double even = double(totals.longest) * each / splits;
+    return are_alike && even <= fmaxf(share, least) + slack() ? even : 0;
+  }
+
+  DEVICE void divide_line(double limit) {
+    constexpr int COUNT_BITS = 16; // one scan adds up the rooms, and counts the blocks that have any
+    auto room_of = [&](int block) {
+      i64 room = i64((block + 1) * limit) - i64(block * limit) - times[block];
+      return room < 0 ? 0 : max(room, i64(least)) << COUNT_BITS | 1;
+    };
+    i64 all = scan(blocks, room_of, [&](int block, i64 before) {
+      int place = u16(before);
+      if (i64 room = room_of(block)) open[place] = block, ends[place] = (before + room) >> COUNT_BITS;
+    });
+    open_count = u16(all);
+  }
+
+  // The place, among the open blocks, of the one that has this time of the line.
+  DEVICE int place_at(i64 time) const {
+    return last_where(open_count, [&](int place) { return ends[place - 1] <= time; });
+  }
+
+  // `lanes` threads cut a work tile that starts at `time`, and give each split to a block.
+  DEVICE void place(int slot, i64 time, int lanes, i64 snap) const {
+    const firt_item whole = items[slot];
+    if (whole.merge == DEALT) return;
+    int keys = whole.end_key - whole.first_key, tiles = max(firt_quotient(keys + scheduler.tile_kv - 1, scheduler.tile_kv), 1);
+    i64 length = length_of(whole);
+    int fixed = firt_fixed_splits(&scheduler, whole.q_len * scheduler.group, keys);
+    int first = place_at(time + snap), last = place_at(time + length - snap);
+    int splits = min(fixed ? fixed : max(last - first + 1, 1), tiles);
+    auto tiles_before = [&](int split) {
+      if (split == 0 || split == splits) return split ? tiles : 0;
+      if (fixed) return split * firt_quotient(tiles, splits) + min(split, tiles - firt_quotient(tiles, splits) * splits);
+      float part = __saturatef(__fdividef(ends[first + split - 1] - time, length));
+      return split + __float2int_rn((tiles - splits) * part); // so that each split has a tile
+    };
+
+    firt_work_tile shape = {whole.first_row, whole.rows, whole.first_head, whole.heads};
+    firt_tree tree = firt_tree_for(&scheduler, &shape, splits);
+    int lane = lane_index() & (lanes - 1), extra = 0;
+    if (splits > 1 && lane == 0) {
+      extra = first_slot + count + atomicAdd(&totals.extra_items, splits - 1);
+      tree.first_partial = atomicAdd(&totals.partials, splits + tree.groups);
+      tree.root = u.first_merges[pass] + atomicAdd(&totals.merges, 1 + tree.groups);
+      firt_write_tree(&tree, reinterpret_cast<firt_merge *>(u.header));
+    }
+    u32 group = ALL_LANES >> (WARP - lanes) << (lane_index() - lane);
+    __syncwarp(group); // all have read the item that the first overwrites
+    extra = __shfl_sync(group, extra, 0, lanes), tree.root = __shfl_sync(group, tree.root, 0, lanes);
+    tree.first_partial = __shfl_sync(group, tree.first_partial, 0, lanes);
+#pragma unroll 1
+    for (int split = lane; split < splits; split += lanes) {
+      firt_item item = whole;
+      int from = tiles_before(split), to = tiles_before(split + 1), own = split ? extra + split - 1 : slot;
+      item.first_key += from * scheduler.tile_kv;
+      if (to < tiles) item.end_key = whole.first_key + to * scheduler.tile_kv;
+      if (splits > 1) firt_join_tree(&tree, split, &item);
+      float middle = __fdividef(from + to, 2 * tiles);
+      int place = splits > 1 && !fixed ? first + split : first == last ? first : place_at(time + i64(middle * length));
+      item.next = atomicExch(&first_cut[open[place]], own);
+      items[own] = item;
+    }
+  }
+
+  // Few work tiles mean many splits of each, so the threads that are to spare share those.
+  DEVICE void cut_line(i64 snap) const {
+    int shift = min(max(__clz(count - 1) - __clz(THREADS - 1), 0), 5), lanes = 1 << shift;
+    auto length_at = [&](int i) {
+      const firt_item &item = items[first_slot + (i >> shift)];
+      return (i + 1) & (lanes - 1) || item.merge == DEALT ? 0 : length_of(item);
+    };
+    scan(count * lanes, length_at, [&](int i, i64 time) { place(first_slot + (i >> shift), time, lanes, snap); });
+  }
+
+  // Splits come last in a block, which can then linger to help with their merge.
+  DEVICE void write_first_items() const {
+    firt_item *firsts = items + (pass ? u.sms * u.scheduler[0].blocks_per_sm : 0);
+    for (int block = threadIdx.x; block < all_blocks; block += THREADS) {
+      if (last_dealt[block]) items[last_dealt[block]].next = first_cut[block];
+      int first = last_dealt[block] ? first_dealt[block] : first_cut[block];
+      firsts[block] = first ? items[first] : firt_item{};
+    }
+  }
+
+  DEVICE void run() {
+    if (!record_requests()) return;
+    list_work_tiles();
+    if (count > 0) {
+      double even = even_share(), limit = even ? even : share;
+      if (should_deal() && !(even && even < totals.longest)) deal(), limit = share;
+      divide_line(limit);
+      cut_line(min(max(i64(limit), i64(least)) / 4, i64(least)));
+    }
+    write_first_items();
+  }
+};
