@@ -47,8 +47,8 @@ typedef struct __attribute__((aligned(64))) firt_tables_header {
   int q_begin, q_end; // other rows of q are padding
   int kv_reach;       // the pages or tokens that k must have; 0 if the host has checked that
   int requests;
-  int positions;            // with q_start or kv_skip: the index of the first request's firt_position
-  int q_len, kv_len;        // with bias or mask: the Lq and Lk that all requests with queries share
+  int positions;     // with q_start or kv_skip: the index of the first request's firt_position
+  int q_len, kv_len; // with bias or mask: the Lq and Lk that all requests with queries share
   // While an update on the device runs: its blocks that are done, and what they have found.
   unsigned arrived;
   int reach_so_far;

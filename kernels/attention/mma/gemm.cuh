@@ -42,7 +42,7 @@ struct Share {
 
 // In NVFP4 a key's block has one word of scales, from which a lane takes all of its own at once.
 template <class Part, class To>
-constexpr bool HAS_SCALE_WORDS = IS_NVFP4<Part, To> && Part::BLOCK == 16 && Part::CHANNELS % 64 == 0;
+constexpr bool HAS_SCALE_WORDS = IS_NVFP4<Part, To> &&Part::BLOCK == 16 && Part::CHANNELS % 64 == 0;
 
 DEVICE u32 scale_word(const char *row, int block) { return reinterpret_cast<const u32 *>(row)[block]; }
 

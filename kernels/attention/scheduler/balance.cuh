@@ -2,13 +2,12 @@
 //
 // The host's way, a work tile at a time to the emptiest block, is serial. Here prefill's work tiles are dealt
 // a round at a time, the longest to the emptiest blocks. Those that would overload a block, and all of
-// decode's, are then laid end to end by a prefix sum, and that line is cut to fit the room that the blocks have
-// left. Time is counted in keys of one head.
+// decode's, are then laid end to end by a prefix sum, and that line is cut to fit the room that the blocks
+// have left. Time is counted in keys of one head.
 #pragma once
 #include "attention/scheduler/request.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int DEALT = -1; // in an item's `merge`, until it is placed
 
 // The sums of a value over the threads before this one, and over all. Most of an update's code runs once, so
 // its time goes in fetching instructions, and what is used often is not inlined.
@@ -73,53 +72,66 @@ DEVICE firt_work_tile row_tile(const firt_scheduler &scheduler, const firt_reque
                                   max(request.q_len * scheduler.group - from_last * scheduler.tile_q, 1));
 }
 
-// The firt_weight of a request's work tiles, from three that are evenly spread among them. It is exact where
-// their keys grow steadily, as under a causal mask.
-DEVICE i64 estimate_weight(const firt_scheduler &scheduler, const firt_request &request) {
-  int tiles = row_tiles(scheduler, request), samples = min(tiles, 3);
-  i64 weight = 0;
+// The mean firt_weight of a request's work tiles, from three that are evenly spread among them. It is exact
+// where their keys grow steadily, as under a causal mask.
+DEVICE int mean_weight(const firt_scheduler &scheduler, const firt_request &request, int tiles) {
+  int samples = min(tiles, 3);
+  u32 sum = 0;
 #pragma unroll 1
   for (int i = 0; i < samples; i++) {
     firt_work_tile tile = row_tile(scheduler, request, tiles > 3 ? (2 * i + 1) * tiles / 6 : i);
-    weight += firt_weight(&scheduler, &tile);
+    sum += firt_weight(&scheduler, &tile);
   }
-  return (tiles > 3 ? i64(weight * (tiles / 3.0f)) : weight) * scheduler.kv_heads;
+  return samples == 3 ? sum / 3 : samples == 2 ? sum / 2 : sum;
 }
 
-// What a block's threads share, beside its dynamic arrays.
-struct Totals {
-  i64 weights[2], length;
-  float longest;
-  int extra_items, merges, partials;
+// A block's static shared memory. Scratch that fits here is spared the round trips to L2.
+struct Shared {
+  static constexpr int REQUESTS = 256, TILES = 1024;
+  firt_request_record requests[REQUESTS];
+  int2 tilings[REQUESTS];
+  i64 lengths[TILES];
+  struct Totals {
+    i64 weights[2], length;
+    float longest;
+    int extra_items, merges, partials;
+  } totals;
 };
 
 struct Balancer {
   const Update &u;
-  Totals &totals;
+  Shared &shared;
   const int pass;
   const firt_scheduler &scheduler = u.scheduler[pass];
-  firt_request_record *const records = u.records + pass * u.requests;
+  Shared::Totals &totals = shared.totals;
+  // For each request: itself; and its tiles of rows with their mean weight, and later its first work tile
+  // with the heads of each.
+  firt_request_record *const records =
+      u.requests <= Shared::REQUESTS ? shared.requests : u.records + pass * u.requests;
+  int2 *const tilings = u.requests <= Shared::REQUESTS
+                            ? shared.tilings
+                            : reinterpret_cast<int2 *>(u.tilings) + pass * u.requests;
   firt_item *const items = reinterpret_cast<firt_item *>(u.header + 1);
   const int first_slot = u.first_slots[pass]; // work tile i becomes the item after so many
   const int all_blocks = u.sms * scheduler.blocks_per_sm;
 
-  // For each block: its load, or the end of its part of the line; the last item that it was dealt; and the
-  // first of those, and of its items on the line. `open` lists the blocks that the line passes through.
-  i64 *const times = reinterpret_cast<i64 *>(shared_memory()), *const ends = times + all_blocks;
-  int *const last_dealt = reinterpret_cast<int *>(ends + all_blocks), *const first_dealt = last_dealt + all_blocks;
+  // For each block: its load, the last and first items that it was dealt, and its first on the line. `open`
+  // lists the blocks that the line passes through, and `ends` where their parts of it end.
+  i64 *const ends = reinterpret_cast<i64 *>(shared_memory()), *const times = ends + all_blocks + 1;
+  int *const last_dealt = reinterpret_cast<int *>(times + all_blocks), *const first_dealt =
+                                                                           last_dealt + all_blocks;
   int *const first_cut = first_dealt + all_blocks, *const open = first_cut + all_blocks;
   static_assert(2 * sizeof(i64) + 4 * sizeof(int) == FIRT_UPDATE_BYTES_PER_BLOCK, "the host gives this much");
 
+  i64 *lengths;                  // of each work tile, or 0 once it is dealt
   int blocks, count, open_count; // blocks that get work; work tiles
   int item_keys, least;          // an item's fixed cost; the shortest split
   float keys_per_ns, share;      // of the time, for each block
 
-  DEVICE i64 length_of(const firt_item &item) const {
-    return item_keys + i64(firt_whole_tiles(&scheduler, item.end_key - item.first_key)) * item.heads;
-  }
-
   DEVICE int full_rows() const { return scheduler.reads_once ? scheduler.group : scheduler.tile_q; }
-  DEVICE float slack() const { return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns; }
+  DEVICE float slack() const {
+    return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns;
+  }
 
   // Returns whether the tables are good. If not, the checkers refuse them, and nobody reads the items.
   DEVICE bool record_requests() {
@@ -132,15 +144,19 @@ struct Balancer {
     for (int i = threadIdx.x; i < u.requests; i += THREADS) {
       Request request(u, i);
       is_bad |= request.checker.fault.cause;
-      records[i].request = request;
+      records[i] = {request};
 #pragma unroll 1
       for (int each = 0; each < u.passes; each++) {
-        i64 weight = estimate_weight(u.scheduler[each], request);
+        int tiles = row_tiles(u.scheduler[each], request),
+            mean = mean_weight(u.scheduler[each], request, tiles);
+        i64 weight = i64(mean) * tiles * scheduler.kv_heads;
+        if (each == pass) tilings[i] = {tiles, mean};
         weights[0] += each ? 0 : weight, weights[1] += each ? weight : 0;
       }
     }
     if (__syncthreads_or(is_bad)) return false;
-    add_to(totals.weights[0], weights[0]), add_to(totals.weights[1], weights[1]);
+    add_to(totals.weights[0], weights[0]);
+    if (u.passes > 1) add_to(totals.weights[1], weights[1]);
     if (u.mask_bytes >= 0)
       scan(
           u.requests, [&](int i) { return firt_mask_entries(&records[i].request); },
@@ -158,24 +174,25 @@ struct Balancer {
     least = max(int(firt_least_split(&scheduler, full_rows())), scheduler.tile_kv);
     share = float(totals.weights[pass]) / blocks;
     i64 most_keys = share + slack(), length = 0, longest = 0;
+    int heads;
     auto tiles_of = [&](int i) {
-      firt_request_record &record = records[i];
-      firt_work_tile last = row_tile(scheduler, record.request, 0);
-      record.heads = firt_heads_at_once(&scheduler, firt_keys(&last), most_keys);
-      return row_tiles(scheduler, record.request) * firt_quotient(scheduler.kv_heads, record.heads);
+      int2 tiling = tilings[i];
+      heads = firt_heads_at_once(&scheduler, tiling.y - scheduler.item_keys, most_keys);
+      return tiling.x * firt_quotient(scheduler.kv_heads, heads);
     };
-    count = scan(u.requests, tiles_of, [&](int i, i64 before) { records[i].tiles_before = before; });
+    count = scan(u.requests, tiles_of, [&](int i, int before) { tilings[i] = {before, heads}; });
+    lengths = count <= Shared::TILES ? shared.lengths : u.lengths + first_slot;
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += THREADS) {
-      int index = last_where(u.requests, [&](int request) { return records[request].tiles_before <= i; });
-      firt_request_record record = records[index];
-      int tiles = row_tiles(scheduler, record.request), within = i - record.tiles_before;
+      int index = last_where(u.requests, [&](int request) { return tilings[request].x <= i; });
+      const firt_request_record record = records[index];
+      int tiles = row_tiles(scheduler, record.request), within = i - tilings[index].x;
       int head_group = firt_quotient(within, tiles);
       firt_work_tile tile = row_tile(scheduler, record.request, within - head_group * tiles);
-      tile.request = index, tile.heads = record.heads, tile.first_head = head_group * record.heads;
-      firt_item item = firt_take_split(&record.request, &tile, firt_keys(&tile));
-      items[first_slot + i] = item;
-      length += length_of(item), longest = max(longest, length_of(item));
+      tile.request = index, tile.heads = tilings[index].y, tile.first_head = head_group * tile.heads;
+      i64 own = item_keys + i64(firt_whole_tiles(&scheduler, firt_keys(&tile))) * tile.heads;
+      items[first_slot + i] = firt_take_split(&record.request, &tile, firt_keys(&tile));
+      lengths[i] = own, length += own, longest = max(longest, own);
     }
     add_to(totals.length, length);
     raise_to(totals.longest, longest);
@@ -191,7 +208,7 @@ struct Balancer {
 
   struct Card {
     i64 length;
-    int slot;
+    int tile;
   };
 
   // A stable counting sort of a section of work tiles, a thread each, from the longest. Those of nearly one
@@ -200,9 +217,7 @@ struct Balancer {
     constexpr int GRADES = THREADS / WARPS;
     __shared__ int starts[THREADS]; // for each grade and warp
     __shared__ float longest;
-    bool is_real = threadIdx.x < size;
-    Card own = {0, first_slot + first + int(threadIdx.x)};
-    if (is_real) own.length = length_of(items[own.slot]);
+    Card own = {threadIdx.x < size ? lengths[first + threadIdx.x] : 0, first + int(threadIdx.x)};
     starts[threadIdx.x] = 0;
     if (threadIdx.x == 0) longest = 0;
     __syncthreads();
@@ -213,8 +228,8 @@ struct Balancer {
     int &start = starts[grade * WARPS + threadIdx.x / WARP];
     if (rank == 0) start = __popc(alike);
     __syncthreads();
-    scan(
-        THREADS, [&](int i) { return starts[i]; }, [&](int i, i64 before) { starts[i] = before; });
+    starts[threadIdx.x] = scan_block(starts[threadIdx.x]).x;
+    __syncthreads();
     cards[start + rank] = own; // threads past the section come last
     __syncthreads();
   }
@@ -222,27 +237,30 @@ struct Balancer {
   // The emptiest blocks take a card each, but for those so far ahead that the very emptiest could take two.
   // Returns how many cards were used. One that would pass `most` is left for the line.
   DEVICE int deal_round(const Card *cards, int size, i64 most) const {
-    constexpr int LANES = 2; // to rank one block
-    float *loads = reinterpret_cast<float *>(ends);
-    for (int block = threadIdx.x; block < blocks; block += THREADS) loads[block] = times[block];
+    constexpr int LANES = 2, BLOCK_BITS = 11;  // lanes that rank one block
+    int *keys = reinterpret_cast<int *>(ends); // a block's load as a float, with its number in the last bits
+    for (int block = threadIdx.x; block < blocks + 3; block += THREADS)
+      keys[block] =
+          block < blocks ? __float_as_int(times[block]) >> BLOCK_BITS << BLOCK_BITS | block : 0x7f000000;
     __syncthreads();
-    int used = 0;
+    int lowest = 0x7f000000, used = 0;
+    for (int block = lane_index(); block < blocks; block += WARP) lowest = min(lowest, keys[block]);
+    float reach = __int_as_float(__reduce_min_sync(ALL_LANES, lowest)) + float(cards[0].length);
 #pragma unroll 1
     for (int first = 0; first < blocks; first += THREADS / LANES) {
-      int block = first + threadIdx.x / LANES, rank = 0;
-      float own = loads[min(block, blocks - 1)], lowest = own;
+      int block = first + threadIdx.x / LANES, own = keys[min(block, blocks)], rank = 0;
+      auto is_before = [&](int key) { return u32(key - own) >> 31; };
 #pragma unroll 4
-      for (int other = threadIdx.x % LANES; other < blocks && block < blocks; other += LANES) {
-        rank += loads[other] < own || (loads[other] == own && other < block);
-        lowest = fminf(lowest, loads[other]);
+      for (int other = threadIdx.x % LANES * 4; other < (block < blocks ? blocks : 0); other += LANES * 4) {
+        int4 four = *reinterpret_cast<const int4 *>(keys + other);
+        rank += is_before(four.x) + is_before(four.y) + is_before(four.z) + is_before(four.w);
       }
       rank += __shfl_xor_sync(ALL_LANES, rank, 1);
-      lowest = fminf(lowest, __shfl_xor_sync(ALL_LANES, lowest, 1));
-      bool takes = threadIdx.x % LANES == 0 && block < blocks && rank < size && own - lowest < cards[0].length;
+      bool takes = threadIdx.x % LANES == 0 && block < blocks && rank < size && __int_as_float(own) <= reach;
       if (takes && times[block] + cards[rank].length <= most) {
-        int slot = cards[rank].slot;
+        int slot = first_slot + cards[rank].tile;
         times[block] += cards[rank].length;
-        items[slot].merge = DEALT;
+        lengths[cards[rank].tile] = 0;
         (last_dealt[block] ? items[last_dealt[block]].next : first_dealt[block]) = slot;
         last_dealt[block] = slot;
       }
@@ -291,24 +309,32 @@ struct Balancer {
   }
 
   // `lanes` threads cut a work tile that starts at `time`, and give each split to a block.
-  DEVICE void place(int slot, i64 time, int lanes, i64 snap) const {
-    const firt_item whole = items[slot];
-    if (whole.merge == DEALT) return;
-    int keys = whole.end_key - whole.first_key, tiles = max(firt_quotient(keys + scheduler.tile_kv - 1, scheduler.tile_kv), 1);
-    i64 length = length_of(whole);
-    int fixed = firt_fixed_splits(&scheduler, whole.q_len * scheduler.group, keys);
+  DEVICE void place(int tile, i64 time, int lanes, i64 snap) const {
+    i64 length = lengths[tile];
+    if (!length) return;
+    int slot = first_slot + tile, lane = lane_index() & (lanes - 1), extra = 0;
     int first = place_at(time + snap), last = place_at(time + length - snap);
-    int splits = min(fixed ? fixed : max(last - first + 1, 1), tiles);
+    if (last <= first && !scheduler.splits && !scheduler.invariant) {
+      if (lane == 0) items[slot].next = atomicExch(&first_cut[open[first]], slot);
+      return;
+    }
+
+    const firt_item whole = items[slot];
+    int keys = whole.end_key - whole.first_key;
+    int tiles = max(firt_quotient(keys + scheduler.tile_kv - 1, scheduler.tile_kv), 1);
+    int fixed = firt_fixed_splits(&scheduler, whole.q_len * scheduler.group, keys);
+    int splits = min(fixed ? fixed : last - first + 1, tiles);
     auto tiles_before = [&](int split) {
       if (split == 0 || split == splits) return split ? tiles : 0;
-      if (fixed) return split * firt_quotient(tiles, splits) + min(split, tiles - firt_quotient(tiles, splits) * splits);
+      if (fixed)
+        return split * firt_quotient(tiles, splits) +
+               min(split, tiles - firt_quotient(tiles, splits) * splits);
       float part = __saturatef(__fdividef(ends[first + split - 1] - time, length));
       return split + __float2int_rn((tiles - splits) * part); // so that each split has a tile
     };
 
     firt_work_tile shape = {whole.first_row, whole.rows, whole.first_head, whole.heads};
     firt_tree tree = firt_tree_for(&scheduler, &shape, splits);
-    int lane = lane_index() & (lanes - 1), extra = 0;
     if (splits > 1 && lane == 0) {
       extra = first_slot + count + atomicAdd(&totals.extra_items, splits - 1);
       tree.first_partial = atomicAdd(&totals.partials, splits + tree.groups);
@@ -327,7 +353,7 @@ struct Balancer {
       if (to < tiles) item.end_key = whole.first_key + to * scheduler.tile_kv;
       if (splits > 1) firt_join_tree(&tree, split, &item);
       float middle = __fdividef(from + to, 2 * tiles);
-      int place = splits > 1 && !fixed ? first + split : first == last ? first : place_at(time + i64(middle * length));
+      int place = splits > 1 && !fixed ? first + split : place_at(time + i64(middle * length));
       item.next = atomicExch(&first_cut[open[place]], own);
       items[own] = item;
     }
@@ -336,11 +362,9 @@ struct Balancer {
   // Few work tiles mean many splits of each, so the threads that are to spare share those.
   DEVICE void cut_line(i64 snap) const {
     int shift = min(max(__clz(count - 1) - __clz(THREADS - 1), 0), 5), lanes = 1 << shift;
-    auto length_at = [&](int i) {
-      const firt_item &item = items[first_slot + (i >> shift)];
-      return (i + 1) & (lanes - 1) || item.merge == DEALT ? 0 : length_of(item);
-    };
-    scan(count * lanes, length_at, [&](int i, i64 time) { place(first_slot + (i >> shift), time, lanes, snap); });
+    scan(
+        count * lanes, [&](int i) { return (i + 1) & (lanes - 1) ? 0 : lengths[i >> shift]; },
+        [&](int i, i64 time) { place(i >> shift, time, lanes, snap); });
   }
 
   // Splits come last in a block, which can then linger to help with their merge.

@@ -56,7 +56,8 @@ struct Checker {
 
   DEVICE i64 unchecked_page_id(int index, i64 first, i64 n) const {
     bool is_list = has(FIRT_KV_INDICES);
-    return entry_of(tables[is_list ? FIRT_KV_INDICES : FIRT_BLOCK_TABLE], is_list ? first + n : index, is_list ? 0 : n);
+    return entry_of(tables[is_list ? FIRT_KV_INDICES : FIRT_BLOCK_TABLE], is_list ? first + n : index,
+                    is_list ? 0 : n);
   }
 };
 

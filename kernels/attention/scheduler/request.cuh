@@ -46,6 +46,7 @@ private:
     int kv_start = start(u, FIRT_KV_START, index, i64(kv_len) * window.kv_step);
     i64 skip = number(u, FIRT_KV_SKIP, index);
     if (skip < 0) checker.refuse(FIRT_BELOW, FIRT_KV_SKIP, index, skip, 0);
-    firt_place_request(this, &window, u.has_q_start ? &q_start : nullptr, kv_start, checker.fault.cause ? 0 : skip);
+    firt_place_request(this, &window, u.has_q_start ? &q_start : nullptr, kv_start,
+                       checker.fault.cause ? 0 : skip);
   }
 };

@@ -59,12 +59,14 @@ FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b;
 FIRT_SHARED long long firt_max(long long a, long long b) { return a > b ? a : b; }
 FIRT_SHARED long long firt_divide_up(long long n, long long by) { return (n + by - 1) / by; }
 
-// An update on the device is one long chain of instructions, in which a division costs as much as fifty others.
-// So most divisors become shifts there, and costs are floats.
+// An update on the device is one long chain of instructions, in which a division costs as much as fifty
+// others. So most divisors become shifts there, and costs are floats.
 #ifdef __CUDACC__
 typedef float firt_cost;
 static __device__ __noinline__ int firt_slow_quotient(unsigned n, unsigned by) { return n / by; }
-FIRT_SHARED int firt_quotient(int n, int by) { return by & (by - 1) ? firt_slow_quotient(n, by) : n >> (31 - __clz(by)); }
+FIRT_SHARED int firt_quotient(int n, int by) {
+  return by & (by - 1) ? firt_slow_quotient(n, by) : n >> (31 - __clz(by));
+}
 #else
 typedef double firt_cost;
 FIRT_SHARED int firt_quotient(int n, int by) { return n / by; }
@@ -84,7 +86,9 @@ FIRT_SHARED int firt_first_query(const firt_request *request) {
 
 // The request's keys at or before a position that is counted so.
 FIRT_SHARED int firt_keys_through(const firt_request *request, int position, int kv_step) {
-  return position < 0 ? 0 : (int)firt_min(request->kv_len, (kv_step > 1 ? firt_quotient(position, kv_step) : position) + 1);
+  return position < 0 ? 0
+                      : (int)firt_min(request->kv_len,
+                                      (kv_step > 1 ? firt_quotient(position, kv_step) : position) + 1);
 }
 
 // Lk: the request's keys but for those that kv_skip leaves out.
@@ -209,7 +213,8 @@ FIRT_SHARED firt_cost firt_least_split(const firt_scheduler *r, long long rows) 
 // By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream
 // may differ more: those that end early leave their bandwidth to the others.
 FIRT_SHARED firt_cost firt_slack_ns(const firt_scheduler *r, long long rows, firt_cost share) {
-  firt_cost cut = FIRT_ITEM_NS + FIRT_MERGE_NS + (firt_cost)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
+  firt_cost cut =
+      FIRT_ITEM_NS + FIRT_MERGE_NS + (firt_cost)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
   if (!r->reads_once) return cut;
   firt_cost spread = (firt_cost)0.06 * share;
   return 2 * cut > spread ? 2 * cut : spread;
@@ -221,7 +226,8 @@ FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const lon
   if (sms < 2 || !weights[0] || !weights[1]) return 0;
   firt_cost first = (firt_cost)weights[0] * firt_key_ns(&scheduler[0], 1) / scheduler[0].blocks_per_sm;
   const firt_cost CROWDING = (firt_cost)1.14; // beside prefill, an SM reads more slowly than alone
-  firt_cost second = CROWDING * (firt_cost)weights[1] * firt_key_ns(&scheduler[1], 1) / scheduler[1].blocks_per_sm;
+  firt_cost second =
+      CROWDING * (firt_cost)weights[1] * firt_key_ns(&scheduler[1], 1) / scheduler[1].blocks_per_sm;
   int fewer =
       (int)firt_min(sms - 1, (long long)(sms * (first < second ? first : second) / (first + second)) + 1);
   return first < second ? fewer : sms - fewer; // rounding down could firt_cost the smaller one's time

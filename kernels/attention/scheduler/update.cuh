@@ -1,13 +1,14 @@
 // Updates a plan from tables on the device, so that the host need not wait for them.
 //
-// The first blocks balance the work, one for each pass. Meanwhile the others check the tables and copy the page
-// ids, and the last of them writes the header. If that holds a refusal, a run reads no item.
+// The first blocks balance the work, one for each pass. Meanwhile the others check the tables and copy the
+// page ids, and the last of them writes the header. If that holds a refusal, a run reads no item.
 #include "attention/scheduler/balance.cuh"
 #include "ptx/sync.cuh"
 
 constexpr int IDS_AT_ONCE = FIRT_UPDATE_IDS_PER_WARP / WARP;
 
-// Faults are ordered by request, and then by page. The header keeps the greatest of these, which is the first.
+// Faults are ordered by request, and then by page. The header keeps the greatest of these, which is the
+// first.
 DEVICE u64 fault_order(int request, int page) { return ~(u64(request) << 32 | u32(page)); }
 
 // One of `warps` warps takes its share of a request. Returns what k must have for it, in pages or tokens.
@@ -25,11 +26,15 @@ DEVICE int check_request(const Update &u, int index, int warp, int warps) {
   int behind = firt_pages_behind_window(&request, &u.scheduler[0].window, u.page);
   if (behind == count) return 0;
 #pragma unroll 1
-  for (int first = warp * IDS_AT_ONCE * WARP + lane_index(); first < count; first += warps * IDS_AT_ONCE * WARP) {
-    auto page = [&](int i) { return min(max(first + i * WARP, behind), count - 1); }; // a tile may start behind
+  for (int first = warp * IDS_AT_ONCE * WARP + lane_index(); first < count;
+       first += warps * IDS_AT_ONCE * WARP) {
+    auto page = [&](int i) {
+      return min(max(first + i * WARP, behind), count - 1);
+    }; // a tile may start behind
     i64 ids[IDS_AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < IDS_AT_ONCE; i++) ids[i] = request.checker.unchecked_page_id(index, request.first_entry, page(i));
+    for (int i = 0; i < IDS_AT_ONCE; i++)
+      ids[i] = request.checker.unchecked_page_id(index, request.first_entry, page(i));
 #pragma unroll
     for (int i = 0; i < IDS_AT_ONCE; i++) {
       if (first + i * WARP < count) words[request.kv_begin + first + i * WARP] = ids[i];
@@ -96,15 +101,16 @@ DEVICE void check_tables(const Update &u, int block, int blocks) {
   reach = __reduce_max_sync(ALL_LANES, reach);
   if (lane_index() == 0 && reach) atomicMax(&u.header->reach_so_far, reach);
   __syncthreads();
-  if (sync_threads_or<THREADS>(0, threadIdx.x == 0 && arrive_last(&u.header->arrived, blocks))) write_header(u);
+  if (sync_threads_or<THREADS>(0, threadIdx.x == 0 && arrive_last(&u.header->arrived, blocks)))
+    write_header(u);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ Update u) {
-  __shared__ Totals totals;
+  __shared__ Shared shared;
   wait_for_predecessor();
   release_successor();
   if (blockIdx.x < u.passes)
-    Balancer{u, totals, int(blockIdx.x)}.run();
+    Balancer{u, shared, int(blockIdx.x)}.run();
   else
     check_tables(u, blockIdx.x - u.passes, gridDim.x - u.passes);
 }

@@ -7,7 +7,7 @@
 
 enum {
   FIRT_UPDATE_THREADS = 512,
-  FIRT_UPDATE_BYTES_PER_BLOCK = 32, // of shared memory, for each block of a pass
+  FIRT_UPDATE_BYTES_PER_BLOCK = 32, // of shared memory, for each block of a pass, and one more
   FIRT_UPDATE_IDS_PER_WARP = 256,   // page ids that a warp has in flight
 };
 
@@ -46,11 +46,9 @@ typedef struct firt_fault {
   int cause, table;
 } firt_fault;
 
-// Scratch for each request and pass.
-typedef struct firt_request_record {
+// A request that moves as three vectors.
+typedef struct __attribute__((aligned(16))) firt_request_record {
   firt_request request;
-  int tiles_before;
-  int heads; // of each of its work tiles
 } firt_request_record;
 
 typedef struct firt_update_params {
@@ -66,10 +64,13 @@ typedef struct firt_update_params {
   firt_scheduler scheduler[2];
   int passes, sms, overlap;
   firt_tables_header *header;
-  int pages, positions;                // the index of the first of each; the last is 0 without q_start and kv_skip
-  int pages_each;                      // the room for a request's page ids
-  int first_slots[2], first_merges[2]; // where each pass's items start, after the blocks' first, and its merges
+  int pages, positions; // the index of the first of each; the last is 0 without q_start and kv_skip
+  int pages_each;       // the room for a request's page ids
+  int first_slots[2],
+      first_merges[2]; // where each pass's items start, after the blocks' first, and its merges
+  // Scratch: the first two have an entry for each pass and request, and the third one for each item.
   firt_request_record *records;
+  long long *tilings, *lengths;
   firt_async_error *mailbox;
 } firt_update_params;
 

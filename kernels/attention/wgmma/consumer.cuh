@@ -37,6 +37,9 @@ struct Queries {
     if (NARROWS_Q) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + first_row / WARPGROUP_ROWS);
   }
 
+  // A thread that has written to the tile releases it for itself.
+  DEVICE void release() { pipeline.release(NARROWS_Q); }
+
   DEVICE void scale(Logits &logits) const { logits.scale[0] *= unit[0], logits.scale[1] *= unit[1]; }
 
 private:
@@ -99,13 +102,14 @@ struct DirectGemm {
   }
 };
 
-// Of the consumers that share a V tile, the first clears it: the ping-pong holds the others' P V behind its own.
+// Of the consumers that share a V tile, the first clears it: the ping-pong holds the others' P V behind its
+// own.
 DEVICE bool clears_values(int consumer) { return DEPTH > 1 || consumer == 0; }
 
 // TMA fills the rows past a request's end, and those behind its window, with whatever lies there, and a NaN
 // would survive its zero weight.
 DEVICE void clear_stale_values(u32 v_tile, int first_row, int end_row, int consumer) {
-  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return; // FP8's transposer has done it
+  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return;   // FP8's transposer has done it
   if (MASK || MASK_MOD) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer); // after clear_masked()
 #pragma unroll 1
   for (int chunk = first_row * PANEL_CHUNKS + threadIdx.x % WARPGROUP; chunk < end_row * PANEL_CHUNKS;

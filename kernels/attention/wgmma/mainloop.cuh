@@ -92,7 +92,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     }
 
     // The last P V goes out with the next item's first Q K^T.
-    Q.pipeline.release();
+    Q.release();
     clear_past_end(p, *item, at.key, v_pipeline.tile(), consumer);
     pingpong.wait();
     pv.issue(O, P, v_pipeline.tile());

@@ -100,7 +100,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       pv.wait<0>(O, softmax);
       v_pipeline.release();
     }
-    Q.pipeline.release();
+    Q.release();
     share_state(leads, softmax);
     if (segments.has_carry()) segments.add_carry(O, softmax.states);
     Epilogue(p, *item, first_row, first_panel * 64, softmax.states).write(O);

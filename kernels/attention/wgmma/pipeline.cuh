@@ -59,8 +59,8 @@ struct Pipeline {
   DEVICE void wait_until_empty() const { empty().wait(phase ^ 1); }
   DEVICE void wait_until_full() const { full().wait(phase); }
 
-  DEVICE void release() {
-    if (lane_index() == 0) empty().arrive();
+  DEVICE void release(bool by_every_lane = false) {
+    if (by_every_lane || lane_index() == 0) empty().arrive();
     advance();
   }
 };
@@ -79,7 +79,7 @@ DEVICE void init_pipelines() {
   KPipeline().init(TMA_LOADER ? 1 : 4);
   if (!MLA) VPipeline().init(FP8_GEMMS ? 2 : TMA_LOADER ? 1 : 4);
   if (FP8_GEMMS) LandingPipeline().init(1, 2);
-  QPipeline().init(Q_THREADS);
+  QPipeline().init(Q_THREADS, NARROWS_Q ? CONSUMER_THREADS : CONSUMER_THREADS / WARP);
   fence_async_proxy();
 }
 

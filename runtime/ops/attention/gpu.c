@@ -155,7 +155,7 @@ firt_status firt_gpu_plan_compile(firt_gpu_plan *plan) {
   int most_blocks = (int)firt_max(plan->passes.each[0].blocks, plan->passes.each[1].blocks);
   if (FIRT_HAS(problem, DEVICE_UPDATES))
     FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/scheduler/update.cuh\"\n", "update",
-                                   most_blocks * FIRT_UPDATE_BYTES_PER_BLOCK, false, &plan->updater));
+                                   (most_blocks + 1) * FIRT_UPDATE_BYTES_PER_BLOCK, false, &plan->updater));
   plan->generation = generation;
   return FIRT_OK;
 }
@@ -306,9 +306,12 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   update.pages = (int)firt_first_page(limit);
   update.has_q_start = FIRT_HAS(&plan->problem, Q_START);
   update.shares_lengths = FIRT_HAS(&plan->problem, MASK);
-  if (firt_has_positions(&plan->problem)) update.positions = update.pages + update.requests * update.pages_each;
+  if (firt_has_positions(&plan->problem))
+    update.positions = update.pages + update.requests * update.pages_each;
   update.mailbox = plan->mailbox;
   update.records = (firt_request_record *)(memory + plan->workspace.records);
+  update.tilings = (long long *)(update.records + plan->capacity.requests * passes->count);
+  update.lengths = update.tilings + plan->capacity.requests * passes->count;
 
   FIRT_TRY(firt_workspace_load_mask(&plan->workspace, tables->mask, stream));
   firt_use uses[FIRT_TABLES + 1] = {{plan->workspace.memory, true}};

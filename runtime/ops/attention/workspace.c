@@ -66,8 +66,9 @@ firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem
   if (FIRT_HAS(problem, MASK_MOD))
     FIRT_TRY(reserve_for_mask_mod(workspace, problem->mods, &bounds->capacity, passes));
   if (FIRT_HAS(problem, DEVICE_UPDATES))
-    workspace->records =
-        reserve(workspace, bounds->capacity.requests * passes->count * (int64_t)sizeof(firt_request_record));
+    workspace->records = reserve(workspace, bounds->capacity.requests * passes->count *
+                                                    (int64_t)(sizeof(firt_request_record) + sizeof(int64_t)) +
+                                                size->items * (int64_t)sizeof(int64_t));
   workspace->mask = reserve(workspace, bounds->mask_bytes);
   for (int i = 0; i < passes->count; i++)
     workspace->partials[i] = reserve(workspace, size->partials[i] * passes->each[i].partial_rows *
