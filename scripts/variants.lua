@@ -18,7 +18,7 @@ local DOCUMENT_TOKENS, SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 16384, 100, 4000
 local REQUESTS, PREFIX_KEYS, OWN_KEYS = 64, 8192, 256
 local SAMPLES = 3
 
-local parser = argparse("./fi scripts/variants.lua", "Checks and times mods, document masking and the cascade.")
+local parser = argparse("./fi scripts/variants.lua", "Checks and times mods, masks, a bias and the cascade.")
 parser:argument("names", "Run the rows whose names contain one of these, such as alibi, decode or cascade."):args("*")
 parser:option("--json", "Also write the results to this file."):argname("OUT")
 local arguments = parser:parse()
@@ -140,6 +140,43 @@ local function compare_documents()
   return { against = "ragged batch", against_us = against_us, us = us, lengths = lengths }
 end
 
+-- Masks and a bias as tensors
+
+---A mask of 8 blocks over one request, against the blocks as a ragged batch.
+---@return table
+local function compare_block_diagonal()
+  local blocks, q_len, kv_len = 8, 256, 2048
+  local work = describe({ { blocks, q_len, kv_len } }, {})
+  local tables, sets = inputs.tables(work), inputs.sets(work)
+  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local mask = fi.zeros({ 1, 1, blocks * q_len, blocks * kv_len }, "bool")
+  for block = 0, blocks - 1 do
+    mask:narrow(3, block * q_len + 1, q_len):narrow(4, block * kv_len + 1, kv_len):fill(1)
+  end
+  local ragged, masked = fi.plan(q, k, v, inputs.options(work, tables)), fi.plan(q, k, v, { mask = mask })
+  local verify = by_reference(work, tables, sets[1], {})
+  return { against = "ragged batch", against_us = measure(ragged, sets, verify), us = measure(masked, sets, verify) }
+end
+
+---Against a mod that reads the same tensor, and so is the judge; the time is set beside that with no tensor.
+---@param name "mask"|"bias"
+---@param work bench.Workload of one request
+---@return table
+local function compare_tensor(name, work)
+  local tables, sets = inputs.tables(work), inputs.sets(work)
+  local q, k, v, options = sets[1].q, sets[1].k, sets[1].v, inputs.options(work, tables)
+  local noise = fi.randn({ q.shape[1], k.shape[1] }, "bf16", { seed = 1 })
+  local tensor = name == "bias" and noise or fi.map("x > 0", { x = noise }, { dtype = "bool" })
+  local mod = name == "bias" and { score_mod = "score + t(q_idx, kv_pos)" } or { mask_mod = "t(q_idx, kv_pos)" }
+  local want = fi.attention(q, k, v, merge(merge(options, mod), { params = { t = tensor } }))
+  local function verify(set)
+    if not fi.allclose(set.out, want, { rtol = 1e-2, atol = 1e-2 }) then error("wrong result: the outputs differ", 0) end
+  end
+  local plain_us = measure(fi.plan(q, k, v, options), sets, by_reference(work, tables, sets[1], {}))
+  local plan = fi.plan(q, k, v, merge(options, { [name] = tensor }))
+  return { against = "no " .. name, against_us = plain_us, us = measure(plan, sets, verify) }
+end
+
 -- The cascade, against plain decode over the same shared pages
 
 ---@return table
@@ -182,6 +219,11 @@ for _, shape in ipairs {
   end
 end
 table.insert(rows, { name = "documents", run = compare_documents })
+table.insert(rows, { name = "block-diagonal-mask", run = compare_block_diagonal })
+for _, name in ipairs { "mask", "bias" } do
+  local work = describe({ { 1, 4096, 4096 } }, { causal = true })
+  table.insert(rows, { name = "random-" .. name, run = function() return compare_tensor(name, work) end })
+end
 table.insert(rows, { name = "cascade", run = compare_cascade })
 
 ---@param name string

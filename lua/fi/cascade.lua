@@ -77,6 +77,7 @@ local WHY_NOT = {
   kv_step = BY_POSITION,
   kv_skip = BY_POSITION,
   attention_chunk = BY_POSITION,
+  bias = BY_POSITION,
   mask = BY_POSITION,
   mask_mod = BY_POSITION,
   batch_invariant = "the pass over a prefix depends on the whole group",

@@ -18,6 +18,7 @@ enum { MOST_PARAMS = 8 };
 
 static const firt_array_form ARRAY_FORMS[] = {
     [FIRT_TYPE_PER_HEAD] = {.dtype = FIRT_F32, .no_booleans = true},
+    [FIRT_TYPE_PER_SCORE] = {.dtype = FIRT_F32, .no_booleans = true},
     [FIRT_TYPE_INDICES] = {.dtype = FIRT_I64, .no_booleans = true},
     [FIRT_TYPE_ROWS_OF_INDICES] = {.dtype = FIRT_I64, .no_booleans = true, .uneven_rows = true},
     [FIRT_TYPE_POSITIONS] = {.dtype = FIRT_I64, .no_booleans = true},
@@ -225,11 +226,12 @@ static int fi_workspace_size(firt_call *call) {
 
 // Given tensors for all that they read and write, plan:run and plan:update allocate nothing.
 static int plan_run(firt_call *call) {
-  firt_options_read(call, 5, NULL, LAYER | RESULTS);
+  firt_options_read(call, 5, NULL, LAYER | RESULTS | FIRT_ONLY(MASK));
   const firt_handle *plan = firt_arg_handle(call, 1, SELF, FIRT_LUA_PLAN);
   inputs in = read_inputs(call, 2);
   firt_param params[MOST_PARAMS];
   firt_layer layer = read_layer(call, plan->device, params);
+  layer.mask = firt_option_array(call, FIRT_OPTION_MASK, ARRAY_FORMS[FIRT_TYPE_BOOLS], plan->device);
   firt_stream *stream = firt_call_stream(call, plan->device);
   firt_tensor **out = firt_option_push_result(call, FIRT_OPTION_OUT);
   firt_tensor **lse = firt_option_push_result(call, FIRT_OPTION_LSE);

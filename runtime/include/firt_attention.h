@@ -21,7 +21,7 @@ typedef struct firt_param {
   bool is_integer;
 } firt_param;
 
-// Where each request's queries and keys are: i32 or i64 tensors on any device, and a bool mask.
+// Where each request's queries and keys are: i32 or i64 tensors on any device, and a bool or u8 mask.
 typedef struct firt_tables {
   size_t size;
   firt_tensor *qo_indptr, *kv_indptr, *kv_indices, *kv_last_page_len, *block_table, *kv_lens, *mask;
@@ -46,6 +46,9 @@ typedef struct firt_layer {
   firt_tensor *q_scales, *k_scales, *v_scales; // in place of the numbers: f32 [1], [Hkv] or [batch, Hkv]
   // These go with one q, k or v. A run may leave them out only if that tensor is the planned one.
   firt_tensor *q_rope, *k_rope, *k_block_scales, *v_block_scales;
+  // These broadcast to [batch, Hq, Lq, Lk], and are read when the kernels run. The mask is bool or u8, and in a
+  // run it takes the place of the tables'.
+  firt_tensor *bias, *mask;
 } firt_layer;
 
 // What the bytes of a u8 cache hold. With DeepSeek's formats k has everything, and v is NULL.

@@ -26,6 +26,14 @@ local function entry(value, request, kv_head, default)
   return row[#row == 1 and 1 or kv_head or request]
 end
 
+-- An entry of bias, or of a mask that has four dimensions, with indices from 1.
+local function broadcast(entries, ...)
+  for _, index in ipairs { ... } do
+    entries = entries[#entries == 1 and 1 or index]
+  end
+  return entries
+end
+
 local function score(o, query, key, head, distance)
   local dot = 0
   for c = 1, #query do
@@ -81,7 +89,7 @@ return function(q, k, v, options)
 
   local requests = o.kv_lens and #o.kv_lens or o.kv_indptr and #o.kv_indptr - 1
   local starts = o.qo_indptr or not requests and { 0, #q } or common.list(requests + 1, function(i) return i - 1 end)
-  local masked = 0
+  local masked, is_flat = 0, o.mask and type(o.mask[1]) ~= "table"
   for request = 1, #starts - 1 do
     local keys, values = rows_of(k, o, request), rows_of(v, o, request)
     local skip = entry(o.kv_skip, request, nil, 0)
@@ -96,10 +104,12 @@ return function(q, k, v, options)
         o.factor = entry(o.q_scale, request, kv_head, 1) * entry(o.k_scale, request, kv_head, 1)
         o.v_factor = entry(o.v_scale, request, kv_head, 1)
         for j = 0, #keys - 1 do
-          local allowed = not o.mask or o.mask[masked + j + 1]
+          local bias = o.bias and broadcast(o.bias, request, head, i + 1, j + 1) or 0
+          local allowed = bias ~= -math.huge and (not o.mask or o.mask[masked + j + 1] or not is_flat)
+          if allowed and o.mask and not is_flat then allowed = broadcast(o.mask, request, head, i + 1, j + 1) end
           at.kv_pos = entry(o.kv_start, request, nil, 0) + j * (o.kv_step or 1)
           if allowed and allowed ~= 0 and in_windows(o, p, at.kv_pos) and (not o.mask_mod or o.mask_mod(at)) then
-            local x = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - at.kv_pos))
+            local x = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - at.kv_pos)) + bias
             scores[#scores + 1] = o.score_mod and o.score_mod(x, at) or x
             seen[#seen + 1] = values[j + 1][kv_head]
           end

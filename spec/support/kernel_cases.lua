@@ -65,6 +65,10 @@ local MODS = {
   mask_mod = "document[q_pos] == document[kv_pos]",
   params = function() return { bias = fi.empty({ 4, 64 }, "bf16"), cap = 30.0, document = fi.empty({ 64 }, "i32") } end,
 }
+local function any_mask() return fi.empty({}, "bool") end
+local function any_bias(dtype)
+  return function() return fi.empty({ 4, 1, 1 }, dtype) end
+end
 local HALF_SCORES = { qk_accum = "f16" }
 local FP4 = { kv_format = "fp4" }
 local SHARD = { q_start = 100, kv_start = 1, kv_step = 4 }
@@ -104,6 +108,10 @@ for _, problem in ipairs {
   { "MLA with k_rope", dim = 512, latent = 512, rope = 64, group = 128, page = 64 },
   { "prefill of a shard", q_len = 256, options = SHARD },
   { "prefill in chunks, with skipped keys", q_len = 1024, page = 16, options = { kv_skip = 5, attention_chunk = 512 } },
+  { "prefill with a mask", q_len = 1024, options = { mask = any_mask } },
+  { "prefill with a bias", q_len = 1024, page = 16, options = { bias = any_bias "bf16" } },
+  { "prefill with a mask and an f32 bias", q_len = 1024, options = { mask = any_mask, bias = any_bias "f32" } },
+  { "decode with a mask and a bias", page = 16, options = { mask = any_mask, bias = any_bias "f16", kv_skip = 1 } },
   { "prefill of FP8 queries", dtype = "e4m3", q_len = 1024, page = 16 },
   { "decode of FP8 queries", dtype = "e4m3", page = 16 },
   { "prefill of e4m3 at D 64", dim = 64, kv_dtype = "e4m3", q_len = 1024, page = 16 },

@@ -13,6 +13,9 @@
 --   options         passed on as they are
 --   sinks, alibi    true for made-up values, or a list
 --   mask            the share of pairs that are visible, or function(request, i, j), with i and j from 0
+--   bias, broadcast_mask  { over =, dtype =, value =, layout = }. `over` has a letter of "bhqk" for each dimension
+--                   that is not 1, and value(request, head, i, j) counts from 0. Its layout may be "transposed", or
+--                   "odd" for rows that are not aligned.
 --   query           the value of all of q; by default random
 --   key, value      function(j, kv_head, request), the value of all of a row; by default random
 --   first_row, rows where the requests start in q, and how many rows q has
@@ -182,6 +185,26 @@ local function make_mask(d, device)
   return fi.tensor(entries, "bool", { device = device })
 end
 
+local function make_broadcast(d, device, form, usual_dtype)
+  if not form then return nil end
+  local shape, entries = { #d.kv_lens, d.q_heads, math.max(table.unpack(d.q_lens)), d.kv_lens[1] }, {}
+  for dim, letter in ipairs { "b", "h", "q", "k" } do
+    shape[dim] = form.over:find(letter) and shape[dim] or 1
+  end
+  for row = 0, shape[1] * shape[2] * shape[3] - 1 do
+    for j = 0, shape[4] - 1 do
+      entries[#entries + 1] = form.value(row // shape[3] // shape[2], row // shape[3] % shape[2], row % shape[3], j)
+    end
+  end
+  local dtype, on = form.dtype or usual_dtype, { device = device }
+  if #entries == 0 then return fi.empty(shape, dtype, on) end
+  local dense = fi.tensor(entries, dtype, on):view(shape)
+  if form.layout == "transposed" then return dense:transpose(3, 4):clone():transpose(3, 4) end
+  if form.layout ~= "odd" then return dense end
+  local wider = fi.full({ shape[1], shape[2], shape[3], shape[4] + 3 }, usual_dtype == "bool" and 1 or 0 / 0, dtype, on)
+  return wider:narrow(4, 2, shape[4]):copy(dense)
+end
+
 local function make_per_head(d, device, given, made_up)
   return given and fi.tensor(given == true and list(d.q_heads, made_up) or given, "f32", { device = device }) or nil
 end
@@ -198,6 +221,8 @@ local function make_options(d, device)
     k_scale = make_head_scales(d, device, 12),
     v_scale = make_head_scales(d, device, 13),
     layout = d.layout,
+    bias = make_broadcast(d, device, d.bias, "f32"),
+    mask = make_broadcast(d, device, d.broadcast_mask, "bool"),
     sinks = make_per_head(d, device, d.sinks, function(head) return 3 * math.sin(head + d.seed) end),
     alibi_slopes = make_per_head(d, device, d.alibi, function(head) return 2 ^ (-1 - 7 * head / d.q_heads) end),
   })
@@ -218,7 +243,7 @@ end
 local Problem = {}
 Problem.__index = Problem
 
--- A problem has q, k, v, `tables` (the mask among them), the other `options`, and its completed description.
+-- A problem has q, k, v, `tables` (a flat mask among them), the other `options`, and its completed description.
 function problems.build(target, description)
   local d, device = complete(description), target.device
   local lists, pool, stored_slot = (d.paged and place_pages or place_tokens)(d, sums(d.kv_lens, d.kv_skip))
@@ -291,6 +316,16 @@ function Problem:device_tables(dtype)
       or entries:to(device)
   end
   return tables
+end
+
+-- A mask of four dimensions is one of the tables too, if it happens to hold just each request's [Lq, Lk].
+function Problem:update_on_device(plan)
+  local tables, mask, d = self:device_tables(), self.options.mask, self.description
+  if mask and mask.shape[2] == 1 then
+    local entries = mask.shape[1] * mask.shape[3] * mask.shape[4]
+    if entries == #d.kv_lens * d.q_lens[1] * d.kv_lens[1] then tables.mask = mask end
+  end
+  plan:update(tables, { on_device = true })
 end
 
 -- Runs `plan` on this problem's tensors.

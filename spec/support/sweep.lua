@@ -54,10 +54,16 @@ sweep.ENCODED_SEEDS = #encodings * sweep.SEEDS_PER_VARIANT -- which take each on
 -- Seeds from FIRST_RESTRICTED on add one of these in turn. Every third variant of theirs is an encoded one.
 local restrictions = {
   { skip = true },
+  { broadcast_mask = true },
   { chunk = true },
-  { skip = true, chunk = true },
+  { bias = "bf16" },
   { skip = true, chunk = true, kv_step = 1 },
+  { broadcast_mask = true, skip = true, kv_step = 1 },
+  { bias = "f32", chunk = true },
+  { skip = true, chunk = true },
+  { broadcast_mask = true, bias = "f16" },
   { skip = true, chunk = true, kv_step = 3 },
+  { bias = "f16", skip = true },
 }
 
 local function draw_variant(index)
@@ -158,7 +164,40 @@ local function draw_options(draw, variant, longest)
   }
 end
 
+-- Blocks that are hidden, shown or mixed, so that a kernel meets every class of tile.
+local function draw_broadcast(draw, over, hidden, shown)
+  local side, salt, share = draw:pick { 8, 32, 128, 200 }, draw:between(1, 1000), draw:pick { 0.1, 0.5, 0.8 }
+  local function noise(a, b, c, e) return math.abs(43758.5 * math.sin(12.98 * a + 78.23 * b + 37.7 * c + 4.1 * e + salt)) % 1 end
+  local function value(request, head, i, j)
+    local block, own = noise(request, head, i // side, j // side), noise(j, i, head, request)
+    return (block < share or block > 0.9 and own < 0.5) and hidden or shown(own)
+  end
+  over = over:gsub(".", function(letter) return draw:chance(letter == "h" and 0.4 or 0.8) and letter or "" end)
+  return { over = over, value = value, layout = draw:pick { "dense", "dense", "odd", "transposed" } }
+end
+
+-- Requests are made alike, and small enough for Lua to fill the tensors.
+local function draw_broadcasts(draw, d, variant)
+  local requests, longest = math.min(#d.kv_lens, 4), math.max(table.unpack(d.kv_lens))
+  local entries = 600000 // (d.q_heads * requests)
+  local q_len = d.q_lens and math.min(math.max(table.unpack(d.q_lens)), 300)
+  d.q_lens = q_len and common.list(requests, q_len)
+  d.kv_lens = common.list(requests, math.min(longest, 1 + entries // math.max(q_len or 1, 1)))
+  if variant.bias then
+    d.bias = draw_broadcast(draw, "bhqk", -math.huge, function(own) return 4 * own - 2 end)
+    d.bias.dtype = variant.bias
+  end
+  if variant.broadcast_mask then
+    local dtype = draw:pick { "bool", "u8" }
+    d.broadcast_mask = draw_broadcast(draw, "bhqk", 0, function(own) return dtype == "u8" and 1 << math.floor(8 * own) or 1 end)
+    d.broadcast_mask.dtype = dtype
+  end
+end
+
 local function draw_restrictions(draw, d, variant, longest)
+  if (variant.bias or variant.mask or variant.broadcast_mask) and draw:chance(0.6) then
+    d.options.sms = draw:pick { 1, 2, 3 } -- for which listing the tiles is worth its launches
+  end
   local function lengths(most)
     return common.list(#d.kv_lens, function() return draw_length(draw, most) end)
   end
@@ -182,13 +221,14 @@ function sweep.describe(seed, small)
   end
   local batch = draw:pick(small and small_batches or batches)
   draw_lengths(draw, d, batch, variant.mask)
+  if variant.bias or variant.broadcast_mask then draw_broadcasts(draw, d, variant) end
   d.options = draw_options(draw, variant, batch.kv_len)
   if variant.kv_step then draw_positions(draw, d, variant.kv_step) end
   if d.rope then d.options.scale = d.options.scale or 0.05 end
   if variant.encoding and draw:chance(0.4) then d.head_scales = draw:between(1, 2) end
   d.sinks = draw:chance(0.25) or nil
   d.alibi = variant.alibi or nil
-  d.mask = variant.mask and draw:pick { 0.02, 0.5, 0.95 } or nil
+  d.mask = variant.mask and not variant.broadcast_mask and draw:pick { 0.02, 0.5, 0.95 } or nil
   d.index_dtype = draw:chance(0.5) and draw:pick { "i32", "i64" } or nil
   d.index_device = draw:chance(0.5) and "cpu" or nil
   if d.form ~= "single" and draw:chance(0.25) then
@@ -214,7 +254,7 @@ function sweep.try(target, seed, small)
     else
       local on_device = seed % 4 == 1 and description.form ~= "single"
       local plan = problem:plan { device_updates = on_device }
-      if on_device then plan:update(problem:device_tables(), { on_device = true }) end
+      if on_device then problem:update_on_device(plan) end
       check(problem, problem:run_plan(plan))
     end
   end)

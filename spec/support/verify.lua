@@ -129,9 +129,12 @@ function verify.by_reference(problem, out, lse)
   for _, name in ipairs(d.head_scales and { "q_scale", "k_scale", "v_scale" } or {}) do
     options[name] = options[name]:narrow(d.head_scales, first, count)
   end
+  for name, form in pairs { bias = d.bias, mask = d.broadcast_mask } do
+    if form.over:find "h" then options[name] = query_heads(options[name], 2) end
+  end
   local k = kv_heads(problem.k)
   local v = problem.v and (d.latent and k:narrow(#k.shape, 1, problem.v.shape[#k.shape]) or kv_heads(problem.v))
-  if share < 1 then
+  if share < 1 and not d.broadcast_mask then
     options.mask, skipped = sample_rows(problem, options.mask, share, draw)
   end
   local want_out, want_lse = fi.attention(query_heads(problem.q, 2), k, v, options)

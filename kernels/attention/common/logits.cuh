@@ -1,7 +1,7 @@
-// From Q K^T to logits: the scale, the soft cap, ALiBi, score_mod, and every rule of visibility.
+// From Q K^T to logits: the scale, the soft cap, ALiBi, bias, score_mod, and every rule of visibility.
 #pragma once
+#include "attention/common/broadcast.cuh"
 #include "attention/common/mods.cuh"
-#include "attention/common/work.cuh"
 
 // A warp's 16 rows by 8N columns: [n][2 * half + i] is column 8n + fragment_column() + i of
 // fragment_row(half). mma.sync and wgmma both give their results so.
@@ -21,14 +21,15 @@ DEVICE void for_each(Fragment<N> &S, Visit visit) {
 DEVICE bool is_visible(const Params &p, const Item &item, int query, int head, int key) {
   int position = query + first_query(p, item), key_position = key * KV_STEP;
   Window window(p, item);
-  int kept = item.kv_len - window.skip;
   bool sees = key < item.kv_len && key_position >= window.first(p, position) &&
               key_position <= window.last(p, position);
-  if (MASK && sees) sees = p.mask[item.mask_begin + i64(query) * kept + key - window.skip];
+  if (MASK && sees) sees = row_in(p.mask, item, window.skip, query, head)[key * p.mask.key];
+  if (BIAS && sees)
+    sees = BiasTile::value_at(row_in(p.bias, item, window.skip, query, head) + key * p.bias.key) != -infinity();
 #if MASK_MOD
   int stray = 0, origin = position_of(p, item).kv_start;
   sees &= mods::mask_mod({item.request, head, origin + position, origin + key_position, item.q_begin,
-                          item.q_len, kept, origin + position - query},
+                          item.q_len, item.kv_len - window.skip, origin + position - query},
                          {p.given, p.planned}, stray);
 #endif
   return sees;
@@ -44,20 +45,31 @@ DEVICE bool any_row_sees(const Params &p, const Item &item, int kv_head, int key
   return sees;
 }
 
+// Unlike fmaxf(), it keeps a NaN.
+DEVICE float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // Transforms and masks a warp's 16 rows of S.
 struct Logits {
+  // Beside 256 channels of O, no registers are free in which mask and bias could wait.
+  static constexpr bool READS_LATE = V_DIM > 192;
+
   int position[2], head[2];
   float scale[2], slope[2];
-  const u8 *mask[2];
+  MaskTile mask; // of the tile that was last classified
+  BiasTile bias; // likewise
   int end_key;
   Window window;
+  int kv_head, first_row, step;
   mods::Site site;                   // of the request's first key, with no head or query
   bool is_positive;                  // the scale
   int first_position, last_position; // of the warp's rows
 
-  // `first` is the warp's first row in the item.
-  DEVICE Logits(const Params &p, const Item &item, int kv_head, int first)
-      : end_key(uniform(Walk::key_limit(item))), window(p, item) {
+  // `first` is the warp's first row in the item, of which only every `step`th counts.
+  DEVICE Logits(const Params &p, const Item &item, int kv_head, int first, int step = 1)
+      : end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head), first_row(first), step(step) {
     if (KV_SKIP) window.skip = uniform(window.skip);
     if (ATTENTION_CHUNK) window.phase = uniform(window.phase);
     if (SCORE_MOD || MASK_MOD) site = first_site(p, item);
@@ -66,15 +78,15 @@ struct Logits {
     is_positive = SCALE_TENSORS ? uniform(whole_scale > 0) : whole_scale > 0;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      Row row = row_of(p, item, kv_head, first + fragment_row(half));
+      Row row = row_of(p, item, kv_head, (first + fragment_row(half)) * step);
       int query = row.token - item.q_begin;
       position[half] = query + first_query(p, item);
       head[half] = row.head;
       scale[half] = whole_scale;
       if (ALIBI) slope[half] = LOG2_E * *row.in<float>(p.slopes);
-      if (MASK)
-        mask[half] = p.mask + item.mask_begin + i64(query) * (item.kv_len - window.skip) - window.skip;
     }
+    if (MASK && !READS_LATE) locate(p, item, p.mask, mask);
+    if (BIAS && !READS_LATE) locate(p, item, p.bias, bias);
     first_position = __shfl_sync(ALL_LANES, position[0], 0);
     last_position = __shfl_sync(ALL_LANES, position[1], WARP - 1);
   }
@@ -93,27 +105,43 @@ struct Logits {
             at.kv_start + kv_len - q_len + at.shift};
   }
 
-  // Walk::tile_at(), with what the mask does to the warp's rows. Most tiles of a real mask are all true or
-  // all false, which a few vectors show far sooner than a byte for each score. The vectors reach a little
-  // beyond the tile, so the answer depends on alignment, and must change no bit of a result.
-  DEVICE KeyTile classify(const Params &p, const Item &item, int place) const {
-    KeyTile at = Walk::tile_at(p, item, place);
-    if constexpr (MASK) {
-      constexpr int VECTOR = sizeof(uint4), VECTORS = TILE_KV / VECTOR + 1;
-      if (at.key + VECTORS * VECTOR > uniform(item.kv_len) || (KV_SKIP && at.key < window.skip))
-        return {at.key, true};
-      u32 all = ~0u, any = 0;
+  DEVICE void locate(const Params &p, const Item &item, const firt_broadcast &tensor, BroadcastRows &to) const {
 #pragma unroll
-      for (int i = 0; i < 2 * divide_up(VECTORS, 4); i++) {
-        const u8 *first = mask[i % 2] + at.key;
-        int vector = min(i / 2 * 4 + lane_index() % 4, VECTORS - 1);
-        uint4 bytes = reinterpret_cast<const uint4 *>(first - u64(first) % VECTOR)[vector];
-        all &= bytes.x & bytes.y & bytes.z & bytes.w;
-        any |= bytes.x | bytes.y | bytes.z | bytes.w;
-      }
-      at.partial |= __any_sync(ALL_LANES, all != 0x01010101);
-      at.hidden = __all_sync(ALL_LANES, any == 0);
+    for (int half = 0; half < 2; half++) {
+      int index = (first_row + fragment_row(half)) * step;
+      Row row = row_of(p, item, kv_head, READS_LATE ? pinned(u32(index)) : index);
+      to.rows[half] = row_in(tensor, item, window.skip, row.token - item.q_begin, row.head);
     }
+  }
+
+  DEVICE int kv_len(const Item &item) const { return Walk::IS_DENSE ? item.kv_len : end_key; }
+
+  DEVICE MaskTile read_mask(const Params &p, const Item &item, KeyTile at) const {
+    MaskTile tile = mask;
+    if (READS_LATE) locate(p, item, p.mask, tile);
+    at.partial || !LISTS_TILES ? tile.read(p, at.key, window.skip, kv_len(item)) : tile.show_all();
+    return tile;
+  }
+
+  DEVICE BiasTile read_bias(const Params &p, const Item &item, int key) const {
+    BiasTile tile = bias;
+    if (READS_LATE) locate(p, item, p.bias, tile);
+    tile.read(p, key, window.skip, kv_len(item));
+    return tile;
+  }
+
+  // Walk::tile_at(), which also starts to read the tile's mask and bias. Call it early, to hide their latency.
+  DEVICE KeyTile classify(const Params &p, const Item &item, int place) {
+    KeyTile at = Walk::tile_at(p, item, place);
+    if (READS_LATE) {
+      at.partial |= MASK && !LISTS_TILES;
+      BroadcastRows rows;
+      if (BIAS) locate(p, item, p.bias, rows), rows.prefetch<BiasTile::BYTES>(p.bias, at.key);
+      return at;
+    }
+    if (BIAS) bias = read_bias(p, item, at.key);
+    if (MASK) mask = read_mask(p, item, at);
+    if (MASK && !LISTS_TILES) at.partial |= mask.hides_any();
     return at;
   }
 
@@ -128,27 +156,37 @@ struct Logits {
            key * KV_STEP >= window.first(p, last_position);
   }
 
+  // Whether the tile may hold a key that no row of the item sees. If it does, every warp says so.
+  DEVICE bool may_hide_keys(const Params &p, KeyTile at) const {
+    return LISTS_TILES ? at.has_unseen : BIAS || !sees_all(p, at);
+  }
+
   // A plain positive scale is left to the softmax, which gets it for free in a fused multiply-add.
-  DEVICE bool scales_here() const { return SOFT_CAP || ALIBI || SCORE_MOD || !is_positive; }
+  DEVICE bool scales_here() const { return SOFT_CAP || ALIBI || BIAS || SCORE_MOD || !is_positive; }
   DEVICE float remaining_scale(int half) const {
     return SCORE_MOD ? LOG2_E : scales_here() ? 1 : scale[half];
   }
 
   DEVICE bool is_plain(const Params &p, KeyTile at) const { return !scales_here() && sees_all(p, at); }
 
-  // Turns a tile of Q K^T into base-2 logits, but for remaining_scale(). It does nothing
-  // to a tile that is_plain().
+  // Turns the tile of Q K^T that was last classified into base-2 logits, but for remaining_scale(). It does
+  // nothing to a tile that is_plain().
   template <int N>
   DEVICE void apply(const Params &p, const Item &item, Fragment<N> &S, KeyTile at) const {
     int key = at.key + fragment_column();
-    if (at.hidden) return for_each(S, [](float &x, int, int) { x = -infinity(); });
-    if (scales_here()) transform(p, S, key);
+    BiasTile arranged = BIAS && READS_LATE ? read_bias(p, item, at.key) : bias;
+    if (BIAS) arranged.arrange();
+    if (scales_here()) transform(p, S, key, arranged);
 #if SCORE_MOD
     check_indices(p, item, S, key);
     int stray;
     for_each(S, [&](float &x, int half, int column) { x = score_mod(p, x, half, key + column, stray); });
 #endif
-    if (!sees_all(p, at)) apply_mask(p, S, key);
+    if (BIAS)
+      for_each(S, [&](float &x, int half, int column) {
+        if (arranged.at(half, column) == -infinity()) x = -infinity(); // even if its key is NaN
+      });
+    if (!sees_all(p, at)) apply_mask(p, S, key, MASK && READS_LATE ? read_mask(p, item, at) : mask);
   }
 
 #if SCORE_MOD
@@ -167,16 +205,16 @@ struct Logits {
       score_mod(p, x, half, key + column, stray), strays |= stray;
     });
     if (!LIKELY(!strays)) {
-      u64 columns[2] = {};
+      Columns columns[2] = {};
       for_each(S, [&](float x, int half, int column) {
         score_mod(p, x, half, key + column, stray);
-        if (stray) columns[half] |= u64(1) << (column / 8 * 2 + column % 2), param = stray;
+        if (stray) columns[half] |= Columns(1) << bit_of_column(column), param = stray;
       });
 #pragma unroll
       for (int half = 0; half < 2; half++)
 #pragma unroll 1
-        for (u64 left = columns[half] & columns_in_range(p, half, key); left; left &= left - 1) {
-          int bit = __ffsll(left) - 1, stray_key = key + bit / 2 * 8 + bit % 2;
+        for (Columns left = columns[half] & columns_in_range(p, half, key); left; left &= left - 1) {
+          int stray_key = key + column_of_bit(__ffsll(left) - 1);
           if (!is_visible(p, item, position[half] - first_query(p, item), head[half], stray_key)) continue;
           score_mod(p, 0, half, stray_key, stray); // another param may stray at a hidden key
           mods::report_stray(p.mailbox, "score_mod", stray ? stray : param, site_at(half, stray_key));
@@ -199,35 +237,30 @@ struct Logits {
   }
 
   template <int N>
-  DEVICE void transform(const Params &p, Fragment<N> &S, int key) const {
+  DEVICE void transform(const Params &p, Fragment<N> &S, int key, const BiasTile &bias) const {
     constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
     float inverse_cap = reciprocal_approx(p.soft_cap);
     for_each(S, [&](float &x, int half, int column) {
       x = SOFT_CAP ? p.soft_cap * UNIT * tanh_approx(x * (scale[half] * inverse_cap))
                    : x * (scale[half] * UNIT);
       if (ALIBI) x -= slope[half] * UNIT * fabsf(float(position[half] - key * KV_STEP) - column * KV_STEP);
+      if (BIAS) x = fmaf(max_or_nan(bias.at(half, column), FIRT_LEAST_BIAS), SCORE_MOD ? 1 : LOG2_E, x);
     });
   }
 
-  // A bit for each of the thread's columns before `end`. Testing bits takes a third of the instructions
-  // that comparing each column with both bounds does.
-  static DEVICE u64 columns_before(int end) {
-    end = min(max(end, 0), TILE_KV);
-    return (u64(1) << (end / 8 * 2 + min(end % 8, 2))) - 1;
-  }
-
-  DEVICE u64 columns_in_range(const Params &p, int half, int key) const {
+  // Testing bits takes a third of the instructions that comparing each column with both bounds does.
+  DEVICE Columns columns_in_range(const Params &p, int half, int key) const {
     return columns_before(min(key_from(window.last(p, position[half]) + 1), end_key) - key) &
            ~columns_before(key_from(window.first(p, position[half])) - key);
   }
 
   template <int N>
-  DEVICE void apply_mask(const Params &p, Fragment<N> &S, int key) const {
-    u64 in_range[2] = {columns_in_range(p, 0, key), columns_in_range(p, 1, key)};
+  DEVICE void apply_mask(const Params &p, Fragment<N> &S, int key, const MaskTile &mask) const {
+    Columns in_range[2] = {columns_in_range(p, 0, key), columns_in_range(p, 1, key)};
+    if (MASK) in_range[0] &= mask.shown[0], in_range[1] &= mask.shown[1];
     for_each(S, [&](float &x, int half, int column) {
-      int bit = column / 8 * 2 + column % 2;
+      int bit = bit_of_column(column);
       bool visible = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
-      if (MASK && visible) visible = mask[half][key + column];
 #if MASK_MOD
       int stray = 0; // planning has reported those
       visible &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned}, stray);

@@ -3,6 +3,7 @@
 #define FIRT_ATTENTION_PARAMS_H
 
 #include "common/async_error.h"
+#include "common/index.h"
 
 // A split of work: one tile of a request's query rows against a range of its keys, for some KV heads.
 // A KV head's rows are its query heads of token 0, then those of token 1, and so on. An item repeats what
@@ -14,12 +15,18 @@ typedef struct __attribute__((aligned(16))) firt_item {
   int first_row, first_head;
   short rows, heads; // no rows: the block has no work
   int first_key, end_key;
-  unsigned
-      list;    // with mask_mod: where in `tables` its tiles are listed. Its keys then count along that list.
+  unsigned list; // where in `tables` its tiles are listed, if they are. Its keys then count along that list.
   int partial; // where a partial result goes, or -1 if this item is all of its rows' work
   int merge;   // with a partial: the index of the firt_merge that reads it
   int next;    // the block's next item, or 0
 } firt_item;
+
+// An entry of a list of tiles is the tile's first key, above these flags.
+enum {
+  FIRT_TILE_PARTIAL = 1,    // mask or mask_mod hides some of it
+  FIRT_TILE_HAS_UNSEEN = 2, // mask or bias leaves a key in it that no row sees
+};
+FIRT_SHARED unsigned firt_list_entry(int key, int flags) { return (unsigned)key << 2 | (unsigned)flags; }
 
 // Partials that are combined once all are filled, always in the same order.
 typedef struct firt_merge {
@@ -95,10 +102,29 @@ typedef struct firt_scale_tensor {
   int request, head;
 } firt_scale_tensor;
 
+// bias or mask, as [batch, Hq, Lq, Lk]. Strides are in bytes, and 0 for a size of 1.
+typedef struct firt_broadcast {
+  const char *data;
+  const char *begin, *end; // of its memory
+  long long request, head, query, key;
+  int requests, q_len, kv_len;
+  int is_flat; // it is the plan's own copy of each request's [Lq, Lk] in turn, with sizes of 1
+} firt_broadcast;
+
+// For a batch, with its lengths as in firt_tables_header.
+FIRT_SHARED int firt_broadcast_fits(const firt_broadcast *t, int requests, int q_len, int kv_len) {
+  return requests == 0 || q_len == FIRT_ANY_LENGTH ||
+         ((t->requests == 1 || t->requests == requests) && (t->q_len == 1 || t->q_len == q_len) &&
+          (t->kv_len == 1 || t->kv_len == kv_len));
+}
+
+// A finite bias counts as at least this, which is still finite in base 2. Hosts give f32's lowest number to keys
+// that are to weigh nothing.
+#define FIRT_LEAST_BIAS (-2e38f)
+
 typedef struct firt_attention_params {
   firt_strided q, k, v, out, lse, sinks, slopes; // sinks.data may be null
   int *tables;
-  const unsigned char *mask;
   char *partials; // [partials, partial_rows] partial rows
   int partial_rows;
   int first_item; // block b starts at this item plus b
@@ -121,6 +147,7 @@ typedef struct firt_attention_params {
   firt_scale_tensor q_scale_tensor, k_scale_tensor, v_scale_tensor;
   int scale_rows; // the most requests that those have entries for
   firt_small_divisor chunk;
+  firt_broadcast mask, bias;
 } firt_attention_params;
 
 // The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].

@@ -10,6 +10,7 @@
 //   KEY_WALK                         one of the policies below
 //   PAGED, MLA, SEGMENTS             whether KV is paged; v starts k; a row may pass FIRT_SEGMENT_KEYS
 //   KV_STEP, SCALE_TENSORS           as the option; whether a run may give scales as tensors
+//   LISTS_TILES                      attention/scheduler/tile_lists.cuh runs first
 // and a flag for each option that runtime/ops/attention/fields.h marks as a macro.
 #pragma once
 #include "attention/common/params.h"
@@ -22,6 +23,9 @@ using QFormat = format::Q_FORMAT;
 using QkFormat = format::QK_FORMAT;
 using PFormat = format::P_FORMAT;
 using OutFormat = format::OUT_FORMAT;
+
+// Whether any key may be hidden, and not just those outside a range.
+#define HIDES_KEYS (MASK || MASK_MOD || BIAS)
 
 __host__ __device__ constexpr int divide_up(int n, int by) { return (n + by - 1) / by; }
 
@@ -37,11 +41,15 @@ DEVICE const firt_tables_header &header(const Params &p) {
   return *reinterpret_cast<const firt_tables_header *>(p.tables);
 }
 
+DEVICE bool broadcast_fits(const Params &p, const firt_broadcast &tensor) {
+  return firt_broadcast_fits(&tensor, header(p).requests, header(p).q_len, header(p).kv_len);
+}
+
 // One plan's graphs may hold tensors of several sizes, so only the launch can tell whether a batch fits its
 // own.
 DEVICE bool batch_fits(const Params &p) {
   return !header(p).refusal.state & (header(p).q_end <= p.q_tokens) & (header(p).kv_reach <= p.kv_size) &
-         (!SCALE_TENSORS || header(p).requests <= p.scale_rows);
+         (!SCALE_TENSORS || header(p).requests <= p.scale_rows) & (!MASK || broadcast_fits(p, p.mask)) & (!BIAS || broadcast_fits(p, p.bias));
 }
 
 DEVICE const Item *item_at(const Params &p, int index) {
@@ -55,7 +63,7 @@ DEVICE const Item *next_item(const Params &p, const Item &item) {
 
 // Tables that only copies write are complete before any kernel starts, and may be read early.
 DEVICE void wait_for_tables(const Params &p) {
-  if (p.device_updates && !p.second_pass) wait_for_predecessor();
+  if ((LISTS_TILES || p.device_updates) && !p.second_pass) wait_for_predecessor();
 }
 
 // A second pass starts only once the first has waited, so it need not wait itself, and the two overlap. Calls
@@ -73,7 +81,7 @@ DEVICE void end_pass(const Params &p) {
 struct KeyTile {
   int key;             // its first
   bool partial;        // a mask or mask_mod may hide some of it
-  bool hidden = false; // the mask hides all of it
+  bool has_unseen = false; // as tile_lists.cuh found
 };
 
 // A walk says which keys an item visits. The mainloops count `place` from item.first_key to item.end_key, a
@@ -86,13 +94,13 @@ struct RangeWalk {
   static DEVICE int key_limit(const Item &item) { return item.end_key; }
 };
 
-// Visits the tiles that attention/scheduler/block_mask.cuh has listed, as FlexAttention does.
+// Visits the tiles that attention/scheduler/block_mask.cuh or tile_lists.cuh has listed, as FlexAttention does.
 struct BlockMaskWalk {
   static constexpr bool IS_DENSE = false;
 
   static DEVICE KeyTile tile_at(const Params &p, const Item &item, int place) {
-    int entry = uniform(p.tables[item.list + u32(min(place, item.end_key - 1)) / TILE_KV]);
-    return {entry >> 1, bool(entry & 1)};
+    u32 entry = uniform(p.tables[item.list + u32(min(place, item.end_key - 1)) / TILE_KV]);
+    return {int(entry >> 2), bool(entry & FIRT_TILE_PARTIAL), bool(entry & FIRT_TILE_HAS_UNSEEN)};
   }
   static DEVICE int key_limit(const Item &item) { return item.kv_len; }
 };

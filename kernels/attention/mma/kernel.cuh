@@ -180,7 +180,7 @@ DEVICE void mainloop(const Params &p, const Item &item) {
       if constexpr (DEPTH > 1) add_across_depth(S, role, unit);
       if (!logits.is_plain(p, at)) logits.apply(p, item, S, at);
       softmax.update(logits, S, P, [&] { softmax.rescale(O.sums); });
-      if ((MASK || MASK_MOD) && !logits.sees_all(p, at))
+      if (HIDES_KEYS && logits.may_hide_keys(p, at))
         clear_hidden_values<WARP, V_CHUNKS>(p, item, kv_head, at.key, pipeline.v_tile(), pipeline.v_scales());
       O.gemm_pv(P, pipeline.v_tile(), pipeline.v_scales(), role.depth);
     }

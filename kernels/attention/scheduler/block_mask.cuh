@@ -34,7 +34,7 @@ DEVICE int classify(const firt_block_mask_params &s, const firt_item &work, firt
     }
   if (param) mods::report_stray(s.mailbox, "mask_mod", param, strayed_at);
   shows = __any_sync(ALL_LANES, shows), hides = __any_sync(ALL_LANES, hides);
-  return shows ? 2 * first_key + hides : HIDDEN;
+  return shows ? firt_list_entry(first_key, hides * FIRT_TILE_PARTIAL) : HIDDEN;
 }
 
 extern "C" __global__ void __launch_bounds__(FIRT_BLOCK_MASK_THREADS, 2)

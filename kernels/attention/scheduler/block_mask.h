@@ -11,7 +11,7 @@ typedef struct firt_block_mask_params {
   const firt_position *positions; // of each one's request
   int *tables;
   const firt_mod_value *planned;
-  const unsigned char *mask; // or null
+  const char *mask; // the flat one, or null
   firt_async_error *mailbox;
   firt_window window;
   int group, tile_kv;

@@ -109,8 +109,8 @@ DEVICE bool clears_values(int consumer) { return DEPTH > 1 || consumer == 0; }
 // TMA fills the rows past a request's end, and those behind its window, with whatever lies there, and a NaN
 // would survive its zero weight.
 DEVICE void clear_stale_values(u32 v_tile, int first_row, int end_row, int consumer) {
-  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return;   // FP8's transposer has done it
-  if (MASK || MASK_MOD) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer); // after clear_masked()
+  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return; // FP8's transposer has done it
+  if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer); // after clear_masked()
 #pragma unroll 1
   for (int chunk = first_row * PANEL_CHUNKS + threadIdx.x % WARPGROUP; chunk < end_row * PANEL_CHUNKS;
        chunk += WARPGROUP)
@@ -131,27 +131,14 @@ DEVICE void clear_behind_window(const Params &p, const Item &item, int key, u32 
     clear_stale_values(v_tile, 0, uniform(window_start(p, item)) - key, consumer);
 }
 
-// If no row of the item sees a key, no warp sees all of its tile, so each takes its share. A barrier of the
+// If no row of the item sees a key, every warp knows it, and takes its share. A barrier of the
 // warpgroup must follow.
 DEVICE void clear_masked(const Params &p, const Item &item, const Logits &logits, KeyTile at, u32 v_tile,
                          int consumer) {
   constexpr int CHUNKS = (DEPTH == 1 ? V_DIM : OUT_COLUMNS) / 8;
-  if (!(MASK || MASK_MOD) || !clears_values(consumer) || logits.sees_all(p, at)) return;
+  if (!HIDES_KEYS || !clears_values(consumer) || !logits.may_hide_keys(p, at)) return;
   if (clear_hidden_values<WARPGROUP, CHUNKS>(p, item, item.first_head, at.key, v_tile)) fence_async_proxy();
   __syncwarp();
-}
-
-// Four lanes that each hold a pair from each of four blocks of 8 columns come to hold one block each.
-DEVICE uint4 transpose_in_row(uint4 m) {
-  auto swap = [](u32 &low, u32 &high, int distance) {
-    bool upper = lane_index() & distance;
-    u32 theirs = __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
-    low = upper ? theirs : low;
-    high = upper ? high : theirs;
-  };
-  swap(m.x, m.y, 1), swap(m.z, m.w, 1);
-  swap(m.x, m.z, 2), swap(m.y, m.w, 2);
-  return m;
 }
 
 // Scales and stores a warp's rows of O. Their destinations are worked out while the last GEMM runs.
@@ -191,7 +178,7 @@ struct Epilogue {
     for (int i = 0; i < 2 * divide_up(N, 4); i++) {
       int n = i / 2 * 4, half = i % 2, column = first_column + 8 * n + 4 * fragment_column();
       auto packed = [&](int n) { return to[half].packed(pair_of(n < N ? n : 0, half)); };
-      uint4 block = transpose_in_row({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
+      uint4 block = transpose_in_quad({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
       if (real[half] && ((!RAGGED && N % 4 == 0) || column < V_DIM))
         *reinterpret_cast<uint4 *>(to[half].data + 2 * column) = block;
     }

@@ -23,7 +23,7 @@ struct PingPong {
   }
   DEVICE void wait() const {
     if (CONSUMERS > 1) sync_threads<2 * WARPGROUP>(FIRST_PINGPONG_BARRIER + own);
-    if (CONSUMERS == 1 && (MASK || MASK_MOD))
+    if (CONSUMERS == 1 && HIDES_KEYS)
       sync_threads<WARPGROUP>(FIRST_OWN_BARRIER); // for clear_masked()
   }
   DEVICE void pass() const {

@@ -95,7 +95,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       clear_behind_window(p, *item, at.key, v_tile, consumer);
       clear_past_end(p, *item, at.key, v_tile, consumer);
       clear_masked(p, *item, logits, at, v_tile, consumer);
-      if (MASK || MASK_MOD) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
+      if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
       pv.issue(O, P, v_tile);
       pv.wait<0>(O, softmax);
       v_pipeline.release();

@@ -53,7 +53,7 @@ local fi = {}
 ---@field kv_last_page_len? fi.Indices [batch], from 1 to the page size
 ---@field block_table? integer[][]|fi.Tensor [batch, width] page ids
 ---@field kv_lens? fi.Indices [batch], with block_table, or the keys in use of each ragged stretch
----@field mask? (boolean|integer)[]|(boolean|integer)[][]|fi.Tensor each request's [Lq, Lk] in turn; true is visible
+---@field mask? (boolean|integer)[]|(boolean|integer)[][]|fi.Tensor each request's [Lq, Lk] in turn or, but for an update, one that broadcasts like bias; true is visible
 ---@field q_start? integer|fi.Indices the position of each request's first query; by default Lk - Lq
 ---@field kv_start? integer|fi.Indices that of its first key; by default 0
 ---@field kv_skip? integer|fi.Indices first keys that are left out, and count neither in Lk nor in positions
@@ -70,6 +70,7 @@ local fi = {}
 ---@field v_block_scales? fi.Tensor likewise for v
 ---@field sinks? number[]|fi.Tensor f32 [Hq]
 ---@field alibi_slopes? number[]|fi.Tensor f32 [Hq]
+---@field bias? number[]|number[][]|fi.Tensor added to the scores; it broadcasts to [batch, Hq, Lq, Lk], and -inf hides a key
 ---@field params? fi.Params a run takes only those that mask_mod does not use
 
 ---Overrides of the planner.
@@ -122,6 +123,7 @@ local fi = {}
 ---@field on_device? boolean the tables are tensors on the plan's device, read when the stream gets to them
 
 ---@class fi.RunOptions: fi.Layer, fi.Results
+---@field mask? (boolean|integer)[]|(boolean|integer)[][]|fi.Tensor in place of the planned one; it broadcasts like bias
 
 -- Devices
 

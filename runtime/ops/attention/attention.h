@@ -1,7 +1,7 @@
 // What the files of attention share. A call goes through them in this order:
 //
 //   check.c, cache.c, mods.c    arguments become a problem
-//   tables.c                    tables of any form become a batch
+//   tables.c, broadcast.c       tables of any form become a batch, which bias and mask must fit
 //   heuristics.c                chooses one or two kernels; mma.c and wgmma.c describe the families
 //   scheduler.c                 cuts the batch into work items, and balances them over the SMs
 //   gpu.c, workspace.c          compile the kernels, and load the items
@@ -53,7 +53,7 @@ typedef struct firt_mods {
 
 typedef struct firt_problem {
   firt_device device;
-  firt_dtype q_dtype, out_dtype;
+  firt_dtype q_dtype, out_dtype, bias_dtype;
   firt_kv_encoding k, v;
   int q_heads, kv_heads, dim, v_dim; // `dim` includes k_rope
   int page;                          // tokens in a page; 0 if KV is not paged
@@ -61,6 +61,8 @@ typedef struct firt_problem {
   int window_left, window_right;     // FIRT_MAX_LENGTH if off; causal is a right window of 0
   int kv_step;
   bool scale_tensors;             // a run may give q_scale, k_scale and v_scale as tensors
+  bool flat_mask; // the mask is one of the tables, which the plan copies
+  bool hides_by_head; // the planned bias or mask differs from head to head
   uint64_t fields;                // a FIRT_BIT for each row of fields.h whose member is not zero
   firt_attention_options options; // for its numbers; its pointers last only while planning
   firt_config config;
@@ -83,6 +85,16 @@ static inline firt_window firt_window_of(const firt_problem *problem) {
 // Whether the tables hold a firt_position for each request.
 static inline bool firt_has_positions(const firt_problem *problem) {
   return FIRT_HAS(problem, Q_START) || FIRT_HAS(problem, KV_SKIP);
+}
+
+// Whether a tensor may hide any key.
+static inline bool firt_has_mask_or_bias(const firt_problem *problem) {
+  return FIRT_HAS(problem, MASK) || FIRT_HAS(problem, BIAS);
+}
+
+// What the kernels read a bias as. Rarer dtypes are copied to that.
+static inline firt_dtype firt_bias_operand(const firt_problem *problem) {
+  return problem->bias_dtype == FIRT_F16 || problem->bias_dtype == FIRT_BF16 ? problem->bias_dtype : FIRT_F32;
 }
 
 // Which of k's and v's dimensions count heads and tokens.
@@ -141,11 +153,13 @@ firt_status firt_choose_bounds(const firt_problem *problem, const firt_bounds *n
 // Whether a run's q, k and v can stand in for those of the plan, whatever their first sizes. Sets the rest of
 // the operands, but for the results and the params.
 firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_operands *operands);
+// Whether the layer's bias and mask broadcast to the batch.
+firt_status firt_check_scores(const firt_problem *problem, const firt_layer *layer, const firt_batch *batch);
 // Sets the views from the tensors.
 firt_status firt_view_operands(const firt_problem *problem, firt_operands *operands);
 
 // All the tensors that a run reads, but for its params. Those of its layer come first, and any may be NULL.
-enum { FIRT_LAYER_TENSORS = 9, FIRT_INPUTS = FIRT_LAYER_TENSORS + 3 };
+enum { FIRT_LAYER_TENSORS = 11, FIRT_INPUTS = FIRT_LAYER_TENSORS + 3 };
 typedef struct firt_inputs {
   firt_named each[FIRT_INPUTS];
 } firt_inputs;
@@ -201,6 +215,7 @@ typedef struct firt_tiling {
   int threads, shared; // of a block
   bool converts;       // the loader turns K and V into 16-bit operands; otherwise tiles are as stored
   bool segments;       // a row may see more than FIRT_SEGMENT_KEYS keys
+  bool lists_tiles; // each run first lists the tiles that its mask and bias show
 } firt_tiling;
 
 typedef void firt_config_visitor(void *context, firt_config config);
@@ -253,6 +268,7 @@ typedef struct firt_pass {
   firt_tiling tiling;
   firt_scheduler scheduler;
   int blocks;
+  int64_t lists, list_length; // with lists_tiles
   int partial_rows; // the most rows that an item has, all its heads counted
 } firt_pass;
 
@@ -276,6 +292,7 @@ firt_status firt_choose_passes(const firt_problem *problem, const firt_bounds *b
 typedef struct firt_listed_tile {
   firt_work_tile tile;
   int section; // the work tiles of one section read the same few megabytes
+  int rank; // among equal ones of a request, before their rows
 } firt_listed_tile;
 
 typedef struct firt_schedule_size {
@@ -313,6 +330,7 @@ typedef struct firt_workspace {
   int64_t bytes;
   int64_t records, mask, partials[2];              // offsets; the tables come first
   int64_t lists, values, tensors[FIRT_MAX_PARAMS]; // likewise, for mask_mod
+  int64_t copies, entries[2], classes[2]; // likewise, for each pass that lists its tiles
   bool is_lent;
   struct firt_workspace *next_lent;
   bool invalidated; // the mask, or mask_mod's params and lists, may be of another batch than the tables
@@ -349,7 +367,7 @@ typedef struct firt_gpu_plan {
   firt_passes passes;
   firt_schedule schedule;
   firt_workspace workspace;
-  struct firt_kernel *kernels[2], *updater, *block_mask;
+  struct firt_kernel *kernels[2], *listers[2], *updater, *block_mask;
   int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
   firt_async_error *mailbox;

@@ -228,6 +228,36 @@ static firt_status check_scale(const firt_problem *problem, const char *name, fi
                      problem->kv_heads);
 }
 
+// All that can be checked of bias or mask without a batch.
+static firt_status check_per_score(const firt_problem *problem, const char *name, const firt_tensor *tensor) {
+  FIRT_TRY(check_device(name, tensor, problem->device));
+  return firt_check_broadcast(name, tensor,
+                              (firt_scores_shape){.heads = problem->q_heads, .q_len = FIRT_ANY_LENGTH});
+}
+
+static firt_status check_bias(const firt_problem *problem, const firt_tensor *bias) {
+  FIRT_TRY(firt_check_handle("bias", bias, FIRT_TENSOR));
+  firt_dtype dtype = bias->layout.dtype;
+  if (!firt_is_floating(dtype))
+    return firt_refuse("bias is %s, but must be a float tensor; booleans go in mask", firt_dtype_name(dtype));
+  if (problem->bias_dtype && dtype != problem->bias_dtype)
+    return firt_refuse("bias is %s, but the plan is for %s", firt_dtype_name(dtype),
+                       firt_dtype_name(problem->bias_dtype));
+  return check_per_score(problem, "bias", bias);
+}
+
+static firt_status check_layer_mask(const firt_problem *problem, const firt_tensor *mask) {
+  FIRT_TRY(firt_check_handle("mask", mask, FIRT_TENSOR));
+  FIRT_TRY(firt_check_dtype("mask", mask, FIRT_BOOL, FIRT_U8));
+  return check_per_score(problem, "mask", mask);
+}
+
+firt_status firt_check_scores(const firt_problem *problem, const firt_layer *layer, const firt_batch *batch) {
+  firt_scores_shape shape = {batch->count, problem->q_heads, batch->q_len, batch->kv_len};
+  FIRT_TRY(firt_check_broadcast("bias", layer->bias, shape));
+  return firt_check_broadcast("mask", layer->mask, shape);
+}
+
 // What a field's type demands of a value that is set.
 static firt_status check_field(const firt_problem *problem, const firt_field *field, const void *owner) {
   const char *name = field->name, *inside = field->owner == FIRT_OWNER_CONFIG ? "config." : "";
@@ -257,6 +287,7 @@ static firt_status check_field(const firt_problem *problem, const firt_field *fi
                        VALUE(int), field->words[0]);
   case FIRT_TYPE_PER_HEAD:
     return check_per_head(problem, name, FIRT_MEMBER(firt_tensor *const, owner, field));
+  case FIRT_TYPE_PER_SCORE: return check_bias(problem, FIRT_MEMBER(firt_tensor *const, owner, field));
   default: return FIRT_OK;
   }
 #undef VALUE
@@ -326,6 +357,12 @@ firt_status firt_check_problem(firt_tensor *q, firt_tensor *k, firt_tensor *v,
   for (int i = 0; i < FIRT_FIELD_COUNT; i++)
     if (problem->fields >> i & 1)
       FIRT_TRY(check_field(problem, &firt_fields[i], owner_of(problem, &firt_fields[i])));
+  if (layer->bias) problem->bias_dtype = layer->bias->layout.dtype;
+  if (layer->mask) {
+    if (FIRT_HAS(problem, MASK)) return firt_refuse("mask is given both in the tables and in the layer");
+    FIRT_TRY(check_layer_mask(problem, layer->mask));
+    problem->fields |= FIRT_BIT(MASK);
+  }
   return resolve_scales(problem, &operands);
 }
 
@@ -354,7 +391,7 @@ firt_status firt_choose_bounds(const firt_problem *problem, const firt_bounds *n
       .capacity = capacity,
       .pages =
           problem->page ? capacity.requests * ((capacity.kv_len + problem->page - 1) / problem->page) : 0,
-      .mask_bytes = FIRT_HAS(problem, MASK) ? capacity.q_tokens * capacity.kv_len : 0,
+      .mask_bytes = problem->flat_mask ? capacity.q_tokens * capacity.kv_len : 0,
       .declared = FIRT_HAS(problem, CAPACITY),
       .spare_rows =
           declared->q_tokens ? FIRT_MAX_LENGTH : capacity.requests * firt_max(declared->q_len - 1, 0)};
@@ -438,6 +475,10 @@ static firt_status check_left_out(const firt_plan *plan, const firt_field *field
                      field->name[0]);
 }
 
+static firt_status refuse_unplanned(const char *name) {
+  return firt_refuse("%s is given, but the plan was made without it; give it there too", name);
+}
+
 firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_operands *operands) {
   const firt_problem *problem = &plan->problem;
   FIRT_TRY(check_inputs(problem, operands));
@@ -449,12 +490,16 @@ firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_
       if (was_planned && is_operand) FIRT_TRY(check_left_out(plan, field, operands));
       continue;
     }
-    if (!was_planned && (is_operand || field->type == FIRT_TYPE_PER_HEAD))
-      return firt_refuse("%s is given, but the plan was made without it; give it there too", field->name);
+    if (!was_planned && (is_operand || field->type == FIRT_TYPE_PER_HEAD || field->type == FIRT_TYPE_PER_SCORE))
+      return refuse_unplanned(field->name);
     FIRT_TRY(check_field(problem, field, given));
     memcpy((char *)&operands->layer + field->offset, (const char *)given + field->offset, field->size);
     if (field->type == FIRT_TYPE_SCALE)
       FIRT_SCALE_TENSOR(&operands->layer, field) = FIRT_SCALE_TENSOR(given, field);
+  }
+  if (given->mask) {
+    FIRT_TRY(FIRT_HAS(problem, MASK) ? check_layer_mask(problem, given->mask) : refuse_unplanned("mask"));
+    operands->layer.mask = given->mask;
   }
   FIRT_TRY(firt_view_operands(problem, operands));
   FIRT_TRY(check_encodings(problem, operands));
@@ -472,6 +517,7 @@ firt_inputs firt_list_inputs(const firt_operands *o) {
                         {"k_rope", l->k_rope},
                         {"k_block_scales", l->k_block_scales},
                         {"v_block_scales", l->v_block_scales},
+{"bias", l->bias}, {"mask", l->mask},
                         {"q", o->q},
                         {"k", o->k},
                         {"v", o->v}}};

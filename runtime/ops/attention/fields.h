@@ -23,6 +23,7 @@
   X(V_BLOCK_SCALES,  "v_block_scales",   LAYER,    v_block_scales,   TENSOR)                                 \
   X(ALIBI,           "alibi_slopes",     LAYER,    alibi_slopes,     PER_HEAD, .key = "alibi", .macro = true) \
   X(SINKS,           "sinks",            LAYER,    sinks,            PER_HEAD, .key = "sinks")               \
+  X(BIAS,            "bias",             LAYER,    bias,             PER_SCORE, .key = "bias", .macro = true) \
   X(PARAMS,          "params",           LAYER,    params,           NESTED)                                 \
   X(NO_PDL,          "pdl",              LAYER,    no_pdl,           OPT_OUT, .key = "no_pdl")               \
   X(QO_INDPTR,       "qo_indptr",        TABLES,   qo_indptr,        INDICES)                                \
@@ -102,7 +103,8 @@ typedef enum firt_field_type {
   FIRT_TYPE_DTYPE,
   FIRT_TYPE_TEXT,
   FIRT_TYPE_TENSOR,
-  FIRT_TYPE_PER_HEAD, // these five are tensors that Lua may give as arrays
+  FIRT_TYPE_PER_HEAD, // these six are tensors that Lua may give as arrays
+  FIRT_TYPE_PER_SCORE,
   FIRT_TYPE_INDICES,
   FIRT_TYPE_ROWS_OF_INDICES,
   FIRT_TYPE_BOOLS,

@@ -22,7 +22,8 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
   char *memory = workspace->memory->data;
   return (firt_attention_params){
       .tables = (int *)memory,
-      .mask = (unsigned char *)memory + workspace->mask,
+      .mask = {.data = memory + workspace->mask, .begin = memory + workspace->mask, .end = memory + workspace->partials[0],
+               .key = 1, .requests = 1, .q_len = 1, .kv_len = 1, .is_flat = true},
       .mailbox = plan->mailbox,
       .planned = (firt_mod_value *)(memory + workspace->values),
       .partials = memory + workspace->partials[index],
@@ -83,7 +84,8 @@ static void define_parts(firt_text *source, char name, const firt_kv_encoding *e
   firt_text_add(source, "\n#define %c_TAIL %s, %d\n", name, firt_kv_type(e->tail_dtype), e->tail);
 }
 
-char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
+// All but the #include.
+static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
   firt_kv_format format = problem->options.kv_format;
   firt_dtype out = problem->out_dtype == FIRT_F32 ? firt_wide_dtype(problem) : problem->out_dtype;
   const struct {
@@ -95,6 +97,7 @@ char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
                  {"PAGED", problem->page > 0},
                  {"MLA", problem->mla},
                  {"SEGMENTS", t->segments},
+{"LISTS_TILES", t->lists_tiles},
                  {"TILE_Q", t->tile_q},
                  {"TILE_KV", t->tile_kv},
                  {"STAGES", t->stages},
@@ -120,9 +123,29 @@ char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
     if (firt_fields[i].macro)
       firt_text_add(&source, "#define %s %d\n", firt_fields[i].id, (int)(problem->fields >> i & 1));
   firt_text_add(&source, "#define KEY_WALK %s\n",
-                FIRT_HAS(problem, MASK_MOD) ? "BlockMaskWalk" : "RangeWalk");
+                FIRT_HAS(problem, MASK_MOD) || t->lists_tiles ? "BlockMaskWalk" : "RangeWalk");
+  firt_text_add(&source, "#define BIAS_TYPE %s\n", firt_element_type(firt_bias_operand(problem)));
+  return source;
+}
+
+char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
+  firt_text source = configure(problem, t);
   firt_text_add(&source, "#include \"attention/%s/kernel.cuh\"\n", t->family->name);
   firt_mods_write(problem->mods, true, &source);
+  return source.data;
+}
+
+// Of all of a pass, only the rules of visibility and the keys in a tile matter here, so many passes share a kernel.
+static char *tile_lists_stub(const firt_problem *problem, const firt_tiling *t) {
+  const firt_kv_encoding any = {.dtype = FIRT_BF16};
+  const firt_problem rules = {
+      .q_dtype = FIRT_BF16, .out_dtype = FIRT_BF16, .bias_dtype = problem->bias_dtype, .k = any, .v = any,
+      .kv_step = problem->kv_step,
+      .fields = problem->fields & (FIRT_BIT(MASK) | FIRT_BIT(BIAS) | FIRT_BIT(Q_START) | FIRT_BIT(KV_SKIP) |
+                                   FIRT_BIT(ATTENTION_CHUNK))};
+  firt_text source =
+      configure(&rules, &(firt_tiling){.qk = FIRT_BF16, .p = FIRT_BF16, .tile_kv = t->tile_kv, .lists_tiles = true});
+  firt_text_add(&source, "#include \"attention/scheduler/tile_lists.cuh\"\n");
   return source.data;
 }
 
@@ -151,6 +174,8 @@ firt_status firt_gpu_plan_compile(firt_gpu_plan *plan) {
   for (int i = 0; i < plan->passes.count; i++) {
     const firt_tiling *tiling = &plan->passes.each[i].tiling;
     FIRT_TRY(compile(plan, firt_attention_stub(problem, tiling), "attention", tiling, &plan->kernels[i]));
+    if (tiling->lists_tiles)
+      FIRT_TRY(compile(plan, tile_lists_stub(problem, tiling), "tile_lists", NULL, &plan->listers[i]));
   }
   int most_blocks = (int)firt_max(plan->passes.each[0].blocks, plan->passes.each[1].blocks);
   if (FIRT_HAS(problem, DEVICE_UPDATES))
@@ -201,7 +226,7 @@ static firt_status evaluate(const block_mask_job *context, const firt_scheduler 
                                    .positions = (firt_position *)(on_gpu->data + bytes),
                                    .tables = (int *)workspace->memory->data,
                                    .planned = (firt_mod_value *)(workspace->memory->data + workspace->values),
-                                   .mask = context->batch->mask ? context->plan->params[0].mask : NULL,
+                                   .mask = context->batch->mask ? context->plan->params[0].mask.data : NULL,
                                    .mailbox = context->plan->mailbox,
                                    .group = scheduler->group,
                                    .tile_kv = scheduler->tile_kv,
@@ -305,7 +330,7 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   update.header = (firt_tables_header *)memory;
   update.pages = (int)firt_first_page(limit);
   update.has_q_start = FIRT_HAS(&plan->problem, Q_START);
-  update.shares_lengths = FIRT_HAS(&plan->problem, MASK);
+  update.shares_lengths = firt_has_mask_or_bias(&plan->problem);
   if (firt_has_positions(&plan->problem))
     update.positions = update.pages + update.requests * update.pages_each;
   update.mailbox = plan->mailbox;

@@ -1,4 +1,5 @@
 // Which kernels a plan launches, and what their work costs: a pure function of the problem and the device.
+#include "attention/scheduler/tile_lists.h"
 #include "base/error.h"
 #include "ops/attention/attention.h"
 #include "ops/op.h"
@@ -79,6 +80,23 @@ static firt_scheduler scheduler_for(const firt_problem *problem, const firt_devi
   };
 }
 
+// Listing the tiles that a mask shows takes two brief launches, which only a longer one earns back. With
+// batch_invariant the choice must not depend on the capacity.
+static void choose_lists(const firt_problem *problem, const firt_capacity *capacity, firt_pass *pass) {
+  enum { USUAL_SMS = 128, LEAST_SM_BYTES = 1 << 20, MOST_ENTRIES = 1 << 26 };
+  firt_scheduler *scheduler = &pass->scheduler;
+  if (!firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD)) return;
+  pass->lists = firt_list_number(scheduler, capacity->requests, capacity->q_tokens * scheduler->group) *
+                (problem->hides_by_head ? problem->kv_heads : 1);
+  pass->list_length = (firt_divide_up(capacity->kv_len, scheduler->tile_kv) + 16) / 16 * 16; // with a spare entry
+  double bytes = (double)firt_work_tile_limit(scheduler, capacity) * (double)capacity->kv_len * scheduler->key_bytes;
+  pass->tiling.lists_tiles =
+      FIRT_HAS(problem, BATCH_INVARIANT) ||
+      (bytes > (double)LEAST_SM_BYTES * firt_given_or(problem->options.sms, USUAL_SMS) &&
+       (double)pass->lists * (double)pass->list_length <= MOST_ENTRIES);
+  scheduler->lists_tiles = pass->tiling.lists_tiles;
+}
+
 static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds,
                             const firt_device_info *device, int64_t rows, firt_passes *passes) {
   firt_pass *pass = &passes->each[passes->count++];
@@ -101,6 +119,7 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
                        problem->kv_heads, tiling->teams);
   pass->scheduler = scheduler_for(problem, device, tiling, rows);
   pass->scheduler.item_keys = (int)(FIRT_ITEM_NS / firt_key_ns(&pass->scheduler, 1) / tiling->teams);
+  choose_lists(problem, &bounds->capacity, pass);
   pass->blocks = passes->sms * tiling->blocks_per_sm;
   pass->partial_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) *
                              firt_heads_at_once(&pass->scheduler, 0, 0));

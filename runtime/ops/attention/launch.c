@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "attention/scheduler/tile_lists.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "jit/module.h"
@@ -53,6 +54,13 @@ static firt_status locate_scale(const char *name, const firt_tensor *scale, firt
   return FIRT_OK;
 }
 
+static firt_status locate_broadcast(const char *name, const firt_tensor *tensor, firt_broadcast *operand) {
+  if (!tensor) return FIRT_OK;
+  *operand = firt_view_broadcast(tensor);
+  if (operand->key == (int)operand->key) return FIRT_OK;
+  return firt_fail(FIRT_UNSUPPORTED, "%s has 2 GiB or more between keys, which a GPU does not take", name);
+}
+
 static firt_status complete_params(const firt_problem *problem, const firt_operands *o,
                                    firt_attention_params *p) {
   const firt_layer *layer = &o->layer;
@@ -81,6 +89,8 @@ static firt_status complete_params(const firt_problem *problem, const firt_opera
   p->scale_rows = (int)firt_scale_rows(layer);
   p->scale = (float)(o->scale * M_LOG2E);
   p->v_scale = (float)o->v_scale;
+  FIRT_TRY(locate_broadcast("bias", layer->bias, &p->bias));
+  FIRT_TRY(locate_broadcast("mask", layer->mask, &p->mask));
   if (o->params) memcpy(p->given, o->params->values, sizeof p->given);
   return FIRT_OK;
 }
@@ -111,6 +121,31 @@ static firt_status declare_uses(const firt_gpu_plan *plan, const firt_operands *
   return firt_queue_uses(stream, uses, count);
 }
 
+// Queues the two launches of kernels/attention/scheduler/tile_lists.cuh, and points the pass at the items that
+// they leave.
+static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, firt_attention_params *params,
+                              firt_stream *stream) {
+  enum { BLOCKS_PER_CHAIN = 4 }; // which fill an SM
+  const firt_pass *pass = &plan->passes.each[index];
+  const firt_workspace *workspace = &plan->workspace;
+  firt_tile_lists_params lists = {
+      .attention = *params,
+      .scheduler = pass->scheduler,
+      .classes = (unsigned char *)workspace->memory->data + workspace->classes[index],
+      .first_entry = (unsigned)(workspace->entries[index] / (int64_t)sizeof(int32_t)),
+      .length = (int)pass->list_length,
+      .by_head = plan->problem.hides_by_head,
+      .copies = (int)(((size_t)workspace->copies - sizeof(firt_tables_header)) / sizeof(firt_item))};
+  for (; lists.compacts < 2; lists.compacts++) {
+    firt_geometry geometry = {.grid = {(unsigned)pass->blocks, lists.compacts ? 1 : BLOCKS_PER_CHAIN, 1},
+                              .block = {FIRT_TILE_LISTS_WARPS * FIRT_WARP, 1, 1},
+                              .pdl = pdl};
+    FIRT_TRY(firt_kernel_launch_any(plan->listers[index], &geometry, (void *[]){&lists}, stream));
+  }
+  params->first_item += lists.copies;
+  return FIRT_OK;
+}
+
 static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, firt_stream *stream) {
   if (plan->workspace.invalidated)
     return firt_refuse("the plan's last update failed midway; update it again");
@@ -123,6 +158,8 @@ static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, fi
     if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments[i]));
   }
   FIRT_TRY(declare_uses(plan, o, stream));
+  for (int i = 0; i < plan->passes.count; i++)
+    if (plan->listers[i]) FIRT_TRY(list_tiles(plan, i, !o->layer.no_pdl, &arguments[i].params, stream));
   for (int i = 0; i < plan->passes.count; i++) {
     const firt_pass *pass = &plan->passes.each[i];
     firt_launch launch = {
@@ -135,7 +172,7 @@ static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, fi
 // Tensors that the kernels cannot address
 
 typedef struct copies {
-  firt_tensor *each[8];
+  firt_tensor *each[9];
   int count;
 } copies;
 
@@ -146,9 +183,18 @@ static firt_status replace(copies *made, firt_tensor **input, firt_stream *strea
   return FIRT_OK;
 }
 
+static firt_status convert_bias(const firt_problem *problem, copies *made, firt_tensor **bias, firt_stream *stream) {
+  if (!*bias || problem->bias_dtype == firt_bias_operand(problem)) return FIRT_OK;
+  firt_tensor *given = *bias;
+  FIRT_TRY(firt_create_like(given, problem->device, firt_bias_operand(problem), stream, bias));
+  made->each[made->count++] = *bias;
+  return firt_copy(*bias, given, stream);
+}
+
 static firt_status replace_inputs(const firt_problem *problem, firt_operands *o, copies *made,
                                   firt_stream *stream) {
   firt_layer *layer = &o->layer;
+  FIRT_TRY(convert_bias(problem, made, &layer->bias, stream));
   FIRT_TRY(replace(made, &o->q, stream));
   FIRT_TRY(replace(made, &layer->q_rope, stream));
   if (!o->v) return FIRT_OK; // a packed format, whose alignment has been checked

@@ -35,11 +35,15 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
   return tile;
 }
 
+static bool hides_keys(const firt_problem *problem) {
+  return firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD);
+}
+
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, const firt_tiling *t, int team_warps) {
   int channels = problem->dim + problem->v_dim, keys = 16;
-  // 128 would spill, and a mask_mod's blocks are likely to be powers of two.
-  if (channels <= 256 && team_warps == MAX_WARPS && !FIRT_HAS(problem, MASK_MOD)) return 96;
+  // 128 would spill, and a mask's blocks are likely to be powers of two.
+  if (channels <= 256 && team_warps == MAX_WARPS && !hides_keys(problem)) return 96;
   int most = channels > 320 ? 32 : 64;
   while (keys < most && 2 * keys * (firt_tile_key_bytes(problem, t) / 128 * 128) <= 8192 * team_warps)
     keys *= 2;
@@ -78,11 +82,11 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   t->tile_q = firt_given_or(config->tile_q, default_tile_q(problem, workload.rows));
   int team_warps = (int)firt_max(1, firt_min(t->tile_q / WARP_ROWS, MAX_WARPS) * t->depth);
   int parts = workload.is_brief || config->blocks > 1 ? 2 : 1; // of an SM
-  // Teams take turns along a mask_mod's list of tiles, which depends on a row's neighbours.
+  // Teams take turns along a mask's list of tiles, which depends on a row's neighbours.
   bool is_alone =
-      FIRT_HAS(problem, BATCH_INVARIANT) && FIRT_HAS(problem, MASK_MOD) && workload.rows == INT32_MAX;
+      FIRT_HAS(problem, BATCH_INVARIANT) && hides_keys(problem) && workload.rows == INT32_MAX;
   if (is_alone && config->teams > 1)
-    return firt_refuse("config.teams is %d, but batch_invariant prefill with a mask_mod takes 1",
+    return firt_refuse("config.teams is %d, but batch_invariant prefill with a mask, mask_mod or bias takes 1",
                        config->teams);
   t->teams = firt_given_or(config->teams, is_alone ? 1 : firt_max(1, MAX_WARPS / parts / team_warps));
   t->tile_kv = firt_given_or(config->tile_kv, default_tile_kv(problem, t, team_warps));

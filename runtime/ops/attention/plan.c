@@ -84,6 +84,22 @@ static firt_status check_first_scales(const firt_layer *layer, int64_t requests,
   return FIRT_OK;
 }
 
+static bool has_heads(const firt_tensor *tensor) { return tensor && firt_view_broadcast(tensor).head; }
+
+// A mask that the first batch has not kept as one of its tables goes with the layer, as bias does.
+static firt_status settle_mask(firt_plan *plan, firt_tensor *mask, firt_stream *stream) {
+  firt_problem *problem = &plan->problem;
+  problem->flat_mask = plan->spare.batch.mask;
+  if (mask && !problem->flat_mask) {
+    if (mask->layout.device == problem->device)
+      plan->layer.mask = firt_retain(mask);
+    else
+      FIRT_TRY(firt_dense_copy(mask, problem->device, stream, &plan->layer.mask));
+  }
+  problem->hides_by_head = has_heads(plan->layer.mask) || has_heads(plan->layer.bias);
+  return firt_check_scores(problem, &plan->layer, &plan->spare.batch);
+}
+
 static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_size,
                                     const firt_attention_options *options, bool fixed, firt_stream *stream) {
   FIRT_TRY(check_plan(plan, stream));
@@ -91,7 +107,13 @@ static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_
                                      .window = firt_window_of(&plan->problem),
                                      .q = {q_rows, "q"},
                                      .kv = {kv_size, plan->problem.page ? "the cache" : "k"}};
-  FIRT_TRY(firt_read_tables(options->tables, &plan->limits, stream, &plan->spare));
+  firt_tensor *mask = options->tables->mask;
+  FIRT_TRY(firt_check_optional("mask", mask, FIRT_TENSOR));
+  firt_table_limits first = plan->limits;
+  first.mask_heads = plan->problem.q_heads;
+  first.mask_in_place = fixed && mask && mask->layout.device == plan->problem.device && !options->mask_mod;
+  FIRT_TRY(firt_read_tables(options->tables, &first, stream, &plan->spare));
+  FIRT_TRY(settle_mask(plan, mask, stream));
   FIRT_TRY(firt_choose_bounds(&plan->problem, &plan->spare.needs, q_rows, &plan->bounds));
   FIRT_TRY(check_first_scales(options->layer, plan->spare.batch.count, plan->bounds.capacity.requests));
   if (fixed && !options->capacity.q_tokens) plan->bounds.spare_rows = 0; // no later batch could fill them
@@ -242,6 +264,7 @@ static firt_status check_batch_fits(firt_plan *plan, const firt_operands *o) {
   if (firt_scale_rows(&o->layer) < plan->current.batch.count)
     return firt_refuse("q_scale, k_scale or v_scale has %" PRId64 " rows, but the plan's tables need %d",
                        firt_scale_rows(&o->layer), plan->current.batch.count);
+  FIRT_TRY(firt_check_scores(&plan->problem, &o->layer, &plan->current.batch));
   if (q_rows >= plan->current.batch.q_end) return check_kv_size(plan, kv_size);
   return firt_refuse("q has %" PRId64 " rows, but the plan's tables need %d", q_rows,
                      plan->current.batch.q_end);
@@ -337,7 +360,9 @@ firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_
 static firt_status check_form(const firt_plan *plan, const firt_tables *tables) {
   if (!plan->problem.page && !plan->whole && !tables->kv_indptr)
     return firt_refuse("kv_indptr is missing, but the plan is for ragged KV, which needs it at each update");
-  for (int i = FIRT_FIELD_MASK; i <= FIRT_FIELD_KV_SKIP; i++) {
+  if (tables->mask && plan->layer.mask)
+    return firt_refuse("mask is given, but the planned one broadcasts, and so is no table; give it to each run");
+  for (int i = plan->layer.mask ? FIRT_FIELD_Q_START : FIRT_FIELD_MASK; i <= FIRT_FIELD_KV_SKIP; i++) {
     bool was_planned = plan->problem.fields >> i & 1,
          is_given = FIRT_MEMBER(firt_tensor *const, tables, &firt_fields[i]);
     if (was_planned && !is_given)

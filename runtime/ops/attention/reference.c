@@ -15,6 +15,7 @@ typedef struct reference {
   const firt_problem *problem;
   const firt_batch *batch;
   const firt_operands *operands;
+  firt_broadcast bias, mask; // of the layer
   double *keys, *values; // [kv_len, D] and [kv_len, Dv] of one request and KV head
   double scale, v_scale; // likewise of those
   visible_key *visible;  // [kv_len], for one query
@@ -55,10 +56,20 @@ static void load_query(const firt_tensor *q, int64_t row, int head, double *quer
     query[c] = load(q, offset_of(q, row, head) + c * q->layout.strides[2]);
 }
 
+// Of bias or mask, for a key that counts from the first that kv_skip keeps.
+static double load_entry(const firt_tensor *tensor, const firt_broadcast *view, int64_t request, int head, int query,
+                         int key) {
+  int64_t offset = request * view->request + head * view->head + query * view->query + key * view->key;
+  return firt_load(tensor->layout.dtype, view->data + offset, 0);
+}
+
 // Lists the keys that query `i` of the request sees, with their scores, and returns how many there are.
 static int score_keys(const reference *r, const firt_request *request, int i, int head) {
   const firt_problem *problem = r->problem;
-  const firt_tensor *q = r->operands->q, *q_rope = r->operands->layer.q_rope, *mask = r->batch->mask;
+  const firt_tensor *q = r->operands->q, *q_rope = r->operands->layer.q_rope;
+  const firt_tensor *bias = r->operands->layer.bias, *mask = r->operands->layer.mask;
+  const firt_tensor *flat = mask ? NULL : r->batch->mask;
+  int64_t index = request - r->batch->requests;
   int dim = problem->dim, count = 0;
   double cap = problem->options.soft_cap, slope = load_per_head(r->operands->layer.alibi_slopes, head, 0);
   double query[FIRT_MAX_DIM] = {0};
@@ -71,12 +82,14 @@ static int score_keys(const reference *r, const firt_request *request, int i, in
     int behind = firt_first_query(request) + i - j * problem->kv_step;
     if (chunk && floor(position / chunk) != floor((position - behind) / chunk)) continue;
     if (behind > problem->window_left || -behind > problem->window_right) continue;
-    if (mask && !mask->data[request->mask_begin + (int64_t)i * firt_kept_keys(request) + j - skip]) continue;
-    double dot = 0;
+    if (flat && !flat->data[request->mask_begin + (int64_t)i * firt_kept_keys(request) + j - skip]) continue;
+    if (mask && !load_entry(mask, &r->mask, index, head, i, j - skip)) continue;
+    double added = bias ? load_entry(bias, &r->bias, index, head, i, j - skip) : 0, dot = 0;
+    if (added == -INFINITY) continue;
     for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)j * dim + c];
     double score = r->scale * dot;
     if (cap > 0) score = cap * tanh(score / cap);
-    r->visible[count++] = (visible_key){j, score - slope * abs(behind)};
+    r->visible[count++] = (visible_key){j, score - slope * abs(behind) + (added < FIRT_LEAST_BIAS ? FIRT_LEAST_BIAS : added)};
   }
   return count;
 }
@@ -150,6 +163,8 @@ firt_status firt_attention_reference(const firt_problem *problem, const firt_bat
                  .keys = calloc(longest, problem->dim * sizeof(double)),
                  .values = calloc(longest, problem->v_dim * sizeof(double)),
                  .visible = calloc(longest, sizeof(visible_key))};
+  if (operands->layer.bias) r.bias = firt_view_broadcast(operands->layer.bias);
+  if (operands->layer.mask) r.mask = firt_view_broadcast(operands->layer.mask);
   bool allocated = r.keys && r.values && r.visible;
   if (allocated) attend_batch(&r);
   free(r.keys);

@@ -48,8 +48,9 @@ static int compare_work_tiles(const void *first, const void *second) {
   if (a->section != b->section) return a->section - b->section;
   if (firt_keys(&a->tile) != firt_keys(&b->tile)) return firt_keys(&b->tile) - firt_keys(&a->tile);
   if (a->tile.request != b->tile.request) return a->tile.request - b->tile.request;
-  if (a->tile.first_head != b->tile.first_head) return a->tile.first_head - b->tile.first_head;
-  return a->tile.first_row - b->tile.first_row;
+  if (a->rank != b->rank) return a->rank - b->rank;
+  if (a->tile.first_row != b->tile.first_row) return a->tile.first_row - b->tile.first_row;
+  return a->tile.first_head - b->tile.first_head;
 }
 
 // The pass's requests, longest first, each in the low half of a number.
@@ -85,7 +86,9 @@ static int list_work_tiles(const firt_scheduler *scheduler, const firt_batch *ba
       tile.heads = firt_heads_at_once(scheduler, firt_keys(&tile), most_keys);
       for (; tile.first_head < scheduler->kv_heads; tile.first_head += tile.heads) {
         double middle = (double)keys_before + (tile.first_head + 0.5) * request->kv_len;
-        tiles[count++] = (firt_listed_tile){tile, (int)(middle * sections_per_key)};
+        // Dealt out by rows, tiles give each block a sample of all of a mask, such as of a causal one's.
+        int rank = scheduler->lists_tiles ? 0 : tile.first_head;
+        tiles[count++] = (firt_listed_tile){tile, (int)(middle * sections_per_key), rank};
       }
     }
     keys_before += (int64_t)request->kv_len * scheduler->kv_heads;

@@ -129,8 +129,7 @@ static firt_status open_table(const reader *r, const char *name, firt_tensor *te
 static firt_status open_tables(reader *r, const firt_tables *t, firt_stream *stream) {
   FIRT_TRY(r->limits->page ? check_paged_form(t) : check_unpaged_form(t));
   FIRT_TRY(firt_check_optional("mask", t->mask, FIRT_TENSOR));
-  if (t->mask && t->mask->layout.dtype != FIRT_BOOL)
-    return firt_refuse("mask is %s, but must be bool", firt_dtype_name(t->mask->layout.dtype));
+  if (t->mask) FIRT_TRY(firt_check_dtype("mask", t->mask, FIRT_BOOL, FIRT_U8));
   FIRT_TRY(open_table(r, "qo_indptr", t->qo_indptr, 1, stream, &r->qo_indptr));
   FIRT_TRY(open_table(r, "kv_indptr", t->kv_indptr, 1, stream, &r->kv_indptr));
   FIRT_TRY(open_table(r, "kv_indices", t->kv_indices, 1, stream, &r->kv_indices));
@@ -390,10 +389,9 @@ static firt_mask_shape shape_of_mask(const firt_tensor *mask) {
   return (firt_mask_shape){count == last[0] * last[1] ? 0 : last[0], last[1]};
 }
 
-static firt_status check_mask(const reader *r) {
+static firt_status check_flat_mask(const reader *r) {
   const firt_batch *batch = &r->owned->batch;
   const firt_tensor *mask = batch->mask;
-  if (!mask) return FIRT_OK;
   int64_t spare = firt_tensor_count(mask) - r->owned->needs.mask_bytes;
   if (spare < 0 || (spare > 0 && !r->limits->loose_mask))
     return firt_refuse("mask has %" PRId64 " entries, but must have %" PRId64
@@ -406,6 +404,26 @@ static firt_status check_mask(const reader *r) {
           "mask is %s, but must be flat or end in [%d, %d], the queries and keys of request %" PRId64,
           firt_format_shape(mask->layout.dims, mask->layout.shape).text, batch->requests[i].q_len,
           firt_kept_keys(&batch->requests[i]), i + r->origin);
+  return FIRT_OK;
+}
+
+// [n, Lq, Lk] is flat if there are n requests, even if there are n heads too.
+static firt_status check_mask(const reader *r) {
+  firt_batch *batch = &r->owned->batch;
+  if (!batch->mask) return FIRT_OK;
+  firt_status status = check_flat_mask(r);
+  if (!r->limits->mask_heads) return status;
+  const firt_layout *layout = &batch->mask->layout;
+  firt_scores_shape scores = {batch->count, r->limits->mask_heads, batch->q_len, batch->kv_len};
+  if (!firt_broadcasts(batch->mask, scores))
+    return status == FIRT_OK ? FIRT_OK
+                             : firt_refuse("%s; or it must broadcast to %s", firt_last_error(),
+                                           firt_format_scores(scores).text);
+  if (status != FIRT_OK || layout->dims == 0 || (layout->dims == 4 && layout->shape[1] > 1) ||
+      (r->limits->mask_in_place && layout->dims != 3)) {
+    batch->mask = NULL;
+    r->owned->needs.mask_bytes = 0;
+  }
   return FIRT_OK;
 }
 

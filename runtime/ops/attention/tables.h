@@ -4,6 +4,7 @@
 
 #include "attention/scheduler/update.h"
 #include "firt.h"
+#include "ops/attention/broadcast.h"
 
 // Positions and their differences must fit the kernels' 32-bit arithmetic.
 #define FIRT_MAX_LENGTH (1 << 29)
@@ -27,7 +28,7 @@ typedef struct firt_batch {
   int q_begin, q_end; // rows of q outside these are padding
   int q_len, kv_len;  // as in firt_tables_header
   int64_t kv_reach;   // as in firt_tables_header, while the batch is being loaded
-  firt_tensor *mask;  // bool, of any shape, strides and device, with exactly the batch's entries; or NULL
+  firt_tensor *mask;  // bool or u8, of any shape, strides and device, with exactly the batch's entries; or NULL
   const struct firt_param_values *params; // with mods, while the batch is being loaded
 } firt_batch;
 
@@ -43,6 +44,10 @@ typedef struct firt_table_limits {
   firt_extent q, kv;         // in rows; in pages or tokens
   const firt_bounds *bounds; // NULL while planning
   bool loose_mask;           // it may have more entries than the batch needs
+  // While planning, a mask that broadcasts over this many heads is left out of the batch, unless it is flat.
+  // With `mask_in_place` it is even then, where both readings agree.
+  int mask_heads;
+  bool mask_in_place;
 } firt_table_limits;
 
 // A batch with its memory, which one reading after another reuses. It starts zeroed.

@@ -55,6 +55,20 @@ static firt_status reserve_for_mask_mod(firt_workspace *workspace, const firt_mo
   return FIRT_OK;
 }
 
+// Kernels index the copies of the items and the lists' entries from the start of the tables, with 32 bits.
+static firt_status reserve_for_lists(firt_workspace *workspace, const firt_passes *passes, int64_t items) {
+  for (int i = 0; i < passes->count; i++) {
+    const firt_pass *pass = &passes->each[i];
+    if (!pass->tiling.lists_tiles) continue;
+    if ((double)pass->lists * (double)pass->list_length > 1 << 29)
+      return firt_fail(FIRT_UNSUPPORTED, "mask or bias would need lists of over 2^29 tiles: lower the capacity");
+    if (!workspace->copies) workspace->copies = reserve(workspace, items * (int64_t)sizeof(firt_item));
+    workspace->entries[i] = reserve(workspace, pass->lists * pass->list_length * (int64_t)sizeof(int32_t));
+    workspace->classes[i] = reserve(workspace, pass->lists * pass->list_length);
+  }
+  return FIRT_OK;
+}
+
 firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem *problem,
                                    const firt_bounds *bounds, const firt_passes *passes,
                                    const firt_schedule_size *size) {
@@ -65,6 +79,7 @@ firt_status firt_workspace_lay_out(firt_workspace *workspace, const firt_problem
   reserve(workspace, table_bytes(problem, size, bounds->pages, bounds->capacity.requests));
   if (FIRT_HAS(problem, MASK_MOD))
     FIRT_TRY(reserve_for_mask_mod(workspace, problem->mods, &bounds->capacity, passes));
+  FIRT_TRY(reserve_for_lists(workspace, passes, size->items));
   if (FIRT_HAS(problem, DEVICE_UPDATES))
     workspace->records = reserve(workspace, bounds->capacity.requests * passes->count *
                                                     (int64_t)(sizeof(firt_request_record) + sizeof(int64_t)) +

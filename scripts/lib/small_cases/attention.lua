@@ -6,6 +6,7 @@ local verify = require "spec.support.verify"
 
 local decode = { kv_lens = { 700, 0, 33 }, q_heads = 8, kv_heads = 2, dim = 128, rows = 4 }
 local prefill = { q_lens = { 70, 1, 9 }, kv_lens = { 300, 0, 5 }, q_heads = 4, kv_heads = 2, dim = 128 }
+local alike = common.merge(prefill, { q_lens = { 70, 70 }, kv_lens = { 600, 600 }, options = { sms = 1 } })
 local mla = { q_lens = { 2, 1 }, kv_lens = { 200, 7 }, q_heads = 20, dim = 576 }
 
 ---@param shape table
@@ -22,6 +23,13 @@ local function case(shape, config, changes, beside)
     if beside and beside.device_updates then plan:update(problem:device_tables(), { on_device = true }) end
     verify.by_reference(problem, problem:run_plan(plan))
   end
+end
+
+---@param shown number
+---@param hidden number
+---@return fun(request: integer, head: integer, i: integer, j: integer): number
+local function banded(shown, hidden)
+  return function(_, _, i, j) return j - i > 290 and j - i < 500 and shown or hidden end
 end
 
 local ON_DEVICE = { device_updates = true }
@@ -50,6 +58,9 @@ return {
   decode_skip = case(decode, {}, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 300 } }, ON_DEVICE),
   wgmma_skip = case(prefill, { family = "wgmma" }, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 50 } }),
   wgmma_used_keys = case(prefill, { family = "wgmma" }, { form = "ragged", spare = { 9, 2, 0 } }, ON_DEVICE),
+  wgmma_listed_mask = case(alike, { family = "wgmma", splits = 2 }, { broadcast_mask = { over = "bqk", value = banded(1, 0) } }),
+  wgmma_bias = case(alike, { family = "wgmma" }, { bias = { over = "hqk", dtype = "bf16", value = banded(0.5, -math.huge) } }),
+  decode_bias = case(alike, { splits = 3 }, { q_lens = { 1, 1 }, bias = { over = "k", layout = "odd", value = banded(0.5, -math.huge) } }),
   segments = case(prefill, { splits = 1 }, { kv_lens = { 33000, 33000, 5 }, dim = 8, options = { sms = 4 } }),
   wgmma_mods = case(prefill, { family = "wgmma" }, {}, mods),
   wgmma_mla_fp8 = case(mla, { family = "wgmma" }, { kv_dtype = "e5m2", options = { sms = 2 } }),

@@ -112,7 +112,7 @@ describe("attention", function()
       refuses_call("alibi_slopes is f16 [4]", {}, { alibi_slopes = zeros { 4 } })
       refuses_call("mask has 17 entries, but must have 18", {}, { mask = zeros({ 17 }, "bool") })
       refuses_call("mask has 19 entries", {}, { mask = zeros({ 19 }, "bool") })
-      refuses_call("mask is u8, but must be bool", {}, { mask = zeros({ 18 }, "u8") })
+      refuses_call("mask is i32, but must be bool or u8", {}, { mask = zeros({ 18 }, "i32") })
       refuses_call("kv_indptr is f32, but must be i32 or i64", {}, { kv_indptr = zeros({ 3 }, "f32") })
     end)
 
