@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from firt import _ops
 
@@ -25,6 +25,16 @@ def _check_supported(dropout: float, others: dict[str, Any]) -> None:
         refused.append("output_attentions")
     if refused:
         raise NotImplementedError(f'attn_implementation="firt" does not take {" or ".join(refused)}')
+
+
+def _attend_packed(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, options: _ops.Options, others: dict[str, Any]) -> Tensor:
+    """Sequences that lie end to end. As for FlashAttention, their offsets and the window stand for the mask."""
+    options.update(cu_seqlens_q=others["cu_seq_lens_q"], cu_seqlens_k=others["cu_seq_lens_k"], causal=causal)
+    options.update(max_seqlen_q=int(others["max_length_q"]), max_seqlen_k=int(others["max_length_k"]))
+    if window := others.get("sliding_window"):
+        options["window_left"] = options["window_right"] = window - 1
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    return _ops.attention(q, k, v, scale, False, options)[0].unflatten(0, (query.shape[0], -1))
 
 
 def attention(
@@ -49,9 +59,12 @@ def attention(
     options: _ops.Options = {"softcap": softcap, "bias": position_bias}
     if s_aux is not None:
         options["sinks"] = s_aux.float()
-    length = query.shape[2]
+    length, scale = query.shape[2], query.shape[-1] ** -0.5 if scaling is None else scaling
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if others.get("cu_seq_lens_q") is not None:
+        return _attend_packed(query, key, value, scale, causal, options, others), None
     if attention_mask is None:
-        if length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        if causal and length > 1:
             options["causal"] = True
             key, value = key[:, :, :length], value[:, :, :length]  # any further keys are a static cache's empty slots
             if position_bias is not None:
@@ -60,11 +73,22 @@ def attention(
         options["bias"] = attention_mask if position_bias is None else attention_mask + position_bias
     else:
         options["mask"] = attention_mask
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     out, _ = _ops.attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, False, options)
     return out, None
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _knows_only_eager(config_class: type) -> bool:
+    model = MODEL_MAPPING.get(config_class, None)
+    return isinstance(model, type) and not any(getattr(model, f"_supports_{name}") for name in ("sdpa", "flash_attn", "flex_attn"))
+
+
+def mask(**arguments: Any) -> Tensor | None:
+    """A model that has only eager attention may add or extend its mask itself, so it gets one of floats."""
+    made: Tensor | None = (eager_mask if _knows_only_eager(type(arguments.get("config"))) else sdpa_mask)(**arguments)
+    return made
+
+
 def register() -> None:
     AttentionInterface.register("firt", attention)
-    AttentionMaskInterface.register("firt", sdpa_mask)
+    AttentionMaskInterface.register("firt", mask)
