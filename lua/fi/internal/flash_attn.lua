@@ -235,14 +235,6 @@ end
 
 -- Planning
 
----The least shape that plans for a mask or a bias like this one.
----@param tensor? fi.Tensor
----@return integer[]
-local function broadcast_shape(tensor)
-  local heads = tensor and tensor.shape[#tensor.shape - 2] or 1
-  return heads == 1 and {} or { heads, 1, 1 }
-end
-
 ---The options of fi.plan, with stand-ins for the tensors that each run brings: a plan would keep the host's alive.
 ---@param o fi.flash_attn.Options
 ---@param scale number
@@ -269,8 +261,8 @@ local function plan_options(o, scale, q)
     v_scale = stand_in(o.v_descale, { 1 }),
     sinks = stand_in(o.sinks, { heads }),
     alibi_slopes = stand_in(o.alibi_slopes, { heads }),
-    mask = stand_in(o.mask, broadcast_shape(o.mask)),
-    bias = stand_in(o.bias, broadcast_shape(o.bias)),
+    mask = stand_in(o.mask, {}),
+    bias = stand_in(o.bias, {}),
   }
 end
 

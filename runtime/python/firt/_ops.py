@@ -69,11 +69,11 @@ def _empty_out(q: Tensor, v: Tensor) -> Tensor:
     channels, is_fp8 = v.shape[-1], q.dtype is torch.float8_e4m3fn
     if channels == q.shape[-1] and not is_fp8 and q.is_contiguous():
         return torch.empty_like(q)  # which takes a third of the time, with no sizes to parse
-    return q.new_empty((*q.shape[:-1], channels), dtype=torch.bfloat16 if is_fp8 else q.dtype)
+    return q.new_empty(*q.shape[:-1], channels, dtype=torch.bfloat16 if is_fp8 else q.dtype)
 
 
 def _empty_lse(q: Tensor) -> Tensor:
-    return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
+    return q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
 
 
 def run_attention(
