@@ -29,7 +29,11 @@ end
 
 local parser = argparse("sweep.lua", "Checks random attention problems on the default device.")
 parser
-  :option("--first", "The first seed. From 1048576 on they cover wide heads, positions and formats, and from 2097152 on kv_skip, chunks, bias and masks.", "0")
+  :option(
+    "--first",
+    "The first seed. From 1048576 on they cover wide heads, positions and formats, and from 2097152 on kv_skip, chunks, bias and masks.",
+    "0"
+  )
   :convert(whole_number)
 parser:option("--count", "How many seeds to run.", "320"):convert(whole_number)
 parser:option("--config", "Planner overrides, such as family=mma,splits=3."):convert(parse_config)

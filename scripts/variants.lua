@@ -170,7 +170,9 @@ local function compare_tensor(name, work)
   local mod = name == "bias" and { score_mod = "score + t(q_idx, kv_pos)" } or { mask_mod = "t(q_idx, kv_pos)" }
   local want = fi.attention(q, k, v, merge(merge(options, mod), { params = { t = tensor } }))
   local function verify(set)
-    if not fi.allclose(set.out, want, { rtol = 1e-2, atol = 1e-2 }) then error("wrong result: the outputs differ", 0) end
+    if not fi.allclose(set.out, want, { rtol = 1e-2, atol = 1e-2 }) then
+      error("wrong result: the outputs differ", 0)
+    end
   end
   local plain_us = measure(fi.plan(q, k, v, options), sets, by_reference(work, tables, sets[1], {}))
   local plan = fi.plan(q, k, v, merge(options, { [name] = tensor }))

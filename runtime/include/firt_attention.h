@@ -46,8 +46,8 @@ typedef struct firt_layer {
   firt_tensor *q_scales, *k_scales, *v_scales; // in place of the numbers: f32 [1], [Hkv] or [batch, Hkv]
   // These go with one q, k or v. A run may leave them out only if that tensor is the planned one.
   firt_tensor *q_rope, *k_rope, *k_block_scales, *v_block_scales;
-  // These broadcast to [batch, Hq, Lq, Lk], and are read when the kernels run. The mask is bool or u8, and in a
-  // run it takes the place of the tables'.
+  // These broadcast to [batch, Hq, Lq, Lk], and are read when the kernels run. The mask is bool or u8, and in
+  // a run it takes the place of the tables'.
   firt_tensor *bias, *mask;
 } firt_layer;
 

@@ -167,7 +167,9 @@ end
 -- Blocks that are hidden, shown or mixed, so that a kernel meets every class of tile.
 local function draw_broadcast(draw, over, hidden, shown)
   local side, salt, share = draw:pick { 8, 32, 128, 200 }, draw:between(1, 1000), draw:pick { 0.1, 0.5, 0.8 }
-  local function noise(a, b, c, e) return math.abs(43758.5 * math.sin(12.98 * a + 78.23 * b + 37.7 * c + 4.1 * e + salt)) % 1 end
+  local function noise(a, b, c, e)
+    return math.abs(43758.5 * math.sin(12.98 * a + 78.23 * b + 37.7 * c + 4.1 * e + salt)) % 1
+  end
   local function value(request, head, i, j)
     local block, own = noise(request, head, i // side, j // side), noise(j, i, head, request)
     return (block < share or block > 0.9 and own < 0.5) and hidden or shown(own)
@@ -189,7 +191,12 @@ local function draw_broadcasts(draw, d, variant)
   end
   if variant.broadcast_mask then
     local dtype = draw:pick { "bool", "u8" }
-    d.broadcast_mask = draw_broadcast(draw, "bhqk", 0, function(own) return dtype == "u8" and 1 << math.floor(8 * own) or 1 end)
+    d.broadcast_mask = draw_broadcast(
+      draw,
+      "bhqk",
+      0,
+      function(own) return dtype == "u8" and 1 << math.floor(8 * own) or 1 end
+    )
     d.broadcast_mask.dtype = dtype
   end
 end

@@ -1,7 +1,7 @@
 // Reads `mask` and `bias` for a warp's 16 rows by TILE_KV keys, into the layout of S.
 //
-// The four lanes of a row read it in whole vectors, and then exchange what they got. Rows that are not dense, and
-// tiles that reach outside the tensor, are read an entry at a time.
+// The four lanes of a row read it in whole vectors, and then exchange what they got. Rows that are not dense,
+// and tiles that reach outside the tensor, are read an entry at a time.
 #pragma once
 #include "attention/common/work.cuh"
 #include "ptx/copy.cuh"
@@ -76,7 +76,8 @@ struct BroadcastRows {
   // Keys that the request lacks stand for its nearest.
   template <class Entry>
   DEVICE Entry entry(const firt_broadcast &t, int half, int key, int first_key, int end_key) const {
-    return *reinterpret_cast<const Entry *>(rows[half] + i64(max(min(key, end_key - 1), first_key)) * int(t.key));
+    return *reinterpret_cast<const Entry *>(rows[half] +
+                                            i64(max(min(key, end_key - 1), first_key)) * int(t.key));
   }
 };
 
@@ -86,7 +87,9 @@ struct MaskTile : BroadcastRows {
   Columns shown[2];
 
   DEVICE void show_all() { shown[0] = shown[1] = columns_before(TILE_KV); }
-  DEVICE bool hides_any() const { return __any_sync(ALL_LANES, ~(shown[0] & shown[1]) & columns_before(TILE_KV)); }
+  DEVICE bool hides_any() const {
+    return __any_sync(ALL_LANES, ~(shown[0] & shown[1]) & columns_before(TILE_KV));
+  }
 
   DEVICE void read(const Params &p, int key, int first_key, int end_key) {
     const char *starts[2] = {rows[0] + key, rows[1] + key};
@@ -102,7 +105,8 @@ struct MaskTile : BroadcastRows {
       for (int half = 0; half < 2; half++)
         shown[half] |= Columns(entry<u8>(p.mask, half, own_key, first_key, end_key) != 0) << bit;
     }
-    shown[0] &= columns_before(TILE_KV), shown[1] &= columns_before(TILE_KV); // so the compiler knows their width
+    shown[0] &= columns_before(TILE_KV),
+        shown[1] &= columns_before(TILE_KV); // so the compiler knows their width
   }
 
 private:
@@ -114,7 +118,8 @@ private:
 #pragma unroll
     for (int first = 0; first < WORDS; first += 4) {
       int own = 2 * (first + lane_index() % 4);
-      u32 bits = append_nonzero(2 * first + 1 < VECTORS ? append_nonzero(0, vector(own + 1)) : 0, vector(own));
+      u32 bits =
+          append_nonzero(2 * first + 1 < VECTORS ? append_nonzero(0, vector(own + 1)) : 0, vector(own));
 #pragma unroll
       for (int i = first; i < first + 4 && i < WORDS; i++) words[i] = __shfl_sync(ALL_LANES, bits, i % 4, 4);
     }
@@ -128,8 +133,8 @@ private:
   }
 };
 
-// The host's stub defines BIAS_TYPE: format::f16, format::bf16 or float. A template, so that only the code for
-// that one is compiled.
+// The host's stub defines BIAS_TYPE: format::f16, format::bf16 or float. A template, so that only the code
+// for that one is compiled.
 template <class Type>
 struct BiasTileOf : BroadcastRows {
   static constexpr int BYTES = IS_HALF<Type> ? 2 : 4, BLOCKS = TILE_KV / 8;
@@ -147,7 +152,7 @@ struct BiasTileOf : BroadcastRows {
   // Starts the loads. Nothing waits for the wide ones until arrange().
   DEVICE void read(const Params &p, int key, int first_key, int end_key) {
     const char *starts[2] = {rows[0] + key * BYTES, rows[1] + key * BYTES};
-    if (LIKELY((can_read_wide<BYTES, TILE_KV * BYTES, IS_HALF<Type> ? VECTOR : 8>(p.bias, starts)))) {
+    if (LIKELY((can_read_wide < BYTES, TILE_KV * BYTES, IS_HALF<Type> ? VECTOR : 8 > (p.bias, starts)))) {
 #pragma unroll
       for (int i = 0; i < 2 * VECTORS; i++) vectors[i % 2][i / 2] = read_wide(starts[i % 2], i / 2);
       return;

@@ -98,8 +98,9 @@ DEVICE void write_padding(const Params &p, int warp, int warps) {
   if (mask_fails || (BIAS && !broadcast_fits(p, p.bias))) {
     const firt_broadcast &t = mask_fails ? p.mask : p.bias;
     return report(p.mailbox, "in a plan's run, ", mask_fails ? "mask" : "bias",
-                  " has a batch, Lq and Lk of %, % and %, but must broadcast to %, % and %", t.requests, t.q_len,
-                  t.kv_len, header(p).requests, header(p).q_len < 0 ? 1 : header(p).q_len, header(p).kv_len < 0 ? 1 : header(p).kv_len);
+                  " has a batch, Lq and Lk of %, % and %, but must broadcast to %, % and %", t.requests,
+                  t.q_len, t.kv_len, header(p).requests, header(p).q_len < 0 ? 1 : header(p).q_len,
+                  header(p).kv_len < 0 ? 1 : header(p).kv_len);
   }
   bool rows = header(p).q_end > p.q_tokens;
   const char *size = rows ? "q has % rows" : PAGED ? "k has % pages" : "k has % tokens";

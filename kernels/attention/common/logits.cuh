@@ -25,7 +25,8 @@ DEVICE bool is_visible(const Params &p, const Item &item, int query, int head, i
               key_position <= window.last(p, position);
   if (MASK && sees) sees = row_in(p.mask, item, window.skip, query, head)[key * p.mask.key];
   if (BIAS && sees)
-    sees = BiasTile::value_at(row_in(p.bias, item, window.skip, query, head) + key * p.bias.key) != -infinity();
+    sees =
+        BiasTile::value_at(row_in(p.bias, item, window.skip, query, head) + key * p.bias.key) != -infinity();
 #if MASK_MOD
   int stray = 0, origin = position_of(p, item).kv_start;
   sees &= mods::mask_mod({item.request, head, origin + position, origin + key_position, item.q_begin,
@@ -69,7 +70,8 @@ struct Logits {
 
   // `first` is the warp's first row in the item, of which only every `step`th counts.
   DEVICE Logits(const Params &p, const Item &item, int kv_head, int first, int step = 1)
-      : end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head), first_row(first), step(step) {
+      : end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head), first_row(first),
+        step(step) {
     if (KV_SKIP) window.skip = uniform(window.skip);
     if (ATTENTION_CHUNK) window.phase = uniform(window.phase);
     if (SCORE_MOD || MASK_MOD) site = first_site(p, item);
@@ -105,7 +107,8 @@ struct Logits {
             at.kv_start + kv_len - q_len + at.shift};
   }
 
-  DEVICE void locate(const Params &p, const Item &item, const firt_broadcast &tensor, BroadcastRows &to) const {
+  DEVICE void locate(const Params &p, const Item &item, const firt_broadcast &tensor,
+                     BroadcastRows &to) const {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       int index = (first_row + fragment_row(half)) * step;
@@ -130,7 +133,8 @@ struct Logits {
     return tile;
   }
 
-  // Walk::tile_at(), which also starts to read the tile's mask and bias. Call it early, to hide their latency.
+  // Walk::tile_at(), which also starts to read the tile's mask and bias. Call it early, to hide their
+  // latency.
   DEVICE KeyTile classify(const Params &p, const Item &item, int place) {
     KeyTile at = Walk::tile_at(p, item, place);
     if (READS_LATE) {

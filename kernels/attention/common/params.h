@@ -16,9 +16,9 @@ typedef struct __attribute__((aligned(16))) firt_item {
   short rows, heads; // no rows: the block has no work
   int first_key, end_key;
   unsigned list; // where in `tables` its tiles are listed, if they are. Its keys then count along that list.
-  int partial; // where a partial result goes, or -1 if this item is all of its rows' work
-  int merge;   // with a partial: the index of the firt_merge that reads it
-  int next;    // the block's next item, or 0
+  int partial;   // where a partial result goes, or -1 if this item is all of its rows' work
+  int merge;     // with a partial: the index of the firt_merge that reads it
+  int next;      // the block's next item, or 0
 } firt_item;
 
 // An entry of a list of tiles is the tile's first key, above these flags.
@@ -118,8 +118,8 @@ FIRT_SHARED int firt_broadcast_fits(const firt_broadcast *t, int requests, int q
           (t->kv_len == 1 || t->kv_len == kv_len));
 }
 
-// A finite bias counts as at least this, which is still finite in base 2. Hosts give f32's lowest number to keys
-// that are to weigh nothing.
+// A finite bias counts as at least this, which is still finite in base 2. Hosts give f32's lowest number to
+// keys that are to weigh nothing.
 #define FIRT_LEAST_BIAS (-2e38f)
 
 typedef struct firt_attention_params {

@@ -49,7 +49,8 @@ DEVICE bool broadcast_fits(const Params &p, const firt_broadcast &tensor) {
 // own.
 DEVICE bool batch_fits(const Params &p) {
   return !header(p).refusal.state & (header(p).q_end <= p.q_tokens) & (header(p).kv_reach <= p.kv_size) &
-         (!SCALE_TENSORS || header(p).requests <= p.scale_rows) & (!MASK || broadcast_fits(p, p.mask)) & (!BIAS || broadcast_fits(p, p.bias));
+         (!SCALE_TENSORS || header(p).requests <= p.scale_rows) & (!MASK || broadcast_fits(p, p.mask)) &
+         (!BIAS || broadcast_fits(p, p.bias));
 }
 
 DEVICE const Item *item_at(const Params &p, int index) {
@@ -79,8 +80,8 @@ DEVICE void end_pass(const Params &p) {
 }
 
 struct KeyTile {
-  int key;             // its first
-  bool partial;        // a mask or mask_mod may hide some of it
+  int key;                 // its first
+  bool partial;            // a mask or mask_mod may hide some of it
   bool has_unseen = false; // as tile_lists.cuh found
 };
 
@@ -94,7 +95,8 @@ struct RangeWalk {
   static DEVICE int key_limit(const Item &item) { return item.end_key; }
 };
 
-// Visits the tiles that attention/scheduler/block_mask.cuh or tile_lists.cuh has listed, as FlexAttention does.
+// Visits the tiles that attention/scheduler/block_mask.cuh or tile_lists.cuh has listed, as FlexAttention
+// does.
 struct BlockMaskWalk {
   static constexpr bool IS_DENSE = false;
 

@@ -32,13 +32,13 @@ typedef struct firt_scheduler {
   int key_bytes;                // of K and V, for one key of one head
   int splits, heads, invariant; // as the options ask; 0 if they do not
   int tile_q, tile_kv, teams, blocks_per_sm;
-  int key_alignment;             // of an item's first key
-  int least_rows;                // of a request that this pass takes
-  int most_rows;                 // likewise
-  int item_keys;                 // that take one head as long as its part of an item's fixed cost
-  int reads_once;                // each request is one tile of rows, so every KV byte is read once
-  int lists_tiles; // each run leaves out the tiles that its mask hides, which planning cannot know
-  float compute_ns;              // for an SM to take one key of one head against a tile of rows
+  int key_alignment; // of an item's first key
+  int least_rows;    // of a request that this pass takes
+  int most_rows;     // likewise
+  int item_keys;     // that take one head as long as its part of an item's fixed cost
+  int reads_once;    // each request is one tile of rows, so every KV byte is read once
+  int lists_tiles;   // each run leaves out the tiles that its mask hides, which planning cannot know
+  float compute_ns;  // for an SM to take one key of one head against a tile of rows
   float bandwidth, sm_bandwidth; // bytes a nanosecond that the card, and one SM, can read
 } firt_scheduler;
 

@@ -1,9 +1,9 @@
-// Lists the tiles of keys in which `mask` and `bias` show anything, before each run, so that attention skips the
-// others. The host never sees the lists, and so never waits for them.
+// Lists the tiles of keys in which `mask` and `bias` show anything, before each run, so that attention skips
+// the others. The host never sees the lists, and so never waits for them.
 //
-// The first launch classifies tiles, a warp to each. The second compacts each tile of rows' classes into a list,
-// and makes a copy of each item that walks it. A split takes the same share of the list as it had of the keys,
-// so the planned balance holds wherever rows see about as much as each other.
+// The first launch classifies tiles, a warp to each. The second compacts each tile of rows' classes into a
+// list, and makes a copy of each item that walks it. A split takes the same share of the list as it had of
+// the keys, so the planned balance holds wherever rows see about as much as each other.
 #include "attention/common/logits.cuh"
 #include "attention/scheduler/tile_lists.h"
 
@@ -18,7 +18,8 @@ struct Stretch {
   i64 list;             // the index of the first class, and of the first entry
 
   DEVICE Stretch(const Lists &l, const Item &item) {
-    const firt_request request = {item.q_begin, item.q_len, item.kv_len, 0, 0, position_of(l.attention, item)};
+    const firt_request request = {
+        item.q_begin, item.q_len, item.kv_len, 0, 0, position_of(l.attention, item)};
     int end_row = item.first_row + item.rows;
     firt_work_tile whole = firt_work_tile_ending_at(&l.scheduler, &request, end_row);
     first_key = whole.first_key, tiles = divide_up(firt_keys(&whole), TILE_KV);
@@ -56,18 +57,21 @@ DEVICE int classify(const Params &p, const Item &item, int kv_head, int key, boo
                              : __shfl_xor_sync(ALL_LANES, seen, distance);
     hides = __any_sync(ALL_LANES, hides), has_unseen = __any_sync(ALL_LANES, (real & ~seen) != 0);
   }
-  return __any_sync(ALL_LANES, seen != 0) * SHOWN | hides * FIRT_TILE_PARTIAL | has_unseen * FIRT_TILE_HAS_UNSEEN;
+  return __any_sync(ALL_LANES, seen != 0) * SHOWN | hides * FIRT_TILE_PARTIAL |
+         has_unseen * FIRT_TILE_HAS_UNSEEN;
 }
 
-// Heads that share a list take turns along it, a run of WARPS tiles at a time, and so do the blocks that share a
-// chain of items.
+// Heads that share a list take turns along it, a run of WARPS tiles at a time, and so do the blocks that
+// share a chain of items.
 DEVICE void classify_tiles(const Lists &l, const Item *item) {
   const Params &p = l.attention;
   bool by_head = (MASK && p.mask.head) || (BIAS && p.bias.head);
   int kv_heads = l.scheduler.kv_heads, turn = blockIdx.y;
   for (; item; item = next_item(p, *item)) {
     Stretch stretch(l, *item);
-    int first_head = l.by_head ? item->first_head : 0, heads = !by_head ? 1 : l.by_head ? item->heads : kv_heads;
+    int first_head = l.by_head ? item->first_head : 0, heads = !by_head    ? 1
+                                                               : l.by_head ? item->heads
+                                                                           : kv_heads;
 #pragma unroll 1
     for (int run = stretch.first / WARPS; run * WARPS < stretch.end; run++) {
       if (!l.by_head && u32(run % kv_heads - item->first_head) >= u32(item->heads)) continue;
@@ -108,11 +112,13 @@ DEVICE Item list_tiles(const Lists &l, Item item) {
     for (int index = through - __popc(shown); shown && index < end; shown &= shown - 1, index++) {
       int tile = first + __ffs(shown) - 1;
       if (index >= begin)
-        entries[index] = firt_list_entry(stretch.first_key + tile * TILE_KV, l.classes[stretch.list + tile] - SHOWN);
+        entries[index] =
+            firt_list_entry(stretch.first_key + tile * TILE_KV, l.classes[stretch.list + tile] - SHOWN);
     }
     before = __shfl_sync(ALL_LANES, through, WARP - 1);
   }
-  // A merge waits for every split, and items with no keys skip it, so such a split gets a tile past the last key.
+  // A merge waits for every split, and items with no keys skip it, so such a split gets a tile past the last
+  // key.
   if (begin == end && item.partial >= 0) {
     begin = count, end = count + 1;
     if (lane_index() == 0) entries[count] = firt_list_entry(item.kv_len, 0);
@@ -131,7 +137,8 @@ DEVICE void copy_items(const Lists &l, const Item *item) {
 }
 
 // A column of the grid takes the chain of items of one of attention's blocks.
-extern "C" __global__ void __launch_bounds__(WARPS *WARP, BIAS ? 2 : 4) tile_lists(const __grid_constant__ Lists l) {
+extern "C" __global__ void __launch_bounds__(WARPS *WARP, BIAS ? 2 : 4)
+    tile_lists(const __grid_constant__ Lists l) {
   wait_for_predecessor();
   release_successor();
   const Item *item = first_item(l.attention);

@@ -1,4 +1,5 @@
-// What the host tells the kernel that lists the tiles which a run's mask and bias show. C and CUDA include this.
+// What the host tells the kernel that lists the tiles which a run's mask and bias show. C and CUDA include
+// this.
 #ifndef FIRT_ATTENTION_TILE_LISTS_H
 #define FIRT_ATTENTION_TILE_LISTS_H
 
@@ -10,14 +11,15 @@ typedef struct firt_tile_lists_params {
   firt_attention_params attention; // with the items as they were planned
   firt_scheduler scheduler;
   unsigned char *classes; // [lists, length]
-  unsigned first_entry;        // in the tables, of the entries: [lists, length]
+  unsigned first_entry;   // in the tables, of the entries: [lists, length]
   int length;             // a multiple of 16
   int by_head;            // each KV head has lists of its own
   int copies;             // from an item's index to that of its copy
   int compacts;           // this is the second launch
 } firt_tile_lists_params;
 
-// A tile of rows has one list, or one for each KV head. Their numbers have gaps, so that no prefix sum is needed.
+// A tile of rows has one list, or one for each KV head. Their numbers have gaps, so that no prefix sum is
+// needed.
 FIRT_SHARED long long firt_list_number(const firt_scheduler *r, long long request, long long last_row) {
   return r->reads_once ? request : request + last_row / r->tile_q;
 }

@@ -23,8 +23,7 @@ struct PingPong {
   }
   DEVICE void wait() const {
     if (CONSUMERS > 1) sync_threads<2 * WARPGROUP>(FIRST_PINGPONG_BARRIER + own);
-    if (CONSUMERS == 1 && HIDES_KEYS)
-      sync_threads<WARPGROUP>(FIRST_OWN_BARRIER); // for clear_masked()
+    if (CONSUMERS == 1 && HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER); // for clear_masked()
   }
   DEVICE void pass() const {
     if (CONSUMERS > 1) signal_threads<2 * WARPGROUP>(FIRST_PINGPONG_BARRIER + next);

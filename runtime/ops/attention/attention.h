@@ -61,8 +61,8 @@ typedef struct firt_problem {
   int window_left, window_right;     // FIRT_MAX_LENGTH if off; causal is a right window of 0
   int kv_step;
   bool scale_tensors;             // a run may give q_scale, k_scale and v_scale as tensors
-  bool flat_mask; // the mask is one of the tables, which the plan copies
-  bool hides_by_head; // the planned bias or mask differs from head to head
+  bool flat_mask;                 // the mask is one of the tables, which the plan copies
+  bool hides_by_head;             // the planned bias or mask differs from head to head
   uint64_t fields;                // a FIRT_BIT for each row of fields.h whose member is not zero
   firt_attention_options options; // for its numbers; its pointers last only while planning
   firt_config config;
@@ -215,7 +215,7 @@ typedef struct firt_tiling {
   int threads, shared; // of a block
   bool converts;       // the loader turns K and V into 16-bit operands; otherwise tiles are as stored
   bool segments;       // a row may see more than FIRT_SEGMENT_KEYS keys
-  bool lists_tiles; // each run first lists the tiles that its mask and bias show
+  bool lists_tiles;    // each run first lists the tiles that its mask and bias show
 } firt_tiling;
 
 typedef void firt_config_visitor(void *context, firt_config config);
@@ -269,7 +269,7 @@ typedef struct firt_pass {
   firt_scheduler scheduler;
   int blocks;
   int64_t lists, list_length; // with lists_tiles
-  int partial_rows; // the most rows that an item has, all its heads counted
+  int partial_rows;           // the most rows that an item has, all its heads counted
 } firt_pass;
 
 // Decode wants small tiles of rows and prefill large ones, so a mixed batch takes two passes.
@@ -292,7 +292,7 @@ firt_status firt_choose_passes(const firt_problem *problem, const firt_bounds *b
 typedef struct firt_listed_tile {
   firt_work_tile tile;
   int section; // the work tiles of one section read the same few megabytes
-  int rank; // among equal ones of a request, before their rows
+  int rank;    // among equal ones of a request, before their rows
 } firt_listed_tile;
 
 typedef struct firt_schedule_size {
@@ -330,7 +330,7 @@ typedef struct firt_workspace {
   int64_t bytes;
   int64_t records, mask, partials[2];              // offsets; the tables come first
   int64_t lists, values, tensors[FIRT_MAX_PARAMS]; // likewise, for mask_mod
-  int64_t copies, entries[2], classes[2]; // likewise, for each pass that lists its tiles
+  int64_t copies, entries[2], classes[2];          // likewise, for each pass that lists its tiles
   bool is_lent;
   struct firt_workspace *next_lent;
   bool invalidated; // the mask, or mask_mod's params and lists, may be of another batch than the tables

@@ -490,7 +490,8 @@ firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_
       if (was_planned && is_operand) FIRT_TRY(check_left_out(plan, field, operands));
       continue;
     }
-    if (!was_planned && (is_operand || field->type == FIRT_TYPE_PER_HEAD || field->type == FIRT_TYPE_PER_SCORE))
+    if (!was_planned &&
+        (is_operand || field->type == FIRT_TYPE_PER_HEAD || field->type == FIRT_TYPE_PER_SCORE))
       return refuse_unplanned(field->name);
     FIRT_TRY(check_field(problem, field, given));
     memcpy((char *)&operands->layer + field->offset, (const char *)given + field->offset, field->size);
@@ -517,7 +518,8 @@ firt_inputs firt_list_inputs(const firt_operands *o) {
                         {"k_rope", l->k_rope},
                         {"k_block_scales", l->k_block_scales},
                         {"v_block_scales", l->v_block_scales},
-{"bias", l->bias}, {"mask", l->mask},
+                        {"bias", l->bias},
+                        {"mask", l->mask},
                         {"q", o->q},
                         {"k", o->k},
                         {"v", o->v}}};

@@ -22,8 +22,14 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
   char *memory = workspace->memory->data;
   return (firt_attention_params){
       .tables = (int *)memory,
-      .mask = {.data = memory + workspace->mask, .begin = memory + workspace->mask, .end = memory + workspace->partials[0],
-               .key = 1, .requests = 1, .q_len = 1, .kv_len = 1, .is_flat = true},
+      .mask = {.data = memory + workspace->mask,
+               .begin = memory + workspace->mask,
+               .end = memory + workspace->partials[0],
+               .key = 1,
+               .requests = 1,
+               .q_len = 1,
+               .kv_len = 1,
+               .is_flat = true},
       .mailbox = plan->mailbox,
       .planned = (firt_mod_value *)(memory + workspace->values),
       .partials = memory + workspace->partials[index],
@@ -97,7 +103,7 @@ static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
                  {"PAGED", problem->page > 0},
                  {"MLA", problem->mla},
                  {"SEGMENTS", t->segments},
-{"LISTS_TILES", t->lists_tiles},
+                 {"LISTS_TILES", t->lists_tiles},
                  {"TILE_Q", t->tile_q},
                  {"TILE_KV", t->tile_kv},
                  {"STAGES", t->stages},
@@ -135,16 +141,21 @@ char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
   return source.data;
 }
 
-// Of all of a pass, only the rules of visibility and the keys in a tile matter here, so many passes share a kernel.
+// Of all of a pass, only the rules of visibility and the keys in a tile matter here, so many passes share a
+// kernel.
 static char *tile_lists_stub(const firt_problem *problem, const firt_tiling *t) {
   const firt_kv_encoding any = {.dtype = FIRT_BF16};
-  const firt_problem rules = {
-      .q_dtype = FIRT_BF16, .out_dtype = FIRT_BF16, .bias_dtype = problem->bias_dtype, .k = any, .v = any,
-      .kv_step = problem->kv_step,
-      .fields = problem->fields & (FIRT_BIT(MASK) | FIRT_BIT(BIAS) | FIRT_BIT(Q_START) | FIRT_BIT(KV_SKIP) |
-                                   FIRT_BIT(ATTENTION_CHUNK))};
-  firt_text source =
-      configure(&rules, &(firt_tiling){.qk = FIRT_BF16, .p = FIRT_BF16, .tile_kv = t->tile_kv, .lists_tiles = true});
+  const firt_problem rules = {.q_dtype = FIRT_BF16,
+                              .out_dtype = FIRT_BF16,
+                              .bias_dtype = problem->bias_dtype,
+                              .k = any,
+                              .v = any,
+                              .kv_step = problem->kv_step,
+                              .fields =
+                                  problem->fields & (FIRT_BIT(MASK) | FIRT_BIT(BIAS) | FIRT_BIT(Q_START) |
+                                                     FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK))};
+  firt_text source = configure(
+      &rules, &(firt_tiling){.qk = FIRT_BF16, .p = FIRT_BF16, .tile_kv = t->tile_kv, .lists_tiles = true});
   firt_text_add(&source, "#include \"attention/scheduler/tile_lists.cuh\"\n");
   return source.data;
 }

@@ -88,8 +88,10 @@ static void choose_lists(const firt_problem *problem, const firt_capacity *capac
   if (!firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD)) return;
   pass->lists = firt_list_number(scheduler, capacity->requests, capacity->q_tokens * scheduler->group) *
                 (problem->hides_by_head ? problem->kv_heads : 1);
-  pass->list_length = (firt_divide_up(capacity->kv_len, scheduler->tile_kv) + 16) / 16 * 16; // with a spare entry
-  double bytes = (double)firt_work_tile_limit(scheduler, capacity) * (double)capacity->kv_len * scheduler->key_bytes;
+  pass->list_length =
+      (firt_divide_up(capacity->kv_len, scheduler->tile_kv) + 16) / 16 * 16; // with a spare entry
+  double bytes =
+      (double)firt_work_tile_limit(scheduler, capacity) * (double)capacity->kv_len * scheduler->key_bytes;
   pass->tiling.lists_tiles =
       FIRT_HAS(problem, BATCH_INVARIANT) ||
       (bytes > (double)LEAST_SM_BYTES * firt_given_or(problem->options.sms, USUAL_SMS) &&

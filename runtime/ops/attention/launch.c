@@ -121,8 +121,8 @@ static firt_status declare_uses(const firt_gpu_plan *plan, const firt_operands *
   return firt_queue_uses(stream, uses, count);
 }
 
-// Queues the two launches of kernels/attention/scheduler/tile_lists.cuh, and points the pass at the items that
-// they leave.
+// Queues the two launches of kernels/attention/scheduler/tile_lists.cuh, and points the pass at the items
+// that they leave.
 static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, firt_attention_params *params,
                               firt_stream *stream) {
   enum { BLOCKS_PER_CHAIN = 4 }; // which fill an SM
@@ -183,7 +183,8 @@ static firt_status replace(copies *made, firt_tensor **input, firt_stream *strea
   return FIRT_OK;
 }
 
-static firt_status convert_bias(const firt_problem *problem, copies *made, firt_tensor **bias, firt_stream *stream) {
+static firt_status convert_bias(const firt_problem *problem, copies *made, firt_tensor **bias,
+                                firt_stream *stream) {
   if (!*bias || problem->bias_dtype == firt_bias_operand(problem)) return FIRT_OK;
   firt_tensor *given = *bias;
   FIRT_TRY(firt_create_like(given, problem->device, firt_bias_operand(problem), stream, bias));

@@ -83,11 +83,11 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   int team_warps = (int)firt_max(1, firt_min(t->tile_q / WARP_ROWS, MAX_WARPS) * t->depth);
   int parts = workload.is_brief || config->blocks > 1 ? 2 : 1; // of an SM
   // Teams take turns along a mask's list of tiles, which depends on a row's neighbours.
-  bool is_alone =
-      FIRT_HAS(problem, BATCH_INVARIANT) && hides_keys(problem) && workload.rows == INT32_MAX;
+  bool is_alone = FIRT_HAS(problem, BATCH_INVARIANT) && hides_keys(problem) && workload.rows == INT32_MAX;
   if (is_alone && config->teams > 1)
-    return firt_refuse("config.teams is %d, but batch_invariant prefill with a mask, mask_mod or bias takes 1",
-                       config->teams);
+    return firt_refuse(
+        "config.teams is %d, but batch_invariant prefill with a mask, mask_mod or bias takes 1",
+        config->teams);
   t->teams = firt_given_or(config->teams, is_alone ? 1 : firt_max(1, MAX_WARPS / parts / team_warps));
   t->tile_kv = firt_given_or(config->tile_kv, default_tile_kv(problem, t, team_warps));
   t->blocks_per_sm = firt_given_or(config->blocks, 1);

@@ -361,7 +361,8 @@ static firt_status check_form(const firt_plan *plan, const firt_tables *tables) 
   if (!plan->problem.page && !plan->whole && !tables->kv_indptr)
     return firt_refuse("kv_indptr is missing, but the plan is for ragged KV, which needs it at each update");
   if (tables->mask && plan->layer.mask)
-    return firt_refuse("mask is given, but the planned one broadcasts, and so is no table; give it to each run");
+    return firt_refuse(
+        "mask is given, but the planned one broadcasts, and so is no table; give it to each run");
   for (int i = plan->layer.mask ? FIRT_FIELD_Q_START : FIRT_FIELD_MASK; i <= FIRT_FIELD_KV_SKIP; i++) {
     bool was_planned = plan->problem.fields >> i & 1,
          is_given = FIRT_MEMBER(firt_tensor *const, tables, &firt_fields[i]);

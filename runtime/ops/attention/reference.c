@@ -16,9 +16,9 @@ typedef struct reference {
   const firt_batch *batch;
   const firt_operands *operands;
   firt_broadcast bias, mask; // of the layer
-  double *keys, *values; // [kv_len, D] and [kv_len, Dv] of one request and KV head
-  double scale, v_scale; // likewise of those
-  visible_key *visible;  // [kv_len], for one query
+  double *keys, *values;     // [kv_len, D] and [kv_len, Dv] of one request and KV head
+  double scale, v_scale;     // likewise of those
+  visible_key *visible;      // [kv_len], for one query
 } reference;
 
 static double load(const firt_tensor *tensor, int64_t index) {
@@ -57,8 +57,8 @@ static void load_query(const firt_tensor *q, int64_t row, int head, double *quer
 }
 
 // Of bias or mask, for a key that counts from the first that kv_skip keeps.
-static double load_entry(const firt_tensor *tensor, const firt_broadcast *view, int64_t request, int head, int query,
-                         int key) {
+static double load_entry(const firt_tensor *tensor, const firt_broadcast *view, int64_t request, int head,
+                         int query, int key) {
   int64_t offset = request * view->request + head * view->head + query * view->query + key * view->key;
   return firt_load(tensor->layout.dtype, view->data + offset, 0);
 }
@@ -89,7 +89,8 @@ static int score_keys(const reference *r, const firt_request *request, int i, in
     for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)j * dim + c];
     double score = r->scale * dot;
     if (cap > 0) score = cap * tanh(score / cap);
-    r->visible[count++] = (visible_key){j, score - slope * abs(behind) + (added < FIRT_LEAST_BIAS ? FIRT_LEAST_BIAS : added)};
+    r->visible[count++] =
+        (visible_key){j, score - slope * abs(behind) + (added < FIRT_LEAST_BIAS ? FIRT_LEAST_BIAS : added)};
   }
   return count;
 }

@@ -28,7 +28,8 @@ typedef struct firt_batch {
   int q_begin, q_end; // rows of q outside these are padding
   int q_len, kv_len;  // as in firt_tables_header
   int64_t kv_reach;   // as in firt_tables_header, while the batch is being loaded
-  firt_tensor *mask;  // bool or u8, of any shape, strides and device, with exactly the batch's entries; or NULL
+  firt_tensor
+      *mask; // bool or u8, of any shape, strides and device, with exactly the batch's entries; or NULL
   const struct firt_param_values *params; // with mods, while the batch is being loaded
 } firt_batch;
 

@@ -89,7 +89,7 @@ static int default_consumers(const firt_problem *problem, firt_workload workload
   if (workload.rows <= WARPGROUP_ROWS) return 1;
   // The second accumulator, or the producer, needs the registers.
   if (t->p == FIRT_E4M3 || (t->converts && (!may_land(problem, t) || problem->v_dim > 64))) return 2;
-  if (firt_has_mask_or_bias(problem)) return 2; // a mask's blocks are likely to be powers of two
+  if (firt_has_mask_or_bias(problem)) return 2;         // a mask's blocks are likely to be powers of two
   if (workload.is_small && !workload.is_long) return 2; // fewer, larger items would balance badly
   if (problem->dim > 128 || problem->v_dim > 128) return 2;
   int64_t with_two = firt_divide_up(workload.rows, 128) * 128,
@@ -100,12 +100,13 @@ static int default_consumers(const firt_problem *problem, firt_workload workload
 // A wide tile spreads a round's fixed costs over more keys, and wastes more of them on a short request
 // or a narrow window. Rewriting scores, and the widest heads, need the registers for other things.
 static int widest_tile_kv(const firt_problem *problem, firt_workload workload, const firt_tiling *t) {
-  bool is_plain =
-      !(problem->fields & (FIRT_BIT(SOFT_CAP) | FIRT_BIT(ALIBI))) && !firt_has_mask_or_bias(problem) && !problem->mods;
+  bool is_plain = !(problem->fields & (FIRT_BIT(SOFT_CAP) | FIRT_BIT(ALIBI))) &&
+                  !firt_has_mask_or_bias(problem) && !problem->mods;
   bool may_widen = workload.is_long && is_plain && problem->dim <= 128 && !t->converts;
   if (t->p == FIRT_E4M3) return 128;
   if (problem->v_dim > 192 || problem->dim > 256) return 64;
-  if (FIRT_HAS(problem, BIAS) && (problem->v_dim > 128 || t->converts || firt_bias_operand(problem) == FIRT_F32))
+  if (FIRT_HAS(problem, BIAS) &&
+      (problem->v_dim > 128 || t->converts || firt_bias_operand(problem) == FIRT_F32))
     return 64; // a tile of bias waits in registers
   if (t->tile_q < 192) return may_widen && box_keys(problem, 160) ? 160 : 128;
   if (problem->v_dim > 64) return may_widen ? 80 : 64;

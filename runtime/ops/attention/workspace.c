@@ -61,7 +61,8 @@ static firt_status reserve_for_lists(firt_workspace *workspace, const firt_passe
     const firt_pass *pass = &passes->each[i];
     if (!pass->tiling.lists_tiles) continue;
     if ((double)pass->lists * (double)pass->list_length > 1 << 29)
-      return firt_fail(FIRT_UNSUPPORTED, "mask or bias would need lists of over 2^29 tiles: lower the capacity");
+      return firt_fail(FIRT_UNSUPPORTED,
+                       "mask or bias would need lists of over 2^29 tiles: lower the capacity");
     if (!workspace->copies) workspace->copies = reserve(workspace, items * (int64_t)sizeof(firt_item));
     workspace->entries[i] = reserve(workspace, pass->lists * pass->list_length * (int64_t)sizeof(int32_t));
     workspace->classes[i] = reserve(workspace, pass->lists * pass->list_length);

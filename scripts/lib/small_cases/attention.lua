@@ -58,9 +58,21 @@ return {
   decode_skip = case(decode, {}, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 300 } }, ON_DEVICE),
   wgmma_skip = case(prefill, { family = "wgmma" }, { kv_skip = { 21, 5, 0 }, options = { attention_chunk = 50 } }),
   wgmma_used_keys = case(prefill, { family = "wgmma" }, { form = "ragged", spare = { 9, 2, 0 } }, ON_DEVICE),
-  wgmma_listed_mask = case(alike, { family = "wgmma", splits = 2 }, { broadcast_mask = { over = "bqk", value = banded(1, 0) } }),
-  wgmma_bias = case(alike, { family = "wgmma" }, { bias = { over = "hqk", dtype = "bf16", value = banded(0.5, -math.huge) } }),
-  decode_bias = case(alike, { splits = 3 }, { q_lens = { 1, 1 }, bias = { over = "k", layout = "odd", value = banded(0.5, -math.huge) } }),
+  wgmma_listed_mask = case(
+    alike,
+    { family = "wgmma", splits = 2 },
+    { broadcast_mask = { over = "bqk", value = banded(1, 0) } }
+  ),
+  wgmma_bias = case(
+    alike,
+    { family = "wgmma" },
+    { bias = { over = "hqk", dtype = "bf16", value = banded(0.5, -math.huge) } }
+  ),
+  decode_bias = case(
+    alike,
+    { splits = 3 },
+    { q_lens = { 1, 1 }, bias = { over = "k", layout = "odd", value = banded(0.5, -math.huge) } }
+  ),
   segments = case(prefill, { splits = 1 }, { kv_lens = { 33000, 33000, 5 }, dim = 8, options = { sms = 4 } }),
   wgmma_mods = case(prefill, { family = "wgmma" }, {}, mods),
   wgmma_mla_fp8 = case(mla, { family = "wgmma" }, { kv_dtype = "e5m2", options = { sms = 2 } }),
