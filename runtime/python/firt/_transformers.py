@@ -27,7 +27,9 @@ def _check_supported(dropout: float, others: dict[str, Any]) -> None:
         raise NotImplementedError(f'attn_implementation="firt" does not take {" or ".join(refused)}')
 
 
-def _attend_packed(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, options: _ops.Options, others: dict[str, Any]) -> Tensor:
+def _attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, options: _ops.Options, others: dict[str, Any]
+) -> Tensor:
     """Sequences that lie end to end. As for FlashAttention, their offsets and the window stand for the mask."""
     options.update(cu_seqlens_q=others["cu_seq_lens_q"], cu_seqlens_k=others["cu_seq_lens_k"], causal=causal)
     options.update(max_seqlen_q=int(others["max_length_q"]), max_seqlen_k=int(others["max_length_k"]))
@@ -77,10 +79,11 @@ def attention(
     return out, None
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _knows_only_eager(config_class: type) -> bool:
     model = MODEL_MAPPING.get(config_class, None)
-    return isinstance(model, type) and not any(getattr(model, f"_supports_{name}") for name in ("sdpa", "flash_attn", "flex_attn"))
+    return isinstance(model, type) and not any(
+        getattr(model, f"_supports_{name}") for name in ("sdpa", "flash_attn", "flex_attn")
+    )
 
 
 def mask(**arguments: Any) -> Tensor | None:
@@ -90,5 +93,6 @@ def mask(**arguments: Any) -> Tensor | None:
 
 
 def register() -> None:
+    torch.compiler.assume_constant_result(_knows_only_eager)  # which cannot be traced
     AttentionInterface.register("firt", attention)
     AttentionMaskInterface.register("firt", mask)

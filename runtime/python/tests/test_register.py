@@ -59,7 +59,9 @@ def with_firt(model):
 
 
 def twins(model_class, config):
-    eager, ours = (model_class._from_config(copy.deepcopy(config), attn_implementation=name).eval() for name in ("eager", "firt"))
+    eager, ours = (
+        model_class._from_config(copy.deepcopy(config), attn_implementation=name).eval() for name in ("eager", "firt")
+    )
     ours.load_state_dict(eager.state_dict())
     return eager, ours
 
@@ -94,7 +96,9 @@ def test_packed_sequences():
     offsets, positions = torch.tensor([0, 3, 15]).int(), torch.cat([torch.arange(3), torch.arange(12)])[None]
     packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 12, "max_length_k": 12}
     wanted = torch.cat([eager(part).logits for part in ids.split([3, 12], 1)], 1)
-    torch.testing.assert_close(with_firt(eager)(ids, position_ids=positions, **packing).logits, wanted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        with_firt(eager)(ids, position_ids=positions, **packing).logits, wanted, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_model_with_attention_of_its_own():
