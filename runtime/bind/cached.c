@@ -1,6 +1,5 @@
-// The module fi.native.cached: keys that find a cached plan in a fraction of a launch's time, and tensors to
-// keep beside it. Those are the library's own memory, since a framework's may belong to the pool of one of
-// its graphs.
+// The module fi.native.cached, for a cache of plans: quick keys and runs, and tensors to keep beside a plan.
+// Those are the library's own memory, since a framework's may belong to the pool of one of its graphs.
 #include "bind/bind.h"
 
 // Keys
@@ -96,11 +95,48 @@ static int cached_indices(firt_call *call) {
   return 1;
 }
 
+// Runs
+
+enum { Q, OUT, K, V, OPERANDS };
+
+static firt_status run_folded(firt_plan *plan, firt_tensor *const *given, int folded, firt_tensor *lse,
+                              double scale, firt_stream *stream) {
+  firt_tensor *each[OPERANDS] = {given[Q], given[OUT], given[K], given[V]};
+  firt_status status = FIRT_OK;
+  for (int i = 0; i < folded && status == FIRT_OK; i++) {
+    const firt_layout *layout = firt_tensor_layout(given[i]);
+    if (layout->dims == 4)
+      status = firt_tensor_view(given[i], 3, (int64_t[]){-1, layout->shape[2], layout->shape[3]}, &each[i]);
+  }
+  firt_layer layer = {.size = sizeof layer, .scale = {true, scale}};
+  if (status == FIRT_OK)
+    status = firt_plan_run(plan, each[Q], each[K], each[V], &layer, stream, &each[OUT], &lse);
+  for (int i = 0; i < folded; i++)
+    if (each[i] != given[i]) firt_tensor_release(each[i]);
+  return status;
+}
+
+// Four views and a table of options, made in Lua, would cost as much as the launch.
+static int cached_run(firt_call *call) {
+  const firt_handle *plan = firt_arg_handle(call, 1, "the plan", FIRT_LUA_PLAN);
+  firt_stream *stream = firt_call_stream(call, plan->device);
+  firt_tensor *given[] = {[Q] = firt_arg_tensor(call, 2, "q"),
+                          [K] = firt_arg_tensor(call, 3, "k"),
+                          [V] = firt_arg_tensor(call, 4, "v"),
+                          [OUT] = firt_arg_tensor(call, 5, "out")};
+  firt_tensor *lse = firt_arg_tensor(call, 6, "lse");
+  double scale = firt_arg_number(call, 7, "scale");
+  int folded = firt_arg_boolean(call, 8, "is_paged") ? K : OPERANDS;
+  FIRT_CALL(call, run_folded(plan->plan, given, folded, lse, scale, stream));
+  return 0;
+}
+
 static int fill_cached(lua_State *L) {
   static const firt_binding functions[] = {
       {"key", cached_key, .arguments = 4},
       {"empty", cached_empty, .arguments = 3},
       {"indices", cached_indices, .arguments = 2},
+      {"run", cached_run, .arguments = 8},
       {0},
   };
   firt_register(L, functions);

@@ -52,7 +52,9 @@ local PREFILL_ROWS = 64
 ---@field plan? fi.Plan none if there are no queries
 ---@field on_device? boolean
 ---@field on_cpu? boolean
+---@field is_plain? boolean whether a run needs no copy, and no tensor but q, k and v
 ---@field lse? fi.Tensor for calls that want none
+---@field scale? number for calls that give none
 
 -- Checks
 
@@ -313,10 +315,9 @@ end
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
----@param scale number
 ---@param o fi.flash_attn.Options
 ---@return fi.flash_attn.Entry
-local function prepare(q, k, v, scale, o)
+local function prepare(q, k, v, o)
   local batch = check_attention(q, k, v, o)
   local foldings = { q = folding_of(q), qv = folding_of(o.qv) }
   local entry = { owned = {}, bytes = 0, foldings = foldings, tables = {} } ---@type fi.flash_attn.Entry
@@ -329,7 +330,22 @@ local function prepare(q, k, v, scale, o)
   end
   if foldings.q then foldings.out = { shape = { tokens, heads, v.shape[#v.shape] }, copies = false } end
 
-  local options, tables = plan_options(o, scale, q), implied_tables(entry, q, k, o, batch)
+  entry.scale = (q.shape[#q.shape] + (o.qv and v.shape[#v.shape] or 0)) ^ -0.5
+  entry.is_plain = not (
+    o.qv
+    or o.q_descale
+    or o.k_descale
+    or o.v_descale
+    or o.sinks
+    or o.alibi_slopes
+    or o.mask
+    or o.bias
+  )
+  for _, folding in pairs(foldings) do
+    entry.is_plain = entry.is_plain and not folding.copies
+  end
+
+  local options, tables = plan_options(o, entry.scale, q), implied_tables(entry, q, k, o, batch)
   if entry.on_device then
     options.capacity = capacity_of(q, k, o, batch, tokens)
     entry.plan = plan_for_device(foldings, q, k, v, o, options)
@@ -383,20 +399,24 @@ end
 ---@param v fi.Tensor
 ---@param out fi.Tensor
 ---@param lse? fi.Tensor
----@param scale number
+---@param scale? number
 ---@param o fi.flash_attn.Options
 local function attend(q, k, v, out, lse, scale, o)
-  local entry = plan_cache.get(cached.key(q, k, v, o), prepare, q, k, v, scale, o)
+  local entry = plan_cache.get(cached.key(q, k, v, o), prepare, q, k, v, o)
   if not entry.plan then return end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
+  lse, scale =
+    lse or entry.lse, --[[@as fi.Tensor]]
+    scale or entry.scale --[[@as number]]
+  if entry.is_plain then return cached.run(entry.plan, q, k, v, out, lse, scale, not foldings.k) end
   local folded_q <close> = fold(q, foldings.q)
   local folded_k <close> = fold(k, foldings.k)
   local folded_v <close> = fold(v, foldings.v)
   local folded_qv <close> = fold(o.qv, foldings.qv)
   local folded_out <close> = fold(out, foldings.out)
   q, k, v = folded_q or q, folded_k or k, folded_v or v
-  local layer = { out = folded_out or out, lse = lse or entry.lse, scale = scale }
+  local layer = { out = folded_out or out, lse = lse, scale = scale }
   layer.q_scale, layer.k_scale, layer.v_scale = o.q_descale, o.k_descale, o.v_descale
   layer.sinks, layer.alibi_slopes, layer.mask, layer.bias = o.sinks, o.alibi_slopes, o.mask, o.bias
   if o.qv then -- this is MLA, with v as the latent
@@ -410,7 +430,7 @@ end
 ---@param v fi.Tensor
 ---@param out fi.Tensor dense, in the form of q
 ---@param lse? fi.Tensor [tokens, heads], for natural logs
----@param scale number
+---@param scale? number 1 / sqrt(D) by default, where D counts qv's channels too
 ---@param options fi.flash_attn.Options
 function flash_attn.attend(q, k, v, out, lse, scale, options)
   return call.run("flash_attn", attend, q, k, v, out, lse, scale, options)

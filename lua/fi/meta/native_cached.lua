@@ -26,4 +26,15 @@ function cached.empty(shape, dtype, device) end
 ---@return fi.Tensor
 function cached.indices(values, device) end
 
+---plan:run, where tensors of [batch, length, heads, D] are viewed as [tokens, heads, D].
+---@param plan fi.Plan
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param out fi.Tensor
+---@param lse fi.Tensor
+---@param scale number
+---@param is_paged boolean whether k and v stay as they are
+function cached.run(plan, q, k, v, out, lse, scale, is_paged) end
+
 return cached

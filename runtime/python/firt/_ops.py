@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like, float8_e4m3fn, is_grad_enabled
+from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 import firt
 from firt._lua import require
@@ -59,17 +61,14 @@ def _define(head: str, options: dict[str, str], results: str, run: Callable[...,
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(tensor) is not Tensor
+    return bool(is_dynamo_compiling() or type(tensor) is not Tensor or _len_torch_dispatch_stack() or _is_tracing())
 
 
 # Attention
 
 
 def _empty_out(q: Tensor, v: Tensor) -> Tensor:
-    channels, is_fp8 = v.shape[-1], q.dtype is torch.float8_e4m3fn
-    if channels == q.shape[-1] and not is_fp8 and q.is_contiguous():
-        return torch.empty_like(q)  # which takes a third of the time, with no sizes to parse
-    return q.new_empty(*q.shape[:-1], channels, dtype=torch.bfloat16 if is_fp8 else q.dtype)
+    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=torch.bfloat16 if q.dtype is float8_e4m3fn else q.dtype)
 
 
 def _empty_lse(q: Tensor) -> Tensor:
@@ -77,11 +76,13 @@ def _empty_lse(q: Tensor) -> Tensor:
 
 
 def run_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool, options: Options
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, with_lse: bool, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Gives `out`, and the LSE as [batch, heads, length] or [heads, tokens]; without `with_lse`, `out` again."""
-    out = _empty_out(q, v)
-    if q.shape[-1] > _WIDEST_PLAIN_HEAD:
+    channels = q.shape[-1]
+    is_like_q = channels == v.shape[-1] and q.is_contiguous() and q.dtype is not float8_e4m3fn
+    out = empty_like(q) if is_like_q else _empty_out(q, v)  # the first has no sizes to parse, and is much quicker
+    if channels > _WIDEST_PLAIN_HEAD:
         options["latent"] = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
     if not with_lse or q.dim() < 3:  # for which Lua has the message
         _attend(q, k, v, out, None, scale, options)
@@ -101,12 +102,12 @@ def _attention_results(*arguments: Any) -> list[Tensor]:
     return list(run_attention(*arguments)[: 1 + with_lse])
 
 
-def _fake_attention(q: Tensor, _k: Tensor, v: Tensor, _scale: float, with_lse: bool, *_: object) -> list[Tensor]:
+def _fake_attention(q: Tensor, _k: Tensor, v: Tensor, _scale: float | None, with_lse: bool, *_: object) -> list[Tensor]:
     return [_empty_out(q, v), _empty_lse(q)] if with_lse else [_empty_out(q, v)]
 
 
 _ATTENTION = _define(
-    "attention(Tensor q, Tensor k, Tensor v, float scale, bool with_lse",
+    "attention(Tensor q, Tensor k, Tensor v, float? scale, bool with_lse",
     _ATTENTION_OPTIONS,
     "Tensor[]",
     _attention_results,
@@ -114,9 +115,11 @@ _ATTENTION = _define(
 )
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool, options: Options) -> tuple[Tensor, Tensor]:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, with_lse: bool, options: Options
+) -> tuple[Tensor, Tensor]:
     """As run_attention. Inputs that need a gradient are taken, as by FlashAttention, and the backward pass fails."""
-    if _is_traced(q) or (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, *options.values())):
+    if _is_traced(q) or (is_grad_enabled() and _any_requires_grad(q, k, v, *options.values())):
         results = _ATTENTION(q, k, v, scale, with_lse, **options)
         return results[0], results[-1]
     return run_attention(q, k, v, scale, with_lse, options)
@@ -141,7 +144,7 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tens
 
 
 def _run_rotation(q: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    out = q.new_empty(q.shape)
+    out = q.new_empty(*q.shape)
     firt.rope(q.flatten(0, -3), None, positions, cos=cos, sin=sin, interleaved=interleaved, out=[out.flatten(0, -3)])
     return out
 

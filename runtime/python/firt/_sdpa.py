@@ -10,7 +10,7 @@ from torch.nn.attention import register_flash_attention_impl
 from firt import _ops
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, options: _ops.Options) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, options: _ops.Options) -> tuple[Tensor, Tensor]:
     """As _ops.run_attention, with `out` laid out like q, which compiled code relies on."""
     is_heads_first = q.dim() == 4 and all(x.transpose(1, 2).is_contiguous() for x in (q, k, v))
     if is_heads_first and q.shape[2] == k.shape[2] and options["seqused_k"] is options["alibi_slopes"] is None:
@@ -51,7 +51,6 @@ def forward(
     options.update(seqused_k=seqused_k, alibi_slopes=alibi_slopes)
     if cum_seq_q is not None:
         options.update(cu_seqlens_q=cum_seq_q, cu_seqlens_k=cum_seq_k, max_seqlen_q=max_q, max_seqlen_k=max_k)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
     out, lse = _attend(query.detach(), key.detach(), value.detach(), scale, options)
     seed, offset = query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)  # of dropout
     return out, lse, seed, offset, query.new_empty(0)

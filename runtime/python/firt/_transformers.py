@@ -28,7 +28,13 @@ def _check_supported(dropout: float, others: dict[str, Any]) -> None:
 
 
 def _attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, options: _ops.Options, others: dict[str, Any]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    causal: bool,
+    options: _ops.Options,
+    others: dict[str, Any],
 ) -> Tensor:
     """Sequences that lie end to end. As for FlashAttention, their offsets and the window stand for the mask."""
     options.update(cu_seqlens_q=others["cu_seq_lens_q"], cu_seqlens_k=others["cu_seq_lens_k"], causal=causal)
@@ -61,10 +67,10 @@ def attention(
     options: _ops.Options = {"softcap": softcap, "bias": position_bias}
     if s_aux is not None:
         options["sinks"] = s_aux.float()
-    length, scale = query.shape[2], query.shape[-1] ** -0.5 if scaling is None else scaling
+    length = query.shape[2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if others.get("cu_seq_lens_q") is not None:
-        return _attend_packed(query, key, value, scale, causal, options, others), None
+        return _attend_packed(query, key, value, scaling, causal, options, others), None
     if attention_mask is None:
         if causal and length > 1:
             options["causal"] = True
@@ -75,7 +81,7 @@ def attention(
         options["bias"] = attention_mask if position_bias is None else attention_mask + position_bias
     else:
         options["mask"] = attention_mask
-    out, _ = _ops.attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, False, options)
+    out, _ = _ops.attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scaling, False, options)
     return out, None
 
 

@@ -40,12 +40,6 @@ def _options(
     return options
 
 
-def _scale(softmax_scale: float | None, q: Tensor, qv: Tensor | None) -> float:
-    if softmax_scale is not None:
-        return float(softmax_scale)
-    return float((q.shape[-1] + (0 if qv is None else qv.shape[-1])) ** -0.5)
-
-
 def _length(value: int | Tensor | None) -> int | None:
     return int(value) if isinstance(value, Tensor) else value
 
@@ -77,7 +71,7 @@ def flash_attn_func(
     options = _options(causal, window_size, attention_chunk, softcap, num_splits, sm_margin)
     if qv is not None or q_descale is not None or k_descale is not None or v_descale is not None:
         options.update(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    results = _ops.attention(q, k, v, _scale(softmax_scale, q, qv), return_attn_probs, options)
+    results = _ops.attention(q, k, v, softmax_scale, return_attn_probs, options)
     return results if return_attn_probs else results[0]
 
 
@@ -115,7 +109,7 @@ def flash_attn_varlen_func(
     options.update(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options.update(cu_seqlens_q=cu_seqlens_q, seqused_q=seqused_q, max_seqlen_q=_length(max_seqlen_q))
     options.update(cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k, max_seqlen_k=_length(max_seqlen_k))
-    results = _ops.attention(q, k, v, _scale(softmax_scale, q, qv), return_attn_probs, options)
+    results = _ops.attention(q, k, v, softmax_scale, return_attn_probs, options)
     return results if return_attn_probs else results[0]
 
 
@@ -123,7 +117,9 @@ def _positions(tokens: Tensor, cu_seqlens: Tensor | None, starts: Tensor, advanc
     """The position of each token, given that of its sequence's first. Unless they `advance`, all share that one."""
     if cu_seqlens is None:
         length = tokens.shape[1]
-        if advance and length > 1:
+        if length == 1:
+            return starts
+        if advance:
             return (starts[:, None] + torch.arange(length, dtype=starts.dtype, device=starts.device)).flatten()
         return starts[:, None].expand(-1, length).flatten()
     rows = torch.arange(tokens.shape[0], dtype=cu_seqlens.dtype, device=cu_seqlens.device)
@@ -190,7 +186,6 @@ def flash_attn_with_kvcache(
         "scheduler_metadata is not from firt's get_scheduler_metadata",
     )
     options = _options(causal, window_size, attention_chunk, softcap, num_splits, sm_margin)
-    scale = _scale(softmax_scale, q, qv)
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
@@ -214,7 +209,7 @@ def flash_attn_with_kvcache(
     options.update(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_length(max_seqlen_q))
     options.update(seqused_k=cache_seqlens, page_table=page_table, cache_leftpad=cache_leftpad)
-    out, lse = _ops.attention(q, k_cache, v_cache, scale, return_softmax_lse, options)
+    out, lse = _ops.attention(q, k_cache, v_cache, softmax_scale, return_softmax_lse, options)
     return (out, lse, None, None) if return_softmax_lse else out
 
 

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import firt
 from firt.flash_attn import (
@@ -254,6 +255,12 @@ def test_compiles_with_no_graph_break():
         twin = [each.clone() for each in cache]
         actual, wanted = compiled(q, k, v, cache, *rest), every_function(q, k, v, twin, *rest)
         torch.testing.assert_close((actual, cache), (wanted, twin), atol=0, rtol=0)
+
+
+def test_make_fx_sees_the_call():
+    q, k = random(2, 3, 4, 64), random(2, 5, 2, 64)
+    traced = make_fx(lambda q, k: flash_attn_func(q, k, k))(torch.zeros_like(q), k)
+    assert_dense(traced(q, k), q, k, k)
 
 
 @gpu_only
