@@ -73,6 +73,9 @@ DEVICE void copy_row(u32 to, const char *from, bool real, u64 policy) {
 // THREADS threads copy tiles with cp.async, eight to a row, so that each request is a whole cache line, or
 // four to a row of half that. Rows outside the item's keys become zeros: a stale NaN there would survive its
 // zero weight.
+//
+// Where BOX_KEYS says that runs of keys lie in one page, a row's threads take a run of as many rows, and each
+// the scales of one. A thread then looks up one page for them all.
 template <int THREADS>
 struct TileCopier {
   static constexpr bool IS_NARROW =
@@ -82,15 +85,24 @@ struct TileCopier {
   static constexpr int SCALE_ROUNDS = divide_up(TILE_KV, THREADS); // a thread copies a whole row of scales
   static_assert(ROUNDS * ROWS_AT_ONCE == TILE_KV, "the threads must share a tile's rows evenly");
 
+  static constexpr int RUN = BOX_KEYS ? LANES : 1;
+  static_assert(ROUNDS % RUN == 0 && BOX_KEYS % RUN == 0, "the host promised runs that do not fit");
+
   const char *k_chunk, *v_chunk; // the thread's, in the first row of its head
   int head, first_key;
-  Place places[ROUNDS], scale_places[SCALE_ROUNDS];
+  // With runs, whose loop has registers to spare: where the thread's first row is in a tile, and its chunk of
+  // it.
+  int run_row = RUN > 1 ? pinned(u32(row(0))) : 0;
+  u32 run_offset = RUN > 1 ? pinned(u32(tile_offset<TILE_KV>(row(0), own_chunk<LANES>()))) : 0;
+  Place places[ROUNDS / RUN], scale_places[SCALE_ROUNDS];
 
   DEVICE TileCopier(const Params &p, int head)
       : k_chunk(pinned(head_of(p.k, head) + own_chunk<LANES>() * CHUNK)),
         v_chunk(pinned(head_of(p.v, head) + own_chunk<LANES>() * CHUNK)), head(head) {}
 
-  static DEVICE int row(int round) { return threadIdx.x % THREADS / LANES + round * ROWS_AT_ONCE; }
+  static DEVICE int row(int round) {
+    return (threadIdx.x % THREADS / LANES + round / RUN * ROWS_AT_ONCE) * RUN + round % RUN;
+  }
 
   static DEVICE int scale_row(int round) { return threadIdx.x % THREADS + round * THREADS; }
 
@@ -98,56 +110,67 @@ struct TileCopier {
   DEVICE void locate(const Params &p, const Item &item, int key) {
     first_key = key;
 #pragma unroll
-    for (int round = 0; round < ROUNDS; round++) places[round] = place_of(p, item, key + row(round));
+    for (int run = 0; run < ROUNDS / RUN; run++) places[run] = place_of(p, item, key + row(run * RUN));
 #pragma unroll
     for (int round = 0; round < SCALE_ROUNDS; round++)
-      if (KPart::SCALES || VPart::SCALES) scale_places[round] = place_of(p, item, key + scale_row(round));
+      if (RUN > 1)
+        scale_places[round] = {places[round].page, places[round].token + own_chunk<LANES>()};
+      else if (KPart::SCALES || VPart::SCALES)
+        scale_places[round] = place_of(p, item, key + scale_row(round));
   }
 
-  DEVICE void copy_k(const Params &p, const Item &item, u32 tile, u32 scales, u64 policy) const {
-    copy<KPart>(p, p.k, k_chunk, item, tile, policy);
-    copy<KTail>(p, p.k_rope, head_of(p.k_rope, head) + own_chunk<LANES>() * CHUNK, item, tile + TAIL_OFFSET,
-                policy);
-    copy_scales<KPart>(p, p.k_scales, item, scales);
-  }
-
-  DEVICE void copy_v(const Params &p, const Item &item, u32 tile, u32 scales, u64 policy) const {
+  // Only a team's FIRST tiles can start behind the window, and only if they were aligned.
+  template <bool FIRST>
+  DEVICE void copy(const Params &p, const Item &item, u32 k_tile, u32 v_tile, u32 k_scales, u32 v_scales,
+                   u64 policy) const {
+    constexpr bool IS_ALIGNED = BATCH_INVARIANT || (PAGED && BOX_KEYS);
+    auto is_real = [&](int row, int after = 0) {
+      int key = first_key + row;
+      return key < Walk::key_limit(item) - after &&
+             (!(FIRST && IS_ALIGNED) || key + after >= window_start(p, item));
+    };
+    copy_rows<KPart>(p.k, k_chunk, k_tile, is_real, policy);
+    copy_rows<KTail>(p.k_rope, head_of(p.k_rope, head) + own_chunk<LANES>() * CHUNK, k_tile + TAIL_OFFSET,
+                     is_real, policy);
+    copy_scales<KPart>(p.k_scales, k_scales, is_real);
     if (MLA) return;
-    copy<VPart>(p, p.v, v_chunk, item, tile, policy);
-    copy_scales<VPart>(p, p.v_scales, item, scales);
+    copy_rows<VPart>(p.v, v_chunk, v_tile, is_real, policy);
+    copy_scales<VPart>(p.v_scales, v_scales, is_real);
   }
 
 private:
-  DEVICE bool is_real(const Params &p, const Item &item, int row) const {
-    int key = first_key + row;
-    return key < Walk::key_limit(item) && (!BATCH_INVARIANT || key >= window_start(p, item));
-  }
-
-  template <class Part>
-  DEVICE void copy(const Params &p, const firt_strided &kv, const char *chunk, const Item &item, u32 tile,
-                   u64 policy) const {
+  template <class Part, class IsReal>
+  DEVICE void copy_rows(const firt_strided &kv, const char *chunk, u32 tile, IsReal is_real,
+                        u64 policy) const {
 #pragma unroll
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < ROUNDS; round++) {
+      int step = round % RUN, after = round / RUN * THREADS + step;
+      u32 to = RUN > 1 ? ((tile + run_offset) ^ step * CHUNK) + after * PANEL
+                       : tile + tile_offset<TILE_KV>(row(round), own_chunk<LANES>());
       copy_row<TILE_KV, Part::BYTES, KV_ALIGNMENT, LANES>(
-          tile + tile_offset<TILE_KV>(row(round), own_chunk<LANES>()), places[round].in(kv, chunk),
-          is_real(p, item, row(round)), policy);
+          to, places[round / RUN].in(kv, chunk) + offset(step, kv.token),
+          RUN > 1 ? is_real(run_row, after) : is_real(row(round)), policy);
+    }
   }
 
   // cp.async moves no less than a word, so rows of odd sizes go through registers.
-  template <class Part>
-  DEVICE void copy_scales(const Params &p, const firt_strided &scales, const Item &item, u32 to) const {
-    constexpr int BYTES = Part::SCALES * Part::SCALE_BYTES, PIECE = PACKED || BYTES % 4 == 0 ? 4 : 1;
+  template <class Part, class IsReal>
+  DEVICE void copy_scales(const firt_strided &scales, u32 to, IsReal is_real) const {
+    constexpr int BYTES = Part::SCALES * Part::SCALE_BYTES, PIECE = PACKED           ? 4
+                                                                    : BYTES % 8 == 0 ? 8
+                                                                    : BYTES % 4 == 0 ? 4
+                                                                                     : 1;
 #pragma unroll
     for (int round = 0; BYTES && round < SCALE_ROUNDS; round++) {
       int row = scale_row(round);
       if (TILE_KV % THREADS && row >= TILE_KV) break;
       const char *from = scale_places[round].in(scales, head_of(scales, head));
       u32 at = to + row * SCALE_ROW_BYTES<Part>;
-      bool real = is_real(p, item, row);
+      bool real = is_real(row);
 #pragma unroll
       for (int byte = 0; byte < BYTES; byte += PIECE)
-        if (PIECE == 4)
-          copy_async<4>(at + byte, from + byte, real, 0);
+        if constexpr (PIECE > 1)
+          copy_async<PIECE>(at + byte, from + byte, real, 0);
         else
           *shared_pointer<char>(at + byte) = real ? from[byte] : 0;
     }

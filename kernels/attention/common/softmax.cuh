@@ -98,6 +98,7 @@ protected:
       int n = i / 2, half = i % 2;
       float low = exp2_approx(fmaf(S[n][2 * half], scale[half], -origin[half]));
       float high = exp2_approx(fmaf(S[n][2 * half + 1], scale[half], -origin[half]));
+      if (half && EIGHT_ROWS) low = high = 0;
       sums[half] = n ? sums[half] + (low + high) : low + high;
       P[i / 4][i % 4] = pack_pair<Format>(low, high);
     }

@@ -7,6 +7,8 @@
 //   DIM, V_DIM, TILE_Q, TILE_KV      head sizes, and the query rows and keys of a tile
 //   STAGES, SHARED_BYTES             the depth of the pipeline, and the shared memory of the launch
 //   TEAMS, DEPTH                     groups of warps on different keys; warps that share a row's channels
+//   BOX_KEYS                         a tile's keys come in runs of so many from one page; or 0
+//   EIGHT_ROWS                       no item has more, so a thread's second row is padding
 //   KEY_WALK                         one of the policies below
 //   PAGED, MLA, SEGMENTS             whether KV is paged; v starts k; a row may pass FIRT_SEGMENT_KEYS
 //   KV_STEP, SCALE_TENSORS           as the option; whether a run may give scales as tensors

@@ -61,7 +61,7 @@ struct Pipeline {
 
   DEVICE void fill(const Params &p, const Item &item, const Role &role) {
 #pragma unroll 1
-    for (int i = 0; i < STAGES; i++) refill(p, item, role);
+    for (int i = 0; i < STAGES; i++) refill<true>(p, item, role);
   }
 
   DEVICE u32 k_tile() const { return first_buffer + stage * STAGE_BYTES; }
@@ -75,10 +75,10 @@ struct Pipeline {
     role.sync_team();
   }
 
+  template <bool FIRST = false>
   DEVICE void refill(const Params &p, const Item &item, const Role &role) {
     if (place < item.end_key) {
-      copier.copy_k(p, item, k_tile(), k_scales(), policy);
-      copier.copy_v(p, item, v_tile(), v_scales(), policy);
+      copier.copy<FIRST>(p, item, k_tile(), v_tile(), k_scales(), v_scales(), policy);
       place += role.turns * TILE_KV;
       copier.locate(p, item, Walk::tile_at(p, item, place).key);
     }

@@ -109,8 +109,9 @@ DEVICE bool clears_values(int consumer) { return DEPTH > 1 || consumer == 0; }
 // TMA fills the rows past a request's end, and those behind its window, with whatever lies there, and a NaN
 // would survive its zero weight.
 DEVICE void clear_stale_values(u32 v_tile, int first_row, int end_row, int consumer) {
-  if (FP8_GEMMS || first_row >= end_row || !clears_values(consumer)) return; // FP8's transposer has done it
-  if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);     // after clear_masked()
+  if (FP8_GEMMS || LANDINGS) return; // the producer, which rewrites the tile, has done it
+  if (first_row >= end_row || !clears_values(consumer)) return;
+  if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer); // after clear_masked()
 #pragma unroll 1
   for (int chunk = first_row * PANEL_CHUNKS + threadIdx.x % WARPGROUP; chunk < end_row * PANEL_CHUNKS;
        chunk += WARPGROUP)

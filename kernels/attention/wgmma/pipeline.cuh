@@ -1,6 +1,6 @@
 // Shared memory in the wgmma family: pipelines of Q, K and V tiles between a producer and its consumers.
 //
-// The stub also defines BOX_KEYS, the keys in one TMA copy, or 0 if K and V come another way; and
+// BOX_KEYS are the keys in one TMA copy, or 0 if K and V come another way. The stub also defines
 // LANDINGS, the stages in which FP8 waits for the widening loader, or 0 for another loader.
 #pragma once
 #include "attention/common/kv.cuh"

@@ -86,9 +86,9 @@ struct Landing {
     }
   }
 
-  // `count` tiles have been widened before this one.
-  template <class Pipeline>
-  DEVICE void widen(Pipeline &pipeline, u32 count) const {
+  // `count` tiles have been widened before this one. Rows for which is_stale(row) become zeros.
+  template <class Pipeline, class IsStale>
+  DEVICE void widen(Pipeline &pipeline, u32 count, IsStale is_stale) const {
     constexpr int SHARERS = WARP / WARP_KEYS, EACH = divide_up(CHUNKS, SHARERS),
                   BATCH = CONSUMERS == 3   ? 2
                           : CONSUMERS == 2 ? 4
@@ -117,6 +117,9 @@ struct Landing {
         *at(to, 2 * i * SHARERS + 1) = widen_eight<To, typename Part::Format>({b.z, b.w});
       }
     }
+    if (!LIKELY(!is_stale(row)))
+#pragma unroll
+      for (int i = 0; i < 2 * EACH; i++) *at(to, i / 2 * 2 * SHARERS + i % 2) = {};
     hand_over(pipeline);
   }
 };
@@ -141,11 +144,16 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int warp) {
     __syncwarp(); // else the compiler takes all that follows for divergent
 #pragma unroll 1
     for (bool is_first = true; keys_left > 0; keys_left -= TILE_KV, count++, is_first = false) {
-      k.widen(keys, count);
+      k.widen(keys, count, [](int) { return false; });
       k.fetch(p.k, all.k_map, ahead, count % LANDINGS);
       if (is_first) queries.load(p, *item);
       __syncwarp();
-      v.widen(values, count);
+      // TMA brings any bytes outside the keys that the request sees, and a NaN would survive its zero weight.
+      v.widen(values, count, [&](int row) {
+        if (!BOX_KEYS || LIKELY(!is_first && keys_left > TILE_KV)) return false;
+        int key = Walk::tile_at(p, *item, item->end_key - keys_left).key + row;
+        return key < window_start(p, *item) || key >= window_end(p, *item);
+      });
       v.fetch(p.v, all.v_map, ahead, count % LANDINGS);
       ahead.advance(p);
     }

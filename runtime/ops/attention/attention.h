@@ -210,10 +210,11 @@ typedef struct firt_tiling {
   firt_dtype qk, p; // the operands of Q K^T, and of P V
   int tile_q, tile_kv, stages, teams, depth;
   int blocks_per_sm;
-  int box_keys;        // in one TMA copy, which in a page starts at a multiple of it; 0 without TMA
+  int box_keys;        // copied from one address, as by TMA, which in a page is at a multiple of it; or 0
   int landings;        // stages in which FP8 waits to be converted; 0 if it passes through registers
   int threads, shared; // of a block
   bool converts;       // the loader turns K and V into 16-bit operands; otherwise tiles are as stored
+  bool eight_rows;     // no item has more
   bool segments;       // a row may see more than FIRT_SEGMENT_KEYS keys
   bool lists_tiles;    // each run first lists the tiles that its mask and bias show
 } firt_tiling;

@@ -110,6 +110,7 @@ static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
                  {"TEAMS", t->teams},
                  {"DEPTH", t->depth},
                  {"BOX_KEYS", t->box_keys},
+                 {"EIGHT_ROWS", t->eight_rows},
                  {"BLOCKS_PER_SM", t->blocks_per_sm},
                  {"SHARED_BYTES", t->shared},
                  {"CONVERTS", t->converts},

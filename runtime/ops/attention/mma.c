@@ -5,6 +5,7 @@
 enum {
   WARP = 32,
   WARP_ROWS = 16,
+  KEY_RUN = 8,
   RESERVED_SHARED = 1024,       // what the system takes from an SM for each block
   MAX_WARPS = 8,                // more would leave a thread under 255 registers
   STREAMING_BYTES = 128 * 1024, // in flight for each SM; more gains nothing
@@ -107,6 +108,11 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
                        "tile_kv, stages, teams or blocks",
                        (long long)shared_bytes(problem, t), device->name, (long long)room);
   t->shared = (int)shared_bytes(problem, t);
+  // Decode with block scales is bound by instructions, which makes these two worth a kernel of their own.
+  if (problem->k.block && team_warps == 1) {
+    t->box_keys = t->tile_kv % WARP == 0 && problem->page % KEY_RUN == 0 ? KEY_RUN : 0;
+    t->eight_rows = workload.rows <= 8;
+  }
   return FIRT_OK;
 }
 
