@@ -34,14 +34,16 @@ DEVICE uint4 transpose_in_quad(uint4 m) {
   return m;
 }
 
-// Appends a bit for each byte, set if the byte is not zero, below `bits`. The product gathers the top bits of
-// four bytes.
-DEVICE u32 append_nonzero(u32 bits, uint4 bytes) {
-  u32 words[] = {bytes.w, bytes.z, bytes.y, bytes.x};
-#pragma unroll
-  for (u32 word : words)
-    bits = __funnelshift_l(((((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080) * 0x00204081, bits, 4);
-  return bits;
+// Makes each byte 1 if it is not 0.
+DEVICE uint4 to_booleans(uint4 bytes) {
+  auto of = [](u32 word) { return (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) >> 7 & 0x01010101; };
+  return {of(bytes.x), of(bytes.y), of(bytes.z), of(bytes.w)};
+}
+
+// Appends 16 bytes of 0 or 1 below `bits`, a bit each. A product gathers those of two words in its top byte.
+DEVICE u32 append_booleans(u32 bits, uint4 bytes) {
+  bits = __funnelshift_l((bytes.z + bytes.w * 16) * 0x01020408, bits, 8);
+  return __funnelshift_l((bytes.x + bytes.y * 16) * 0x01020408, bits, 8);
 }
 
 // Where a row's entry for the request's key 0 lies, or would if kv_skip did not leave it out.
@@ -81,52 +83,73 @@ struct BroadcastRows {
   }
 };
 
+// Here and for bias, read() starts the loads of a tile, and arrange() waits for them.
 struct MaskTile : BroadcastRows {
   static constexpr int VECTORS = TILE_KV / VECTOR + 1; // since a row may start anywhere in the first
-  static constexpr int WORDS = divide_up(VECTORS, 2);  // of their bits
+  static constexpr int WORDS = divide_up(VECTORS, 2);  // of their bits: a lane makes every fourth
+  static constexpr int OWN = VECTORS / 8 * 2 + (VECTORS % 8 < 2 ? VECTORS % 8 : 2);
+  uint4 vectors[2][OWN];
+  bool is_wide;
   Columns shown[2];
 
-  DEVICE void show_all() { shown[0] = shown[1] = columns_before(TILE_KV); }
-  DEVICE bool hides_any() const {
-    return __any_sync(ALL_LANES, ~(shown[0] & shown[1]) & columns_before(TILE_KV));
+  DEVICE void read(const Params &p, int key, bool is_needed) {
+    const char *starts[2] = {rows[0] + key, rows[1] + key};
+    is_wide = is_needed && can_read_wide<1, VECTORS * VECTOR, 1>(p.mask, starts);
+    if (!is_wide) return each_vector([](uint4 &v) { v = {}; }); // or the last tile's would stay in registers
+#pragma unroll
+    for (int i = 0; i < 2 * OWN; i++) {
+      const char *start = starts[i % 2];
+      int n = i / 2, vector = min(n / 2 * 8 + lane_index() % 4 * 2 + n % 2, VECTORS - 1);
+      vectors[i % 2][n] = reinterpret_cast<const uint4 *>(start - u64(start) % VECTOR)[vector];
+    }
   }
 
-  DEVICE void read(const Params &p, int key, int first_key, int end_key) {
-    const char *starts[2] = {rows[0] + key, rows[1] + key};
-    if (LIKELY((can_read_wide<1, VECTORS * VECTOR, 1>(p.mask, starts)))) {
-      shown[0] = read_wide(starts[0]), shown[1] = read_wide(starts[1]);
-      return;
-    }
-    shown[0] = shown[1] = 0;
+  DEVICE void arrange(const Params &p, int key, int first_key, int end_key) {
+    if (LIKELY(is_wide)) {
+      u32 all = 0;
+      each_vector([&](uint4 &v) { all |= v.x | v.y | v.z | v.w; });
+      if (!LIKELY(__all_sync(ALL_LANES, !(all & ~0x01010101))))
+        each_vector([](uint4 &v) { v = to_booleans(v); });
+      shown[0] = gather(0, key), shown[1] = gather(1, key);
+    } else {
+      shown[0] = shown[1] = 0;
 #pragma unroll 4
-    for (int bit = 0; bit < TILE_KV / 4; bit++) {
-      int own_key = key + fragment_column() + column_of_bit(bit);
+      for (int bit = 0; bit < TILE_KV / 4; bit++) {
+        int own_key = key + fragment_column() + column_of_bit(bit);
 #pragma unroll
-      for (int half = 0; half < 2; half++)
-        shown[half] |= Columns(entry<u8>(p.mask, half, own_key, first_key, end_key) != 0) << bit;
+        for (int half = 0; half < 2; half++)
+          shown[half] |= Columns(entry<u8>(p.mask, half, own_key, first_key, end_key) != 0) << bit;
+      }
     }
-    shown[0] &= columns_before(TILE_KV),
-        shown[1] &= columns_before(TILE_KV); // so the compiler knows their width
+    shown[0] &= columns_before(TILE_KV), shown[1] &= columns_before(TILE_KV);
+  }
+
+  DEVICE bool hides_any() const {
+    return __any_sync(ALL_LANES, (shown[0] & shown[1]) != columns_before(TILE_KV));
   }
 
 private:
+  template <class Visit>
+  DEVICE void each_vector(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * OWN; i++) visit(vectors[i % 2][i / 2]);
+  }
+
   // Each lane turns two vectors into a word of bits, and then takes its own columns from all the words.
-  static DEVICE Columns read_wide(const char *start) {
-    int before = u64(start) % VECTOR;
-    auto vector = [&](int i) { return reinterpret_cast<const uint4 *>(start - before)[min(i, VECTORS - 1)]; };
+  DEVICE Columns gather(int half, int key) const {
     u32 words[WORDS + 1] = {};
 #pragma unroll
-    for (int first = 0; first < WORDS; first += 4) {
-      int own = 2 * (first + lane_index() % 4);
-      u32 bits =
-          append_nonzero(2 * first + 1 < VECTORS ? append_nonzero(0, vector(own + 1)) : 0, vector(own));
+    for (int n = 0; n < OWN; n += 2) {
+      u32 bits = n + 1 < OWN ? append_booleans(0, vectors[half][(n + 1) % OWN]) : 0;
+      bits = append_booleans(bits, vectors[half][n]);
 #pragma unroll
-      for (int i = first; i < first + 4 && i < WORDS; i++) words[i] = __shfl_sync(ALL_LANES, bits, i % 4, 4);
+      for (int i = 2 * n; i < 2 * n + 4 && i < WORDS; i++) words[i] = __shfl_sync(ALL_LANES, bits, i % 4, 4);
     }
+    int shift = u64(rows[half] + key) % VECTOR + fragment_column();
     Columns columns = 0;
 #pragma unroll
     for (int i = 0; i < divide_up(TILE_KV, 32); i++) {
-      u32 pairs = __funnelshift_r(words[i], words[i + 1], before + fragment_column()) & 0x03030303;
+      u32 pairs = __funnelshift_r(words[i], words[i + 1], shift) & 0x03030303;
       columns |= Columns(pairs * 0x01041040 >> 24) << 8 * i; // the product gathers the four pairs
     }
     return columns;
@@ -149,7 +172,6 @@ struct BiasTileOf : BroadcastRows {
       return *reinterpret_cast<const float *>(address);
   }
 
-  // Starts the loads. Nothing waits for the wide ones until arrange().
   DEVICE void read(const Params &p, int key, int first_key, int end_key) {
     const char *starts[2] = {rows[0] + key * BYTES, rows[1] + key * BYTES};
     if (LIKELY((can_read_wide < BYTES, TILE_KV * BYTES, IS_HALF<Type> ? VECTOR : 8 > (p.bias, starts)))) {
@@ -157,7 +179,9 @@ struct BiasTileOf : BroadcastRows {
       for (int i = 0; i < 2 * VECTORS; i++) vectors[i % 2][i / 2] = read_wide(starts[i % 2], i / 2);
       return;
     }
-    // Unrolled, these loads would take more registers than are left, so the vectors move up in turn.
+#pragma unroll
+    for (int i = 0; i < 2 * VECTORS; i++) vectors[i % 2][i / 2] = {};
+      // Unrolled, these loads would take more registers than are left, so the vectors move up in turn.
 #pragma unroll 1
     for (int n = 0; n < VECTORS; n++)
 #pragma unroll
@@ -174,7 +198,6 @@ struct BiasTileOf : BroadcastRows {
       }
   }
 
-  // Once after each read(), and before at().
   DEVICE void arrange() {
 #pragma unroll
     for (int i = 0; IS_HALF<Type> && i < 2 * VECTORS; i++)

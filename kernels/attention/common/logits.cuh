@@ -59,8 +59,9 @@ struct Logits {
 
   int position[2], head[2];
   float scale[2], slope[2];
-  MaskTile mask; // of the tile that was last classified
-  BiasTile bias; // likewise
+  MaskTile mask; // these three are of the tile that was last fetched
+  BiasTile bias;
+  Columns visible[2];
   int end_key;
   Window window;
   int kv_head, first_row, step;
@@ -119,33 +120,40 @@ struct Logits {
 
   DEVICE int kv_len(const Item &item) const { return Walk::IS_DENSE ? item.kv_len : end_key; }
 
-  DEVICE MaskTile read_mask(const Params &p, const Item &item, KeyTile at) const {
-    MaskTile tile = mask;
-    if (READS_LATE) locate(p, item, p.mask, tile);
-    at.partial || !LISTS_TILES ? tile.read(p, at.key, window.skip, kv_len(item)) : tile.show_all();
-    return tile;
+  DEVICE void read(const Params &p, const Item &item, KeyTile at) {
+    if (MASK && READS_LATE) locate(p, item, p.mask, mask);
+    if (BIAS && READS_LATE) locate(p, item, p.bias, bias);
+    if (BIAS) bias.read(p, at.key, window.skip, kv_len(item));
+    if (MASK) mask.read(p, at.key, at.partial);
   }
 
-  DEVICE BiasTile read_bias(const Params &p, const Item &item, int key) const {
-    BiasTile tile = bias;
-    if (READS_LATE) locate(p, item, p.bias, tile);
-    tile.read(p, key, window.skip, kv_len(item));
-    return tile;
-  }
-
-  // Walk::tile_at(), which also starts to read the tile's mask and bias. Call it early, to hide their
-  // latency.
-  DEVICE KeyTile classify(const Params &p, const Item &item, int place) {
-    KeyTile at = Walk::tile_at(p, item, place);
-    if (READS_LATE) {
-      at.partial |= MASK && !LISTS_TILES;
-      BroadcastRows rows;
-      if (BIAS) locate(p, item, p.bias, rows), rows.prefetch<BiasTile::BYTES>(p.bias, at.key);
-      return at;
+  // With a mask, it also leaves in `visible` all that apply_mask() needs.
+  DEVICE void arrange(const Params &p, const Item &item, KeyTile &at) {
+    if (BIAS) bias.arrange();
+    if (!MASK) return;
+    visible[0] = visible[1] = columns_before(TILE_KV);
+    if (at.partial) {
+      mask.arrange(p, at.key, window.skip, kv_len(item));
+      visible[0] = mask.shown[0], visible[1] = mask.shown[1];
+      if (!LISTS_TILES && !MASK_MOD) at.partial = mask.hides_any();
     }
-    if (BIAS) bias = read_bias(p, item, at.key);
-    if (MASK) mask = read_mask(p, item, at);
-    if (MASK && !LISTS_TILES) at.partial |= mask.hides_any();
+    if (sees_all(p, {at.key})) return;
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      visible[half] &= columns_in_range(p, half, at.key + fragment_column());
+  }
+
+  // A tile takes two steps before apply(), so that other work can hide the latency of its mask and bias.
+  DEVICE KeyTile fetch(const Params &p, const Item &item, int place) {
+    KeyTile at = Walk::tile_at(p, item, place);
+    at.partial |= MASK && !LISTS_TILES;
+    if (!READS_LATE) read(p, item, at);
+    if (BIAS && READS_LATE) locate(p, item, p.bias, bias), bias.prefetch<BiasTile::BYTES>(p.bias, at.key);
+    return at;
+  }
+
+  DEVICE KeyTile classify(const Params &p, const Item &item, KeyTile at) {
+    if (!READS_LATE) arrange(p, item, at);
     return at;
   }
 
@@ -176,11 +184,10 @@ struct Logits {
   // Turns the tile of Q K^T that was last classified into base-2 logits, but for remaining_scale(). It does
   // nothing to a tile that is_plain().
   template <int N>
-  DEVICE void apply(const Params &p, const Item &item, Fragment<N> &S, KeyTile at) const {
+  DEVICE void apply(const Params &p, const Item &item, Fragment<N> &S, KeyTile at) {
     int key = at.key + fragment_column();
-    BiasTile arranged = BIAS && READS_LATE ? read_bias(p, item, at.key) : bias;
-    if (BIAS) arranged.arrange();
-    if (scales_here()) transform(p, S, key, arranged);
+    if (READS_LATE) read(p, item, at), arrange(p, item, at);
+    if (scales_here()) transform(p, S, key);
 #if SCORE_MOD
     check_indices(p, item, S, key);
     int stray;
@@ -188,9 +195,9 @@ struct Logits {
 #endif
     if (BIAS)
       for_each(S, [&](float &x, int half, int column) {
-        if (arranged.at(half, column) == -infinity()) x = -infinity(); // even if its key is NaN
+        if (bias.at(half, column) == -infinity()) x = -infinity(); // even if its key is NaN
       });
-    if (!sees_all(p, at)) apply_mask(p, S, key, MASK && READS_LATE ? read_mask(p, item, at) : mask);
+    if (!sees_all(p, at)) apply_mask(p, S, key);
   }
 
 #if SCORE_MOD
@@ -241,7 +248,7 @@ struct Logits {
   }
 
   template <int N>
-  DEVICE void transform(const Params &p, Fragment<N> &S, int key, const BiasTile &bias) const {
+  DEVICE void transform(const Params &p, Fragment<N> &S, int key) const {
     constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
     float inverse_cap = reciprocal_approx(p.soft_cap);
     for_each(S, [&](float &x, int half, int column) {
@@ -259,17 +266,17 @@ struct Logits {
   }
 
   template <int N>
-  DEVICE void apply_mask(const Params &p, Fragment<N> &S, int key, const MaskTile &mask) const {
-    Columns in_range[2] = {columns_in_range(p, 0, key), columns_in_range(p, 1, key)};
-    if (MASK) in_range[0] &= mask.shown[0], in_range[1] &= mask.shown[1];
+  DEVICE void apply_mask(const Params &p, Fragment<N> &S, int key) const {
+    Columns in_range[2] = {MASK ? visible[0] : columns_in_range(p, 0, key),
+                           MASK ? visible[1] : columns_in_range(p, 1, key)};
     for_each(S, [&](float &x, int half, int column) {
       int bit = bit_of_column(column);
-      bool visible = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
+      bool sees = u32(in_range[half] >> bit / 32 * 32) & 1u << bit % 32;
 #if MASK_MOD
       int stray = 0; // planning has reported those
-      visible &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned}, stray);
+      sees &= mods::mask_mod(site_at(half, key + column), {p.given, p.planned}, stray);
 #endif
-      if (!visible) x = -infinity();
+      if (!sees) x = -infinity();
     });
   }
 };

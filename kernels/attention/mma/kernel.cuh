@@ -170,8 +170,9 @@ DEVICE void mainloop(const Params &p, const Item &item) {
   Segments<Output::N> segments(carry, Walk::IS_DENSE ? item.first_key : 0);
   for (int place = item.first_key + role.turn * TILE_KV; place < item.end_key;
        place += role.turns * TILE_KV) {
-    KeyTile at = logits.classify(p, item, place);
+    KeyTile at = logits.fetch(p, item, place);
     pipeline.wait(role);
+    at = logits.classify(p, item, at);
     if (TILE_Q == 16 || DEPTH > 1 || (role.first_row < item.rows && logits.sees_any(p, at.key))) {
       FragmentS S;
       FragmentP P;

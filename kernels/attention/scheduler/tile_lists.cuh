@@ -39,16 +39,16 @@ DEVICE int classify(const Params &p, const Item &item, int kv_head, int key, boo
 #pragma unroll 1
   for (int first = 0; first < rows && (has_unseen || (MASK && !hides)); first += 16) {
     Logits logits(p, item, kv_head, first, step);
-    BiasTile bias = BIAS ? logits.read_bias(p, item, key) : BiasTile{};
-    MaskTile mask = MASK ? logits.read_mask(p, item, {key, true}) : MaskTile{};
-    if (BIAS) bias.arrange();
+    KeyTile at = {key, true};
+    logits.read(p, item, at);
+    logits.arrange(p, item, at);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       Columns columns = logits.columns_in_range(p, half, key + fragment_column());
-      if (MASK) hides |= (columns & ~mask.shown[half]) != 0, columns &= mask.shown[half];
+      if (MASK) hides |= (columns & ~logits.visible[half]) != 0, columns = logits.visible[half];
 #pragma unroll
       for (int bit = 0; BIAS && bit < TILE_KV / 4; bit++)
-        if (bias.at(half, column_of_bit(bit)) == -infinity()) columns &= ~(Columns(1) << bit);
+        if (logits.bias.at(half, column_of_bit(bit)) == -infinity()) columns &= ~(Columns(1) << bit);
       seen |= columns;
     }
 #pragma unroll
@@ -61,35 +61,32 @@ DEVICE int classify(const Params &p, const Item &item, int kv_head, int key, boo
          has_unseen * FIRT_TILE_HAS_UNSEEN;
 }
 
-// Heads that share a list take turns along it, a run of WARPS tiles at a time, and so do the blocks that
-// share a chain of items.
-DEVICE void classify_tiles(const Lists &l, const Item *item) {
+// One of `warps` warps' part of an item. Heads that share a list divide its tiles.
+DEVICE void classify_tiles(const Lists &l, const Item &item, int warp, int warps) {
   const Params &p = l.attention;
+  Stretch stretch(l, item);
+  int first = stretch.first, end = stretch.end, first_head = item.first_head, heads = item.heads;
+  if (!l.by_head) {
+    int each = divide_up(stretch.tiles, l.scheduler.kv_heads);
+    first = max(first, first_head * each), end = min(end, (first_head + heads) * each);
+    first_head = 0, heads = l.scheduler.kv_heads;
+  }
   bool by_head = (MASK && p.mask.head) || (BIAS && p.bias.head);
-  int kv_heads = l.scheduler.kv_heads, turn = blockIdx.y;
-  for (; item; item = next_item(p, *item)) {
-    Stretch stretch(l, *item);
-    int first_head = l.by_head ? item->first_head : 0, heads = !by_head    ? 1
-                                                               : l.by_head ? item->heads
-                                                                           : kv_heads;
 #pragma unroll 1
-    for (int run = stretch.first / WARPS; run * WARPS < stretch.end; run++) {
-      if (!l.by_head && u32(run % kv_heads - item->first_head) >= u32(item->heads)) continue;
-      turn = (turn ? turn : gridDim.y) - 1;
-      int tile = run * WARPS + warp_index(), found = 0;
-      if (turn || tile < stretch.first || tile >= stretch.end) continue;
+  for (int tile = first + warp; tile < end; tile += warps) {
+    int found = 0;
 #pragma unroll 1
-      for (int head = first_head; head < first_head + heads; head++)
-        found |= classify(p, *item, head, stretch.first_key + tile * TILE_KV, by_head);
-      if (lane_index() == 0) l.classes[stretch.list + tile] = found & SHOWN ? found : HIDDEN;
-    }
+    for (int head = first_head; head < first_head + (by_head ? heads : 1); head++)
+      found |= classify(p, item, head, stretch.first_key + tile * TILE_KV, by_head);
+    if (lane_index() == 0) l.classes[stretch.list + tile] = found & SHOWN ? found : HIDDEN;
   }
 }
 
 // A bit for each of the 16 tiles from `first` that is shown.
 DEVICE u32 shown_tiles(const Lists &l, const Stretch &stretch, int first) {
   if (first >= stretch.tiles) return 0;
-  u32 bits = append_nonzero(0, *reinterpret_cast<const uint4 *>(l.classes + stretch.list + first));
+  u32 bits =
+      append_booleans(0, to_booleans(*reinterpret_cast<const uint4 *>(l.classes + stretch.list + first)));
   return bits & ((1 << min(stretch.tiles - first, VECTOR)) - 1);
 }
 
@@ -127,23 +124,34 @@ DEVICE Item list_tiles(const Lists &l, Item item) {
   return item;
 }
 
-DEVICE void copy_items(const Lists &l, const Item *item) {
-  for (int place = 0; item; item = next_item(l.attention, *item), place++) {
-    if (place % WARPS != warp_index()) continue;
-    Item copy = list_tiles(l, *item);
-    if (copy.next) copy.next += l.copies;
-    if (lane_index() == 0) const_cast<Item *>(item)[l.copies] = copy;
-  }
+DEVICE void copy_item(const Lists &l, const Item *item) {
+  Item copy = list_tiles(l, *item);
+  if (copy.next) copy.next += l.copies;
+  if (lane_index() == 0) const_cast<Item *>(item)[l.copies] = copy;
 }
 
-// A column of the grid takes the chain of items of one of attention's blocks.
-extern "C" __global__ void __launch_bounds__(WARPS *WARP, BIAS ? 2 : 4)
+// A column of the grid takes the chain of items of one of attention's blocks. Its warps take turns along the
+// chain, and those that are to spare share items.
+extern "C" __global__ void __launch_bounds__(WARPS *WARP, FIRT_TILE_LISTS_BLOCKS - BIAS)
     tile_lists(const __grid_constant__ Lists l) {
+  const Params &p = l.attention;
   wait_for_predecessor();
   release_successor();
-  const Item *item = first_item(l.attention);
-  if (item->rows && batch_fits(l.attention))
-    l.compacts ? copy_items(l, item) : classify_tiles(l, item);
-  else if (l.compacts && threadIdx.x == 0)
-    const_cast<Item *>(item)[l.copies] = {};
+  const Item *item = first_item(p);
+  if (!item->rows || !batch_fits(p)) {
+    if (l.compacts && threadIdx.x == 0) const_cast<Item *>(item)[l.copies] = {};
+    return;
+  }
+  int warp = warp_index() * gridDim.y + blockIdx.y, warps = gridDim.y * WARPS, turns = 0;
+  for (const Item *each = item; each && turns < warps; each = next_item(p, *each)) turns++;
+  int turn = warp % turns, sharer = warp / turns, sharers = divide_up(warps - turn, turns);
+#pragma unroll 1
+  for (int wait = turn; item; item = next_item(p, *item)) {
+    if (wait-- > 0) continue;
+    wait = turns - 1;
+    if (!l.compacts)
+      classify_tiles(l, *item, sharer, sharers);
+    else if (sharer == 0)
+      copy_item(l, item);
+  }
 }

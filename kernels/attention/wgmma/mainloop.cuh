@@ -14,6 +14,11 @@ template <>
 struct GemmFor<true> : TwoLevelGemm {};
 using PvGemm = GemmFor<FP8_GEMMS>;
 
+// When the loads of a tile's mask and bias start. A mask shrinks to bits, so the next one can load a whole
+// round ahead. There are registers for only one tile of bias.
+constexpr bool FETCHES_AHEAD = MASK && !BIAS && DIM <= 128 && !Logits::READS_LATE;
+constexpr bool FETCHES_BEFORE_GEMMS = BIAS;
+
 // Named barriers that pass the tensor cores from each consumer to the next.
 struct PingPong {
   int own, next;
@@ -57,7 +62,8 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     PvGemm pv;
     FragmentO O = {};
     int place = uniform(item->first_key), end = Walk::IS_DENSE ? logits.end_key : uniform(item->end_key);
-    KeyTile at = logits.classify(p, *item, place);
+    KeyTile at = logits.classify(p, *item, logits.fetch(p, *item, place));
+    KeyTile coming = FETCHES_AHEAD ? logits.fetch(p, *item, place + TILE_KV) : at;
     bool is_plain = logits.is_plain(p, at);
     Carry<OUT_COLUMNS / 8> carry;
     Segments<OUT_COLUMNS / 8> segments(carry, at.key);
@@ -72,6 +78,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       softmax.update(logits, S, P, [&] { softmax.rescale(O); });
       if (place + TILE_KV >= end) break;
 
+      if (FETCHES_BEFORE_GEMMS) coming = logits.fetch(p, *item, place + TILE_KV);
       pingpong.wait();
       pv.issue(O, P, v_pipeline.tile());
       k_pipeline.wait_until_full();
@@ -80,7 +87,10 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
 
       // The next tile's bookkeeping hides behind the GEMMs: from their end to the next turn, every cycle
       // counts.
-      at = logits.classify(p, *item, place += TILE_KV);
+      place += TILE_KV;
+      at = logits.classify(p, *item,
+                           FETCHES_AHEAD || FETCHES_BEFORE_GEMMS ? coming : logits.fetch(p, *item, place));
+      if (FETCHES_AHEAD) coming = logits.fetch(p, *item, place + TILE_KV);
       is_plain = pinned(u32(logits.is_plain(p, at)));
       pv.wait<1>(O, softmax);
       v_pipeline.release();

@@ -22,8 +22,8 @@ struct PExchange {
 };
 
 // compute_p() and receive_p() return whether O must be rescaled.
-DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, const Logits &logits,
-                      KPipeline &keys, KeyTile at, OnlineSoftmax &softmax, FragmentP &P) {
+DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, Logits &logits, KPipeline &keys,
+                      KeyTile at, OnlineSoftmax &softmax, FragmentP &P) {
   FragmentS S;
   issue_qk(S, Q, keys.tile());
   wgmma_wait<0>(S);
@@ -83,7 +83,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     leads ? Q.acquire() : Q.pipeline.wait_until_full();
     Q.scale(logits);
     for (int place = uniform(item->first_key), end = uniform(item->end_key); place < end; place += TILE_KV) {
-      KeyTile at = logits.classify(p, *item, place);
+      KeyTile at = logits.classify(p, *item, logits.fetch(p, *item, place));
       FragmentP P;
       if (segments.ends_before(at.key)) share_state(leads, softmax), segments.start_next(at.key, O, softmax);
       k_pipeline.wait_until_full();

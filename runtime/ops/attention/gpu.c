@@ -352,7 +352,8 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
 
   FIRT_TRY(firt_workspace_load_mask(&plan->workspace, tables->mask, stream));
   firt_use uses[FIRT_TABLES + 1] = {{plan->workspace.memory, true}};
-  for (int i = 0; i < FIRT_TABLES; i++) uses[i + 1].tensor = firt_list_tables(tables).tensors[i];
+  for (int i = 0; i < FIRT_TABLES; i++) // a constant stays on the host
+    uses[i + 1].tensor = update.tables[i].data ? firt_list_tables(tables).tensors[i] : NULL;
   FIRT_TRY(firt_queue_uses(stream, uses, FIRT_TABLES + 1));
   int64_t warps = update.requests * firt_max(1, firt_divide_up(update.pages_each, FIRT_UPDATE_IDS_PER_WARP));
   int64_t checkers = firt_min(firt_divide_up(warps * 32, FIRT_UPDATE_THREADS), passes->sms - passes->count);

@@ -125,7 +125,7 @@ static firt_status declare_uses(const firt_gpu_plan *plan, const firt_operands *
 // that they leave.
 static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, firt_attention_params *params,
                               firt_stream *stream) {
-  enum { BLOCKS_PER_CHAIN = 4 }; // which fill an SM
+  unsigned sharers = FIRT_TILE_LISTS_BLOCKS - FIRT_HAS(&plan->problem, BIAS);
   const firt_pass *pass = &plan->passes.each[index];
   const firt_workspace *workspace = &plan->workspace;
   firt_tile_lists_params lists = {
@@ -137,7 +137,7 @@ static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, fi
       .by_head = plan->problem.hides_by_head,
       .copies = (int)(((size_t)workspace->copies - sizeof(firt_tables_header)) / sizeof(firt_item))};
   for (; lists.compacts < 2; lists.compacts++) {
-    firt_geometry geometry = {.grid = {(unsigned)pass->blocks, lists.compacts ? 1 : BLOCKS_PER_CHAIN, 1},
+    firt_geometry geometry = {.grid = {(unsigned)pass->blocks, lists.compacts ? 1 : sharers, 1},
                               .block = {FIRT_TILE_LISTS_WARPS * FIRT_WARP, 1, 1},
                               .pdl = pdl};
     FIRT_TRY(firt_kernel_launch_any(plan->listers[index], &geometry, (void *[]){&lists}, stream));

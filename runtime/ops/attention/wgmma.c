@@ -105,9 +105,10 @@ static int widest_tile_kv(const firt_problem *problem, firt_workload workload, c
   bool may_widen = workload.is_long && is_plain && problem->dim <= 128 && !t->converts;
   if (t->p == FIRT_E4M3) return 128;
   if (problem->v_dim > 192 || problem->dim > 256) return 64;
-  if (FIRT_HAS(problem, BIAS) &&
-      (problem->v_dim > 128 || t->converts || firt_bias_operand(problem) == FIRT_F32))
-    return 64; // a tile of bias waits in registers
+  if (FIRT_HAS(problem, BIAS) && (problem->v_dim > 128 || t->converts || FIRT_HAS(problem, MASK) ||
+                                  firt_bias_operand(problem) == FIRT_F32))
+    return 64;                                           // a tile of bias waits in registers
+  if (FIRT_HAS(problem, MASK) && t->converts) return 64; // whose consumers have fewer registers
   if (t->tile_q < 192) return may_widen && box_keys(problem, 160) ? 160 : 128;
   if (problem->v_dim > 64) return may_widen ? 80 : 64;
   if (is_plain && problem->window_left + problem->window_right < 256) return 80;

@@ -26,7 +26,7 @@ describe("attention", function()
     local SIDE = on_cpu and 3 or 128
     -- On few SMs even these are long enough for a run to list their tiles first.
     local HEADS = { q_heads = 4, kv_heads = 2, dim = on_cpu and 8 or 64, options = { sms = 2 } }
-    local prefill = merge(HEADS, { q_lens = list(2, on_cpu and 7 or 140), kv_lens = list(2, on_cpu and 17 or 656) })
+    local prefill = merge(HEADS, { q_lens = list(2, on_cpu and 7 or 140), kv_lens = list(2, on_cpu and 17 or 784) })
     local decode = merge(HEADS, { kv_lens = list(2, on_cpu and 17 or 2501) })
     local brief = merge(prefill, { options = {} })
 
@@ -91,7 +91,7 @@ describe("attention", function()
     for name, as in pairs { mask = as_mask, bias = as_bias } do
       it("ignores keys that " .. name .. " hides from every query", function()
         local function is_hidden(j) return j % 11 == 4 or j // SIDE == 2 end
-        local function value(j, head) return is_hidden(j) and 0 / 0 or math.sin(j + head) end
+        local function value(j, head) return is_hidden(j) and 0 / 0 or 2 + math.sin(j + head) end
         for _, shape in ipairs { prefill, decode, brief } do
           check(shape, { key = value, value = value }, as("k", function(_, _, _, j) return not is_hidden(j) end))
         end

@@ -63,7 +63,7 @@ describe("attention", function()
     end)
 
     it("ignores values in chunks that no query is in", function()
-      local function value(j) return (j < 3 * CHUNK or j >= 5 * CHUNK) and 0 / 0 or math.sin(j) end
+      local function value(j) return (j < 3 * CHUNK or j >= 5 * CHUNK) and 0 / 0 or 2 + math.sin(j) end
       local description = { q_lens = { CHUNK }, kv_lens = { 6 * CHUNK }, key = value, value = value, dim = batch.dim }
       local options = { attention_chunk = CHUNK }
       check(target, merge(description, { q_start = { 3 * CHUNK + 2 }, options = options }))
