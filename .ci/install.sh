@@ -8,42 +8,14 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 # shellcheck source=scripts/lib/packages.sh
 source scripts/lib/packages.sh
+# shellcheck source=.ci/checks.sh
+source .ci/checks.sh
 need_packages cmake g++ git groff-base lua5.4 luarocks pkg-config
 
-checkout=$PWD double=$(realpath "$1/double/libcuda.so.1") work=$(realpath "$(mktemp -d)")
-trap 'rm -rf "$work"' EXIT
+checkout=$PWD
 sources=$work/the\ sources staged=$work/a\ stage prefix="/opt/fi's \$home"
 tree=$work/moved\ tree rocks=$work/moved\ rocks
 unset "${!FIRT_@}" "${!LUA_@}" LD_LIBRARY_PATH MAKEFLAGS
-passed=0 failed=0
-
-check() {
-  local start=$SECONDS status
-  (
-    set -ex
-    "$1"
-  ) >"$work/log" 2>&1
-  status=$?
-  printf '%-4s %-52s %3d s\n' "$( ((status == 0)) && echo ok || echo FAIL)" "${1//_/ }" $((SECONDS - start))
-  if ((status == 0)); then ((passed += 1)); else ((failed += 1)) && tail -n 30 "$work/log"; fi
-}
-
-# usage: says TEXT COMMAND...
-says() {
-  local output
-  output=$("${@:2}")
-  [[ $output == *"$1"* ]]
-}
-
-is_silent() {
-  local output
-  output=$("$@" 2>&1) || true
-  [[ -z $output ]]
-}
-
-on_double() {
-  FIRT_DEVICE=cuda FIRT_DRIVER=$double FIRT_CACHE_DIR=$(mktemp -d -p "$work") "$@"
-}
 
 make_sources() {
   CUDA_HOME=/no/toolkit make -C "$sources" --jobs "$(nproc)" "$@"
@@ -206,6 +178,4 @@ check hosts_build_with_cmake
 check the_headers_are_c99_and_cxx
 check libfirt_exports_its_header_and_needs_only_libc
 check the_stripped_command_is_under_2_MiB
-
-echo "$passed passed, $failed failed, 0 skipped"
-((failed == 0))
+finish

@@ -25,7 +25,7 @@ $(PACKAGE)/liblua5.4.so.0: | setup
 $(PACKAGE)/_bridge.abi3.so: $(BRIDGE_OBJECTS) $(B)/libfirt-lua.a $(B)/libfirt.a $(PACKAGE)/liblua5.4.so.0 packaging/bridge.map
 	$(call show,link) $(LINK_SHARED) '-Wl,-rpath,$$ORIGIN' -o $@ $(filter-out %.map,$^) $(SYSTEM_LIBS)
 
-$(PACKAGE)/__init__.pyi: runtime/python/stub_head.pyi $(B)/fi
+$(PACKAGE)/__init__.pyi: packaging/stub.pyi.in $(B)/fi
 	$(call show,write) { sed 1d $<; $(B)/fi -e 'print(require("fi.python.api").stub())'; } >$@
 
 $(PACKAGE_LINKS): $(PACKAGE)/%: runtime/python/firt/%

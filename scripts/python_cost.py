@@ -52,4 +52,6 @@ for _ in range(ROUNDS):
 
 print(f"a bare cuLaunchKernel on {torch.cuda.get_device_name()}: {statistics.median(bare):.2f} us")
 for name, times in rounds.items():
-    print(f"{name}: {statistics.median(times):.2f} us, {statistics.median(times) - statistics.median(bare):.2f} us more")
+    print(
+        f"{name}: {statistics.median(times):.2f} us, {statistics.median(times) - statistics.median(bare):.2f} us more"
+    )

@@ -18,8 +18,10 @@
   HOOK(Error)                                                                                                \
   HOOK(Tensor)                                                                                               \
   HOOK(Stream)                                                                                               \
-  HOOK(MethodType) HOOK(exchange) HOOK(empty) HOOK(is_grad_enabled) HOOK(placement) HOOK(current_gpu)        \
-      HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
+  HOOK(MethodType)                                                                                           \
+  HOOK(exchange)                                                                                             \
+  HOOK(empty) HOOK(is_grad_enabled) HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify)              \
+      HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;
@@ -47,6 +49,8 @@ typedef struct firt_py_loan {
 bool firt_py_enter(void);
 // With `collect`, Lua's collector runs even if no loan waits for it.
 void firt_py_leave(bool collect);
+bool firt_py_is_inside(void);
+void firt_py_forget_other_threads(void); // after a fork
 // Waits for the call in progress, and ends every other thread at its next one.
 bool firt_py_close(void);
 bool firt_py_is_closed_to_thread(void);

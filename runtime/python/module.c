@@ -241,8 +241,13 @@ static PyObject *enter(PyObject *module, PyObject *nothing) {
 
 static PyObject *leave(PyObject *module, PyObject *nothing) {
   (void)module, (void)nothing;
-  firt_py_leave(false);
+  if (firt_py_is_inside()) firt_py_leave(false); // Ctrl-C may have stopped the entry
   Py_RETURN_NONE;
+}
+
+static PyObject *leave_in_child(PyObject *module, PyObject *nothing) {
+  firt_py_forget_other_threads();
+  return leave(module, nothing);
 }
 
 static PyObject *collect(PyObject *module, PyObject *nothing) {
@@ -260,6 +265,7 @@ static PyMethodDef functions[] = {
     {"start", start, METH_O, NULL},
     {"enter", enter, METH_NOARGS, NULL},
     {"leave", leave, METH_NOARGS, NULL},
+    {"leave_in_child", leave_in_child, METH_NOARGS, NULL},
     {"collect", collect, METH_NOARGS, NULL},
     {"close", close_to_others, METH_NOARGS, NULL},
     {0},

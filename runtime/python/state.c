@@ -159,26 +159,41 @@ static void end_call(bool collect) {
 
 // Entering
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_t owner, closer; // the GIL guards these too
+// A thread waits for `lock` while it holds `turn`, so one that calls in a loop cannot get ahead of it.
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, turn = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t owner, closer; // the GIL guards these, and all below
+static int waiting;
 static bool is_closed;
 
+bool firt_py_is_inside(void) { return depth > 0 && pthread_equal(owner, pthread_self()); }
+
 bool firt_py_is_closed_to_thread(void) { return is_closed && !pthread_equal(closer, pthread_self()); }
+
+void firt_py_forget_other_threads(void) {
+  pthread_mutex_init(&turn, NULL);
+  waiting = 0;
+}
+
+static bool lock_now(void) { return waiting == 0 && pthread_mutex_trylock(&lock) == 0; }
 
 static bool lock_soon(void) {
   struct timespec deadline;
   clock_gettime(CLOCK_REALTIME, &deadline);
   deadline.tv_sec += (deadline.tv_nsec + POLL_NANOSECONDS) / SECOND;
   deadline.tv_nsec = (deadline.tv_nsec + POLL_NANOSECONDS) % SECOND;
+  waiting++;
   PyThreadState *thread = PyEval_SaveThread();
-  bool locked = pthread_mutex_timedlock(&lock, &deadline) == 0;
+  bool has_turn = pthread_mutex_timedlock(&turn, &deadline) == 0;
+  bool locked = has_turn && pthread_mutex_timedlock(&lock, &deadline) == 0;
+  if (has_turn) pthread_mutex_unlock(&turn);
   PyEval_RestoreThread(thread);
+  waiting--;
   return locked;
 }
 
 static bool take_lock(void) {
   for (bool first = true; !firt_py_is_closed_to_thread(); first = false) {
-    if (first ? pthread_mutex_trylock(&lock) == 0 : lock_soon()) return true;
+    if (first ? lock_now() : lock_soon()) return true;
     if (PyErr_CheckSignals() < 0) return false;
   }
   PyErr_SetNone(PyExc_SystemExit); // which ends a thread quietly
@@ -186,7 +201,7 @@ static bool take_lock(void) {
 }
 
 bool firt_py_enter(void) {
-  if (!(depth > 0 && pthread_equal(owner, pthread_self())) && !take_lock()) return false;
+  if (!firt_py_is_inside() && !take_lock()) return false;
   owner = pthread_self();
   depth++;
   return true;
@@ -215,7 +230,7 @@ void firt_py_drop(int reference, bool collect) {
   dropped = longer;
   if (reference != LUA_NOREF) dropped[dropped_count++] = reference;
   must_collect |= collect;
-  if (!collect || pthread_mutex_trylock(&lock) != 0) return; // the end of a call does it
+  if (!collect || !lock_now()) return; // the end of a call does it
   owner = pthread_self();
   depth++;
   firt_py_leave(false);

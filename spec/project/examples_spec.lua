@@ -134,12 +134,11 @@ describe("the examples", function()
     end)
 
     it("torch_attention.py agrees with PyTorch", function()
-      if not python_can "import importlib.util as u; assert u.find_spec('torch')" then
-        return pending "it needs PyTorch; PYTHON names an interpreter that has it"
+      if not python_can "import importlib.util as u; assert u.find_spec('firt')" then
+        return pending "it needs the package firt; PYTHON names an interpreter that has it"
       end
-      local expected = { "a run on " .. device:match "%a+" .. " matches", "a run after an update on" }
-      if device ~= "cpu" then table.insert(expected, "a replay after an update on cuda matches") end
-      assert_prints(expected, device, python, "examples/torch_attention.py", build .. "/libfirt.so")
+      local expected = { "a call on " .. device .. " matches", "a Lua script on " .. device .. " matches" }
+      assert_prints(expected, device, python, "examples/torch_attention.py")
     end)
   end)
 end)

@@ -68,6 +68,8 @@ describe("the manual's", function()
     )
     if case.not_run then
       pending(name .. ": " .. case.not_run)
+    elseif block.language == "python" then
+      pending(name .. ": the tests of the Python package run it")
     elseif block.language == "sh" or block.language == "cmake" then
       declare_commands(name, block)
     else

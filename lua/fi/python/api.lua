@@ -53,7 +53,7 @@ for name in pairs(help.functions) do
 end
 local function add_objects(prefix)
   for name, entry in pairs(help.functions) do
-    local type = name:find(prefix) and entry.results[1] and entry.results[1].type
+    local type = name:find(prefix) and entry.results[1] and entry.results[1].type or "nil"
     if has_methods[type] and not objects[type] then
       objects[type] = type:sub(#"fi." + 1)
       add_objects("^" .. objects[type] .. ":")
@@ -236,7 +236,7 @@ function api.stub()
     table.insert(lines, table.concat(members[fn.owner], "\n"))
     if not fn.kind then table.insert(lines, ("%s: _%s"):format(fn.owner, fn.owner)) end
   end
-  return table.concat(lines, "\n")
+  return (table.concat(lines, "\n"):gsub("Sequence%[", "abc.%0")) -- fi has a class of that name
 end
 
 return api

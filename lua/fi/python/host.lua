@@ -91,7 +91,7 @@ host.tostring = tostring
 function host.run(path, ...)
   local script, problem = loadfile(path, "t")
   if not script then error("load: " .. problem, 0) end
-  globals.arg = { [0] = path, ... }
+  rawset(globals, "arg", { [0] = path, ... })
   return script(...)
 end
 

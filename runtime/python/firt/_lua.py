@@ -20,16 +20,17 @@ class Error(RuntimeError):
 class Function(_bridge.Function):
     """A Lua function. Keywords become a table, which follows the other arguments."""
 
-    __name__ = __qualname__ = "function"
+    __name__: str
+    __qualname__: str
     __signature__: inspect.Signature
     _parameters: list[str]
     _later_options: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
-        return f"<Lua {self.__qualname__}>" if self.__name__ == "function" else f"firt.{self.__qualname__}"
+        return f"firt.{self.__qualname__}" if "__qualname__" in vars(self) else f"<Lua {host.tostring(self)}>"
 
     def __reduce__(self) -> str:
-        return self.__qualname__
+        return vars(self).get("__qualname__") or repr(self)  # a name, which pickle looks up
 
 
 def arrange(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -165,5 +166,5 @@ host = require("fi.python.host")
 host.run._is_brief = host.call._is_brief = host.set._is_brief = False
 
 gc.callbacks.append(_collect)
-os.register_at_fork(before=_bridge.enter, after_in_parent=_bridge.leave, after_in_child=_bridge.leave)
+os.register_at_fork(before=_bridge.enter, after_in_parent=_bridge.leave, after_in_child=_bridge.leave_in_child)
 atexit.register(_bridge.close)

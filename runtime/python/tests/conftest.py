@@ -38,7 +38,9 @@ def python():
     """Runs a program in a new process, which must end well and silently, and gives what it printed."""
 
     def run(text):
-        done = subprocess.run([sys.executable, "-c", textwrap.dedent(text)], capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(text)], capture_output=True, text=True, timeout=120
+        )
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
         return done.stdout
 

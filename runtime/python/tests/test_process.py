@@ -121,6 +121,16 @@ def test_threads_get_their_own_results(device):
         assert list(pool.map(work, range(8))) == [[seed] for seed in range(8)]
 
 
+def test_a_thread_that_calls_in_a_loop_lets_others_in():
+    stream, slept = firt.stream(device="cpu"), []
+    thread = threading.Thread(target=lambda: slept.extend(stream.sleep(10) for _ in range(50)))
+    thread.start()
+    time.sleep(0.02)
+    firt.now()
+    assert len(slept) < 40
+    thread.join()
+
+
 def test_python_runs_while_a_call_waits():
     thread = threading.Thread(target=firt.stream(device="cpu").sleep, args=(500,))
     start = time.monotonic()

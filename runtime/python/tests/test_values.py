@@ -70,7 +70,13 @@ def test_plain_values_come_back_equal(echo):
     assert echo(*values) == values
     assert [type(value) for value in echo(*values)] == [type(value) for value in values]
     assert echo() is None and echo(1, causal=True, off=None) == (1, {"causal": True})
-    assert echo((1, 2), range(2), Fraction(1, 2), Path("a/b"), torch.device("cpu")) == ([1, 2], [0, 1], 0.5, "a/b", "cpu")
+    assert echo((1, 2), range(2), Fraction(1, 2), Path("a/b"), torch.device("cpu")) == (
+        [1, 2],
+        [0, 1],
+        0.5,
+        "a/b",
+        "cpu",
+    )
 
 
 @pytest.mark.parametrize(("dtype", "name"), list(zip(DTYPES.split(), NAMES.split(), strict=True)))
@@ -109,7 +115,9 @@ def test_keywords_find_their_places():
 @pytest.mark.gpu
 def test_a_kernel_takes_its_options_as_keywords():
     x = torch.ones(32, device="cuda")
-    firt.kernel("__global__ void scale(float *x, float a) { x[threadIdx.x] *= a; }", "scale").launch(x, 3, grid=1, block=32)
+    firt.kernel("__global__ void scale(float *x, float a) { x[threadIdx.x] *= a; }", "scale").launch(
+        x, 3, grid=1, block=32
+    )
     assert x.tolist() == [3] * 32
 
 
@@ -152,7 +160,7 @@ def test_functions_cross_both_ways(lua, echo):
 
     x = torch.randn(2, 8)
     assert torch.equal(lua("local f, x = ... local y, n = f(x) return y * n", twice, x), firt.silu_mul(x, x) * 2)
-    assert echo(twice) is twice and echo(echo)(1) == 1
+    assert echo(twice) is twice and echo(echo)(1) == 1 and repr(echo).startswith("<Lua function")
 
 
 def test_an_exception_passes_through_lua_as_itself(lua):
@@ -168,7 +176,9 @@ def test_an_exception_passes_through_lua_as_itself(lua):
 
 
 def test_a_module_of_a_script_is_live(lua):
-    module = lua("local m = { n = 0 } function m:add(n) self.n = self.n + n end function m.get() return m.n end return m")
+    module = lua(
+        "local m = { n = 0 } function m:add(n) self.n = self.n + n end function m.get() return m.n end return m"
+    )
     module.add(2)
     module.n += 1
     assert module.get() == module["n"] == 3 and {"add", "get", "n"} <= set(dir(module))
@@ -227,12 +237,14 @@ def test_every_function_of_the_module_has_help_and_a_stub(lua):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_torch_compile_gives_the_same_results(device):
+def test_torch_compile_gives_the_same_results(lua, device):
+    first_row = lua("return function(t) return t:narrow(1, 1, 1) end")
     q, k, v = inputs(device)
     plan = firt.plan(q, k, v)
 
     def step(q, out):
         plan.run(q * 2, k, v, out=out)
+        first_row(out[1:]).add_(firt.full([1], plan.capacity["q_len"], dtype=q.dtype, device=q.device))
         return firt.attention(q + 1, k, v, causal=True)[0] + out
 
     compiled = torch.compile(step, backend="aot_eager")

@@ -60,7 +60,8 @@ cases.commands_not_run = {
   { "^cuda%-gdb ", reason = "it waits at a prompt; scripts/check_tools.sh runs it", has_help = true, runs = TOOL_RUNS },
   { "^compute%-sanitizer ", reason = "it needs a GPU", has_help = true, runs = TOOL_RUNS, on_gpu = true },
   { "^nvcc ", reason = "it builds a benchmark's peer, with a toolkit" },
-  { "^python3 examples/torch_attention.py", reason = "it needs PyTorch; spec/project/examples_spec.lua runs it" },
+  { "^python3 examples/torch_attention.py", reason = "it needs PyTorch; .ci/python.sh runs it" },
+  { "^pip ", reason = "it downloads; .ci/python.sh installs the package" },
   { "^%./fi scripts/", reason = "it measures on a GPU for minutes, or reads such results" },
 }
 
