@@ -153,11 +153,10 @@ static void value_dealloc(PyObject *self) {
   if (value.reference) firt_py_drop(value.reference, value.holds_memory);
 }
 
-// In a class, a Lua function is a method, as a Python function would be.
+// help() takes only a descriptor for a function.
 static PyObject *function_get(PyObject *self, PyObject *instance, PyObject *type) {
-  (void)type; // the instance is all that is bound
-  if (!instance || instance == Py_None) return Py_NewRef(self);
-  return PyObject_CallFunctionObjArgs(firt_py.MethodType, self, instance, NULL);
+  (void)instance, (void)type; // it binds nothing, like a built-in function
+  return Py_NewRef(self);
 }
 
 static PyMemberDef function_members[] = {

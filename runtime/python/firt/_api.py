@@ -1,5 +1,7 @@
 """The functions and classes of the package, made from the annotations of the Lua module."""
 
+from collections.abc import Callable
+from functools import wraps
 from inspect import Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
@@ -36,13 +38,26 @@ def _function(about: dict[str, Any]) -> Function:
     return function
 
 
+def _method(function: Function) -> Callable[..., Any]:
+    """torch.compile binds only Python's own functions, and counts its recompiles for each code object."""
+
+    @wraps(function, updated=())
+    def method(*args: Any, **options: Any) -> Any:
+        return function(*args, **options)
+
+    method.__code__ = method.__code__.replace(co_name=function.__name__)
+    return method
+
+
 def members() -> dict[str, Any]:
     made: dict[str, Any] = {}
     for about in host.describe():  # in order, so a module that is a function comes before its members
         owner, kind = about["owner"], about.get("kind")
         if kind and owner not in made:
             made[owner] = CLASSES[kind] = type(owner, (Object,), {"__module__": "firt", "__slots__": ()})
-        if owner:
+        if kind:
+            setattr(made[owner], about["name"], _method(_function(about)))
+        elif owner:
             setattr(made.setdefault(owner, SimpleNamespace()), about["name"], _function(about))
         else:
             made[about["name"]] = _function(about)

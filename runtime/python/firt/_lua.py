@@ -5,7 +5,8 @@ import gc
 import inspect
 import os
 from collections.abc import Iterator
-from types import MethodType, SimpleNamespace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from firt import _bridge, _torch
@@ -128,7 +129,7 @@ def _key(table: Object, key: str | int) -> str | int:
 
 def _member(owner: Object, key: str | int) -> Any:
     value, is_method = host.get(owner, key)
-    return MethodType(value, owner) if is_method else value
+    return partial(value, owner) if is_method else value
 
 
 CLASSES: dict[str, type] = {"function": Function}
@@ -157,7 +158,6 @@ _require = _bridge.start(
     SimpleNamespace(
         **vars(_torch),
         Error=Error,
-        MethodType=MethodType,
         arrange=arrange,
         class_named=lambda kind: CLASSES.get(kind, Object),
     )

@@ -238,13 +238,13 @@ def test_every_function_of_the_module_has_help_and_a_stub(lua):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_torch_compile_gives_the_same_results(lua, device):
-    first_row = lua("return function(t) return t:narrow(1, 1, 1) end")
+    rows = lua("local rows = { n = 1 } function rows:first(t) return t:narrow(1, 1, self.n) end return rows")
     q, k, v = inputs(device)
     plan = firt.plan(q, k, v)
 
     def step(q, out):
         plan.run(q * 2, k, v, out=out)
-        first_row(out[1:]).add_(firt.full([1], plan.capacity["q_len"], dtype=q.dtype, device=q.device))
+        rows.first(out[1:]).add_(firt.full([1], plan.capacity["q_len"], dtype=q.dtype, device=q.device))
         return firt.attention(q + 1, k, v, causal=True)[0] + out
 
     compiled = torch.compile(step, backend="aot_eager")
