@@ -211,7 +211,7 @@ static bool is_reusable(const firt_tensor *tensor, firt_device device, const fir
   if (!firt_is_handle(tensor, FIRT_TENSOR) || firt_is_lost(tensor->object.epoch)) return false;
   const firt_storage *storage = tensor->storage;
   return storage->loan && storage->withdrawn && is_alone(tensor) && storage->device == device &&
-         (device == FIRT_CPU || storage->users[0].stream == stream);
+         (device == FIRT_CPU || (storage->users[0].stream == stream && !stream->retired));
 }
 
 static bool same_layout(const firt_layout *a, const firt_layout *b) {
@@ -232,7 +232,7 @@ static firt_status renew(firt_tensor *tensor, const firt_layout *layout, void *d
     storage->bytes = bytes;
     storage->may_repeat = firt_layout_repeats(&read);
   }
-  FIRT_TRY(check_address(layout, data, storage->bytes, true));
+  if (!data || (uintptr_t)data % sizeof(int64_t)) FIRT_TRY(check_address(layout, data, storage->bytes, true));
   tensor->data = storage->data = data;
   storage->loan = loan;
   storage->marks.count = storage->promised = 0;
@@ -250,10 +250,10 @@ firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_strea
   FIRT_REQUIRE(tensor);
   if (loan->size < offsetof(firt_loan, lse_base) + sizeof loan->lse_base)
     return firt_refuse("loan has size %zu, but should have sizeof(firt_loan)", loan->size);
-  if (layout->device != FIRT_CPU) FIRT_TRY(firt_stream_check(stream, layout->device));
   if (is_reusable(*tensor, layout->device, stream)) {
     FIRT_TRY(renew(*tensor, layout, data, loan));
   } else {
+    if (layout->device != FIRT_CPU) FIRT_TRY(firt_stream_check(stream, layout->device));
     firt_tensor_release(*tensor);
     *tensor = NULL;
     FIRT_TRY(

@@ -178,6 +178,32 @@ static PyType_Spec function_spec = {"firt._bridge.Function", sizeof(firt_py_valu
                                                     {Py_tp_members, function_members},
                                                     {0}}};
 
+// Lua's heap
+
+enum { SMALL_BYTES = 256, MOST_SPARE = 1024 };
+
+// A collection frees more small blocks at once than malloc keeps at hand, so they wait here, by their size.
+static void *reallocate(void *unused, void *block, size_t old_size, size_t size) {
+  (void)unused;                    // there is one state
+  static void *spare[SMALL_BYTES]; // each holds the next
+  static int counts[SMALL_BYTES];
+  if (!block && size < SMALL_BYTES && spare[size]) {
+    block = spare[size];
+    spare[size] = *(void **)block;
+    counts[size]--;
+    return block;
+  }
+  if (size) return realloc(block, size);
+  if (block && old_size >= sizeof block && old_size < SMALL_BYTES && counts[old_size] < MOST_SPARE) {
+    *(void **)block = spare[old_size];
+    spare[old_size] = block;
+    counts[old_size]++;
+  } else {
+    free(block);
+  }
+  return NULL;
+}
+
 // The module's functions
 
 static void write_warning(void *context, firt_log_level level, const char *message) {
@@ -220,6 +246,7 @@ static PyObject *start(PyObject *module, PyObject *hooks) {
   FIRT_PY_HOOKS(READ_HOOK)
   lua_State *L = luaL_newstate();
   if (!L) return PyErr_NoMemory();
+  lua_setallocf(L, reallocate, NULL);
   lua_pushcfunction(L, open_state);
   if (lua_pcall(L, 0, 2, 0) != LUA_OK) return firt_py_raise(lua_tostring(L, -1));
   if (!firt_py_open_tensors(lua_touserdata(L, 2))) return NULL;

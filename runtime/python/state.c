@@ -192,10 +192,13 @@ static bool lock_soon(void) {
 }
 
 static bool take_lock(void) {
-  for (bool first = true; !firt_py_is_closed_to_thread(); first = false) {
-    if (first ? lock_now() : lock_soon()) return true;
-    if (PyErr_CheckSignals() < 0) return false;
+  bool locked = lock_now();
+  while (!locked && !firt_py_is_closed_to_thread()) {
+    locked = lock_soon();
+    if (!locked && PyErr_CheckSignals() < 0) return false;
   }
+  if (!firt_py_is_closed_to_thread()) return true;
+  if (locked) pthread_mutex_unlock(&lock);
   PyErr_SetNone(PyExc_SystemExit); // which ends a thread quietly
   return false;
 }
@@ -215,12 +218,17 @@ void firt_py_leave(bool collect) {
   if (--depth == 0) pthread_mutex_unlock(&lock);
 }
 
-// exit() would destroy the compiler and the driver under a daemon thread that is still in a call.
+// exit() would destroy the compiler and the driver under a daemon thread that is still in a call. Such a
+// thread also gets time to drop its results, since torch aborts if Python ends a thread that is doing so.
 bool firt_py_close(void) {
+  bool has_company = depth > 0 || waiting > 0;
   closer = pthread_self();
   is_closed = true;
   if (!firt_py_enter()) return false;
   firt_py_leave(false);
+  PyThreadState *thread = PyEval_SaveThread();
+  if (has_company) nanosleep(&(struct timespec){.tv_nsec = 2L * POLL_NANOSECONDS}, NULL);
+  PyEval_RestoreThread(thread);
   return true;
 }
 

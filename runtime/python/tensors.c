@@ -116,10 +116,11 @@ static int is_true(PyObject *answer) {
   return answer ? answer == Py_True : -1;
 }
 
-static PyObject *requires_grad, *dict_name;
+static PyObject *requires_grad; // the descriptor, which is quicker to call than to look up
+static descrgetfunc read_descriptor;
 
 static bool check_no_gradient(PyObject *tensor) {
-  int needs = is_true(PyObject_GetAttr(tensor, requires_grad));
+  int needs = is_true(read_descriptor(requires_grad, tensor, NULL));
   if (needs == 1) needs = is_true(PyObject_CallNoArgs(firt_py.is_grad_enabled));
   if (needs == 1)
     PyErr_SetString(firt_py.Error, "a tensor requires a gradient, but fi has no backward pass; call it under "
@@ -129,7 +130,7 @@ static bool check_no_gradient(PyObject *tensor) {
 
 // A failed look-up of an attribute would build an exception.
 static char base_of(PyObject *tensor) {
-  PyObject *attributes = PyObject_GetAttr(tensor, dict_name);
+  PyObject *attributes = PyObject_GenericGetDict(tensor, NULL);
   PyObject *is_e = attributes ? PyDict_GetItem(attributes, firt_py.LSE_BASE) : NULL;
   if (!attributes) PyErr_Clear();
   Py_XDECREF(attributes);
@@ -318,9 +319,10 @@ bool firt_py_open_tensors(firt_state *state) {
     PyErr_SetString(PyExc_ImportError, "this PyTorch has another major version of DLPack than firt");
     return false;
   }
-  requires_grad = PyUnicode_InternFromString("requires_grad");
-  dict_name = PyUnicode_InternFromString("__dict__");
+  requires_grad = PyObject_GetAttrString(firt_py.Tensor, "requires_grad");
+  if (!requires_grad) return false;
+  read_descriptor = (descrgetfunc)PyType_GetSlot(Py_TYPE(requires_grad), Py_tp_descr_get);
   state->framework = &torch;
   firt_set_tensor_maker(make_tensor);
-  return requires_grad && dict_name;
+  return true;
 }
