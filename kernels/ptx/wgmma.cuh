@@ -20,8 +20,8 @@ struct SharedMatrix {
   }
 
   DEVICE u64 descriptor() const {
-    constexpr u64 EIGHT_ROWS = 1024 / 16, SWIZZLE_128 = 1;
-    return SWIZZLE_128 << 62 | EIGHT_ROWS << 32 | low;
+    constexpr u64 GROUP_STRIDE = 1024 / 16, SWIZZLE_128 = 1;
+    return SWIZZLE_128 << 62 | GROUP_STRIDE << 32 | low;
   }
 };
 
