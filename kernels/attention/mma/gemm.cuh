@@ -161,7 +161,17 @@ struct Queries {
 struct Output {
   static constexpr int TAIL_N = 2 * Share<VPart>::STEPS, N = TAIL_N + 2 * Share<VTail>::STEPS;
   static constexpr bool RAGGED = 8 * N * DEPTH != V_DIM;
+  // Eight rows fit the right operand, so O^T = V^T P^T takes half as many instructions. Until pair_up(), each
+  // even one of the sums then holds itself and the next, transposed.
+  static constexpr bool TRANSPOSED = EIGHT_ROWS && VPart::PAIRS > 1 && !VTail::CHANNELS && !SEGMENTS;
   Fragment<N> sums = {};
+
+  DEVICE void rescale(const OnlineSoftmax &softmax) {
+    if (!TRANSPOSED) return softmax.rescale(sums);
+    auto of_row = [&](int row) { return __shfl_sync(ALL_LANES, softmax.correction[0], 4 * row); };
+    float corrections[2] = {of_row(fragment_column()), of_row(fragment_column() + 1)};
+    for_each(sums, [&](float &x, int, int column) { x *= corrections[column % 2]; });
+  }
 
   DEVICE void gemm_pv(const FragmentP &P, u32 v_tile, u32 scales, int depth) {
     add_part<VPart, 0>(P, v_tile, scales, depth);
@@ -196,8 +206,14 @@ struct Output {
           auto early = operand(chunk % 2 ? block.z : block.x, 0),
                late = operand(chunk % 2 ? block.w : block.y, 8);
 #pragma unroll
-          for (int i = 0; i < PAIRS; i++)
-            multiply_add<PFormat>(sums[FIRST_N + chunk * PAIRS + i], P[j], {early.pairs[i], late.pairs[i]});
+          for (int i = 0; i < PAIRS; i += 1 + TRANSPOSED) {
+            float(&sum)[4] = sums[FIRST_N + chunk * PAIRS + i];
+            const u32 *a = early.pairs + i, *b = late.pairs + i;
+            if constexpr (TRANSPOSED)
+              multiply_add<PFormat>(sum, {a[0], a[1], b[0], b[1]}, {P[j][0], P[j][2]});
+            else
+              multiply_add<PFormat>(sum, P[j], {a[0], b[0]});
+          }
         }
       }
   }
@@ -206,6 +222,7 @@ struct Output {
   // column(n, depth). A tail has 16 bits, and is so already.
   DEVICE void pair_up() {
     constexpr int PAIRS = VPart::PAIRS;
+    if constexpr (TRANSPOSED) transpose_back();
 #pragma unroll
     for (int n = 0; n < TAIL_N; n += PAIRS)
 #pragma unroll
@@ -217,6 +234,21 @@ struct Output {
 #pragma unroll
         for (int c = 0; c < 2 * PAIRS; c++) sums[n + c / 2][2 * half + c % 2] = channels[c];
       }
+  }
+
+  DEVICE void transpose_back() {
+    int row = fragment_row(0);
+#pragma unroll
+    for (int n = 0; n < N; n += 2) {
+      float held[4] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int from = 4 * (fragment_column() + i % 2) + row / 2;
+        float even = __shfl_sync(ALL_LANES, held[i / 2 * 2], from),
+              odd = __shfl_sync(ALL_LANES, held[i / 2 * 2 + 1], from);
+        sums[n + i / 2][i % 2] = row % 2 ? odd : even;
+      }
+    }
   }
 
   // V_DIM or more for padding.

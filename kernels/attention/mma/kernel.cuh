@@ -116,7 +116,7 @@ DEVICE void write_rows(const Item &item, const Role &role, const Output &O, cons
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     int index = role.first_row + fragment_row(half);
-    if (index >= item.rows) continue;
+    if (index >= item.rows || (half && EIGHT_ROWS)) continue;
     Destination to = destination(index, states[half], column(0) == 0);
     to.write<Output::N, Output::RAGGED>(column, [&](int n) {
       return float2{O.sums[n][2 * half], O.sums[n][2 * half + 1]};
@@ -180,7 +180,7 @@ DEVICE void mainloop(const Params &p, const Item &item) {
       Q.gemm_qk(S, pipeline.k_tile(), pipeline.k_scales(), role.depth);
       if constexpr (DEPTH > 1) add_across_depth(S, role, unit);
       if (!logits.is_plain(p, at)) logits.apply(p, item, S, at);
-      softmax.update(logits, S, P, [&] { softmax.rescale(O.sums); });
+      softmax.update(logits, S, P, [&] { O.rescale(softmax); });
       if (HIDES_KEYS && logits.may_hide_keys(p, at))
         clear_hidden_values<WARP, V_CHUNKS>(p, item, kv_head, at.key, pipeline.v_tile(), pipeline.v_scales());
       O.gemm_pv(P, pipeline.v_tile(), pipeline.v_scales(), role.depth);
