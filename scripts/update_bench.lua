@@ -1,7 +1,8 @@
 -- Times plan:update on the device, for batches of decode and of prefill in pages of 16. It needs a GPU.
+-- An update that finds the lengths unchanged only checks the tables, so that case is timed apart.
 local fi = require "fi"
 
-local PAGE = 16
+local PAGE, ON_DEVICE = 16, { on_device = true }
 
 ---@param requests integer
 ---@param q_len integer the most queries of a request
@@ -19,9 +20,17 @@ local function time_update(requests, q_len, kv_len)
     block_table = fi.zeros({ requests, kv_len // PAGE }, "i32"),
   }
   local plan = fi.plan(q, k, k, setmetatable({ causal = true, device_updates = true }, { __index = tables }))
-  local timing = fi.bench(function() plan:update(tables, { on_device = true }) end, { cache = "warm", seconds = 0.1 })
+  local shorter = setmetatable({ kv_lens = tables.kv_lens - 1 }, { __index = tables })
+  local function time_pair(second)
+    local function update_twice()
+      plan:update(tables, ON_DEVICE)
+      plan:update(second, ON_DEVICE)
+    end
+    return fi.bench(update_twice, { cache = "warm", seconds = 0.1 }).us / 2
+  end
+  local line = "%5d requests of up to %5d queries and %6d keys: %6.1f us, and %5.1f with the same lengths"
+  print(line:format(requests, q_len, kv_len, time_pair(shorter), time_pair(tables)))
   plan:check()
-  print(("%5d requests of up to %5d queries and %6d keys: %6.1f us"):format(requests, q_len, kv_len, timing.us))
 end
 
 math.randomseed(1)

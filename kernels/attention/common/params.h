@@ -56,6 +56,7 @@ typedef struct __attribute__((aligned(64))) firt_tables_header {
   int requests;
   int positions;     // with q_start or kv_skip: the index of the first request's firt_position
   int q_len, kv_len; // with bias or mask: the Lq and Lk that all requests with queries share
+  int balanced[2];   // if an update on the device made a pass's items: its requests, and one more
   // While an update on the device runs: its blocks that are done, and what they have found.
   unsigned arrived;
   int reach_so_far;

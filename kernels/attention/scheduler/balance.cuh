@@ -39,10 +39,11 @@ DEVICE i64 scan(int count, ValueOf value_of, Visit visit) {
   return total;
 }
 
-// Adds a value of each thread to a sum in shared memory.
-DEVICE void add_to(i64 &sum, i64 own) {
-  own = scan_warp(own);
-  if (lane_index() == WARP - 1 && own) atomicAdd(reinterpret_cast<u64 *>(&sum), u64(own));
+// Adds a value of each thread, below 2^51, to a sum in shared memory.
+DEVICE void add_to(i64 &sum, u64 own) {
+  u64 low = __reduce_add_sync(ALL_LANES, u32(own) & 0xffffff),
+      high = __reduce_add_sync(ALL_LANES, u32(own >> 24));
+  if (lane_index() == 0 && (low | high)) atomicAdd(reinterpret_cast<u64 *>(&sum), low + (high << 24));
 }
 
 // Likewise for a maximum, of floats that are not negative.
@@ -106,8 +107,8 @@ struct Balancer {
   Shared::Totals &totals = shared.totals;
   // For each request: itself; and its tiles of rows with their mean weight, and later its first work tile
   // with the heads of each.
-  firt_request_record *const records =
-      u.requests <= Shared::REQUESTS ? shared.requests : u.records + pass * u.requests;
+  firt_request_record *const kept = u.records + pass * u.requests; // for the next update too
+  firt_request_record *const records = u.requests <= Shared::REQUESTS ? shared.requests : kept;
   int2 *const tilings = u.requests <= Shared::REQUESTS
                             ? shared.tilings
                             : reinterpret_cast<int2 *>(u.tilings) + pass * u.requests;
@@ -118,43 +119,61 @@ struct Balancer {
   // For each block: its load, the last and first items that it was dealt, and its first on the line. `open`
   // lists the blocks that the line passes through, and `ends` where their parts of it end.
   i64 *const ends = reinterpret_cast<i64 *>(shared_memory()), *const times = ends + all_blocks + 1;
-  int *const last_dealt = reinterpret_cast<int *>(times + all_blocks), *const first_dealt =
-                                                                           last_dealt + all_blocks;
-  int *const first_cut = first_dealt + all_blocks, *const open = first_cut + all_blocks;
+  int *const last_dealt = reinterpret_cast<int *>(times + all_blocks);
+  int *const first_dealt = last_dealt + all_blocks, *const first_cut = first_dealt + all_blocks;
+  int *const open = first_cut + all_blocks;
   static_assert(2 * sizeof(i64) + 4 * sizeof(int) == FIRT_UPDATE_BYTES_PER_BLOCK, "the host gives this much");
 
   i64 *lengths;                  // of each work tile, or 0 once it is dealt
   int blocks, count, open_count; // blocks that get work; work tiles
   int item_keys, least;          // an item's fixed cost; the shortest split
   float keys_per_ns, share;      // of the time, for each block
+  float stretch = 0; // each block's part of the line, if nothing was dealt; `open` and `ends` are then unused
 
   DEVICE int full_rows() const { return scheduler.reads_once ? scheduler.group : scheduler.tile_q; }
   DEVICE float slack() const {
     return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns;
   }
 
-  // Returns whether the tables are good. If not, the checkers refuse them, and nobody reads the items.
+  // Returns whether there is work to do. Bad tables leave none, since the checkers refuse them and nobody
+  // then reads the items. Nor does a batch that the items already hold, as it is for all of a model's layers
+  // but the first.
   DEVICE bool record_requests() {
+    int &balanced = u.header->balanced[pass];
+    bool is_new = balanced != u.requests + 1, is_bad = false;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < u.requests; i += THREADS) {
+      firt_request_record before = is_new ? firt_request_record{} : kept[i];
+      Request request(u, i);
+      is_bad |= request.checker.fault.cause;
+      is_new |= !request.is_like(before.request);
+      if (records != kept) records[i] = {request};
+      if (is_new) kept[i] = {request};
+    }
+    if (!__syncthreads_or(is_new | is_bad)) return false;
+    is_bad = __syncthreads_or(is_bad);
+    if (threadIdx.x == 0) balanced = is_bad ? 0 : u.requests + 1;
+    return !is_bad;
+  }
+
+  DEVICE void weigh_requests() {
     if (threadIdx.x == 0) totals = {};
     for (int block = threadIdx.x; block < all_blocks; block += THREADS)
       times[block] = last_dealt[block] = first_dealt[block] = first_cut[block] = 0;
-    bool is_bad = false;
     i64 weights[2] = {};
 #pragma unroll 1
     for (int i = threadIdx.x; i < u.requests; i += THREADS) {
-      Request request(u, i);
-      is_bad |= request.checker.fault.cause;
-      records[i] = {request};
+      const firt_request_record record = records[i];
 #pragma unroll 1
       for (int each = 0; each < u.passes; each++) {
-        int tiles = row_tiles(u.scheduler[each], request),
-            mean = mean_weight(u.scheduler[each], request, tiles);
+        int tiles = row_tiles(u.scheduler[each], record.request);
+        int mean = mean_weight(u.scheduler[each], record.request, tiles);
         i64 weight = i64(mean) * tiles * scheduler.kv_heads;
         if (each == pass) tilings[i] = {tiles, mean};
         weights[0] += each ? 0 : weight, weights[1] += each ? weight : 0;
       }
     }
-    if (__syncthreads_or(is_bad)) return false;
+    __syncthreads();
     add_to(totals.weights[0], weights[0]);
     if (u.passes > 1) add_to(totals.weights[1], weights[1]);
     if (u.mask_bytes >= 0)
@@ -162,7 +181,6 @@ struct Balancer {
           u.requests, [&](int i) { return firt_mask_entries(&records[i].request); },
           [&](int i, i64 before) { records[i].request.mask_begin = before; });
     __syncthreads();
-    return true;
   }
 
   // Makes an item of each work tile, in the order of requests, then KV heads, then tiles from the last.
@@ -282,18 +300,19 @@ struct Balancer {
 
   // Work tiles that are alike need no cuts but those that divide each evenly, if a few blocks may stay idle.
   // Returns the share of the others then, or 0.
-  DEVICE double even_share() const {
+  DEVICE float even_share() const {
     float mean = float(totals.length) / count;
     int each = (count + blocks - 1) / blocks, splits = max(min(blocks / count, int(mean / least)), 1);
     bool are_alike = totals.length > i64(totals.longest) * count - least * splits;
-    double even = double(totals.longest) * each / splits;
+    float even = totals.longest * each / splits;
     return are_alike && even <= fmaxf(share, least) + slack() ? even : 0;
   }
 
-  DEVICE void divide_line(double limit) {
+  // Gives each block the room that dealing has left it.
+  DEVICE void divide_line() {
     constexpr int COUNT_BITS = 16; // one scan adds up the rooms, and counts the blocks that have any
     auto room_of = [&](int block) {
-      i64 room = i64((block + 1) * limit) - i64(block * limit) - times[block];
+      i64 room = i64(share) + 1 - times[block];
       return room < 0 ? 0 : max(room, i64(least)) << COUNT_BITS | 1;
     };
     i64 all = scan(blocks, room_of, [&](int block, i64 before) {
@@ -305,7 +324,15 @@ struct Balancer {
 
   // The place, among the open blocks, of the one that has this time of the line.
   DEVICE int place_at(i64 time) const {
+    if (stretch) return min(int(time / stretch), blocks - 1);
     return last_where(open_count, [&](int place) { return ends[place - 1] <= time; });
+  }
+
+  DEVICE i64 end_of(int place) const { return stretch ? i64((place + 1) * stretch) : ends[place]; }
+
+  // Returns the item that comes after this one in the block.
+  DEVICE int give(int place, int slot) const {
+    return atomicExch(&first_cut[stretch ? place : open[place]], slot);
   }
 
   // `lanes` threads cut a work tile that starts at `time`, and give each split to a block.
@@ -315,7 +342,7 @@ struct Balancer {
     int slot = first_slot + tile, lane = lane_index() & (lanes - 1), extra = 0;
     int first = place_at(time + snap), last = place_at(time + length - snap);
     if (last <= first && !scheduler.splits && !scheduler.invariant) {
-      if (lane == 0) items[slot].next = atomicExch(&first_cut[open[first]], slot);
+      if (lane == 0) items[slot].next = give(first, slot);
       return;
     }
 
@@ -329,7 +356,7 @@ struct Balancer {
       if (fixed)
         return split * firt_quotient(tiles, splits) +
                min(split, tiles - firt_quotient(tiles, splits) * splits);
-      float part = __saturatef(__fdividef(ends[first + split - 1] - time, length));
+      float part = __saturatef(__fdividef(end_of(first + split - 1) - time, length));
       return split + __float2int_rn((tiles - splits) * part); // so that each split has a tile
     };
 
@@ -354,7 +381,7 @@ struct Balancer {
       if (splits > 1) firt_join_tree(&tree, split, &item);
       float middle = __fdividef(from + to, 2 * tiles);
       int place = splits > 1 && !fixed ? first + split : place_at(time + i64(middle * length));
-      item.next = atomicExch(&first_cut[open[place]], own);
+      item.next = give(place, own);
       items[own] = item;
     }
   }
@@ -379,12 +406,15 @@ struct Balancer {
 
   DEVICE void run() {
     if (!record_requests()) return;
+    weigh_requests();
     list_work_tiles();
     if (count > 0) {
-      double even = even_share(), limit = even ? even : share;
-      if (should_deal() && !(even && even < totals.longest)) deal(), limit = share;
-      divide_line(limit);
-      cut_line(min(max(i64(limit), i64(least)) / 4, i64(least)));
+      float even = even_share();
+      if (should_deal() && !(even && even < totals.longest))
+        deal(), divide_line();
+      else
+        stretch = even ? even : fmaxf(share, least);
+      cut_line(fminf(fmaxf(stretch ? stretch : share, least) / 4, least));
     }
     write_first_items();
   }

@@ -27,6 +27,13 @@ struct Request : firt_request {
     if (checker.fault.cause) kv_len = 0;
   }
 
+  // Whether it makes the same items. Its place in a flat mask follows from the requests before it.
+  DEVICE bool is_like(const firt_request &other) const {
+    return (q_begin == other.q_begin) & (q_len == other.q_len) & (kv_len == other.kv_len) &
+           (kv_begin == other.kv_begin) & (at.shift == other.at.shift) & (at.skip == other.at.skip) &
+           (at.phase == other.at.phase);
+  }
+
 private:
   DEVICE i64 number(const Update &u, int table, int index) const {
     return checker.has(table) ? entry_of(u.tables[table], index, 0) : u.starts[table - FIRT_Q_START];

@@ -89,7 +89,10 @@ DEVICE void write_header(const Update &u) {
   u64 first_fault = __ldcg(&header.first_fault);
   int kv_reach = __ldcg(&header.reach_so_far);
   int q_begin = has_rows ? entry_of(rows, 0) : 0, q_end = has_rows ? entry_of(rows, u.requests) : u.requests;
-  header = {q_begin, q_end, kv_reach, u.requests, u.positions, q_len, kv_len};
+  // `balanced` is the balancers' to write.
+  header.q_begin = q_begin, header.q_end = q_end, header.kv_reach = kv_reach;
+  header.requests = u.requests, header.positions = u.positions, header.q_len = q_len, header.kv_len = kv_len;
+  header.reach_so_far = header.first_fault = header.refusal.state = 0;
   if (first_fault || (u.mask_bytes >= 0 && mask_entries > u.mask_bytes)) refuse(u, first_fault, mask_entries);
 }
 

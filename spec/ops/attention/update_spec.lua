@@ -138,6 +138,42 @@ describe("an update on the device", function()
       verify.identical(out, lse, problem:run_plan(plan))
     end)
 
+    for _, requests in ipairs { 3, 300 } do
+      it(("notices whatever has changed since the last update, of %d requests"):format(requests), function()
+        local function build(seed, last_len)
+          local kv_lens = list(requests, function(i) return i < requests and 20 + i % 3 or last_len end)
+          return problems.build(target, { form = "block", seed = seed, kv_lens = kv_lens, pool = 3 * requests })
+        end
+        local first, other_pages, longer = build(1, 5), build(2, 5), build(3, 40)
+        local plan = longer:plan { device_updates = true }
+        local function serve(step)
+          plan:update(step:device_tables(), ON_DEVICE)
+          verify.results(step, step:run_plan(plan))
+        end
+        for _, step in ipairs { first, first, other_pages, longer, first } do
+          serve(step)
+        end
+        plan:update(longer.tables)
+        serve(first)
+        local bad = longer:device_tables()
+        bad.kv_lens:narrow(1, 1, 1):fill(-1)
+        plan:update(bad, ON_DEVICE)
+        common.refuses("had bad input", fi.sync, device)
+        serve(longer)
+      end)
+    end
+
+    it("balances prompts of many unlike work tiles", function()
+      local scale = device == "cpu" and 1 or 40
+      local q_lens = list(30, function(i) return i * 7 % 11 * scale + i % 2 end)
+      local kv_lens = list(30, function(i) return q_lens[i] + (i == 4 and 300 * scale or i) end)
+      local shape = { q_lens = q_lens, kv_lens = kv_lens, q_heads = 16, kv_heads = 8, dim = 8 }
+      local problem = problems.build(target, merge(shape, { options = { causal = true } }))
+      local plan = problem:plan { device_updates = true }
+      plan:update(problem:device_tables(), ON_DEVICE)
+      verify.results(problem, problem:run_plan(plan))
+    end)
+
     it("balances more requests than it has threads", function()
       local draw = random(7)
       local kv_lens = list(device == "cpu" and 20 or 1300, function() return draw:between(0, 40) end)
