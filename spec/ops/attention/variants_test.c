@@ -164,6 +164,15 @@ TEST(hopper_prefill_without_tma_or_with_a_cap_is_flawless) {
   });
 }
 
+TEST(hopper_prefill_that_hides_keys_is_flawless) {
+  expect_flawless_on_hopper((const variant[]){
+      {"prefill with a mask", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(MASK)}},
+      {"prefill with a bias", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(BIAS), .bias_dtype = FIRT_BF16}},
+      {"prefill in chunks, with skipped keys", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK), .page = 16}},
+      {0},
+  });
+}
+
 TEST(variants_fit_sm_80) {
   expect_to_fit(card(80, 108, 164), (const variant[]){
                                         {"decode of e4m3", FIRT_MMA, 1, {.k.dtype = FIRT_E4M3, .page = 16}},
