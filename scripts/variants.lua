@@ -35,9 +35,10 @@ end
 ---@param plan fi.Plan|fi.Cascade
 ---@param sets bench.Set[]
 ---@param verify fun(set: bench.Set) raises an error if the results are wrong
+---@param mask? fi.Tensor for each run
 ---@return number microseconds
-local function measure(plan, sets, verify)
-  local function launch(set) plan:run(set.q, set.k, set.v, { out = set.out, lse = set.lse }) end
+local function measure(plan, sets, verify, mask)
+  local function launch(set) plan:run(set.q, set.k, set.v, { out = set.out, lse = set.lse, mask = mask }) end
   check.poison(sets[1])
   launch(sets[1])
   verify(sets[1])
@@ -143,8 +144,9 @@ end
 -- Masks and a bias as tensors
 
 ---A mask of 8 blocks over one request, against the blocks as a ragged batch.
+---@param each_run boolean the mask comes with each run, and not with the plan
 ---@return table
-local function compare_block_diagonal()
+local function compare_block_diagonal(each_run)
   local blocks, q_len, kv_len = 8, 256, 2048
   local work = describe({ { blocks, q_len, kv_len } }, {})
   local tables, sets = inputs.tables(work), inputs.sets(work)
@@ -155,7 +157,8 @@ local function compare_block_diagonal()
   end
   local ragged, masked = fi.plan(q, k, v, inputs.options(work, tables)), fi.plan(q, k, v, { mask = mask })
   local verify = by_reference(work, tables, sets[1], {})
-  return { against = "ragged batch", against_us = measure(ragged, sets, verify), us = measure(masked, sets, verify) }
+  local against_us, us = measure(ragged, sets, verify), measure(masked, sets, verify, each_run and mask or nil)
+  return { against = "ragged batch", against_us = against_us, us = us }
 end
 
 ---Against a mod that reads the same tensor, and so is the judge; the time is set beside that with no tensor.
@@ -221,7 +224,8 @@ for _, shape in ipairs {
   end
 end
 table.insert(rows, { name = "documents", run = compare_documents })
-table.insert(rows, { name = "block-diagonal-mask", run = compare_block_diagonal })
+table.insert(rows, { name = "block-diagonal-planned", run = function() return compare_block_diagonal(false) end })
+table.insert(rows, { name = "block-diagonal-each-run", run = function() return compare_block_diagonal(true) end })
 for _, name in ipairs { "mask", "bias" } do
   local work = describe({ { 1, 4096, 4096 } }, { causal = true })
   table.insert(rows, { name = "random-" .. name, run = function() return compare_tensor(name, work) end })

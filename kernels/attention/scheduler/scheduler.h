@@ -212,12 +212,13 @@ FIRT_SHARED firt_cost firt_least_split(const firt_scheduler *r, long long rows) 
 }
 
 // By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream
-// may differ more: those that end early leave their bandwidth to the others.
+// may differ more: those that end early leave their bandwidth to the others. So may those whose
+// mask leaves an unknown part of the work, in which a cut weighs more.
 FIRT_SHARED firt_cost firt_slack_ns(const firt_scheduler *r, long long rows, firt_cost share) {
   firt_cost cut =
       FIRT_ITEM_NS + FIRT_MERGE_NS + (firt_cost)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
-  if (!r->reads_once) return cut;
   firt_cost spread = (firt_cost)0.06 * share;
+  if (!r->reads_once) return r->lists_tiles && spread > cut ? spread : cut;
   return 2 * cut > spread ? 2 * cut : spread;
 }
 

@@ -1,4 +1,4 @@
-// Lists the tiles of keys in which `mask` and `bias` show anything, before each run, so that attention skips
+// Lists the tiles of keys in which `mask` and `bias` show anything, before a run, so that attention skips
 // the others. The host never sees the lists, and so never waits for them.
 //
 // The first launch classifies tiles, a warp to each. The second compacts each tile of rows' classes into a
@@ -9,7 +9,8 @@
 
 using Lists = firt_tile_lists_params;
 constexpr int WARPS = FIRT_TILE_LISTS_WARPS;
-constexpr int HIDDEN = 0, SHOWN = 4; // a class is one of these, the second with the flags of a list's entry
+// A class is HIDDEN, or SHOWN with the flags of a list's entry.
+constexpr int HIDDEN = 0, SHOWN = 4, UNKNOWN = -1;
 
 // An item's part of the tiles of keys that its rows see.
 struct Stretch {
@@ -28,6 +29,12 @@ struct Stretch {
     list = (l.by_head ? list * l.scheduler.kv_heads + item.first_head : list) * l.length;
   }
 };
+
+// From what each lane has found.
+DEVICE int class_of(bool shows, bool hides, bool has_unseen) {
+  return __reduce_or_sync(ALL_LANES,
+                          shows * SHOWN | hides * FIRT_TILE_PARTIAL | has_unseen * FIRT_TILE_HAS_UNSEEN);
+}
 
 // The class of a tile for one KV head, with FIRT_TILE_HAS_UNSEEN even if it is hidden. It stops reading once
 // nothing more can change, which for a random mask or a finite bias is after 16 rows.
@@ -57,8 +64,49 @@ DEVICE int classify(const Params &p, const Item &item, int kv_head, int key, boo
                              : __shfl_xor_sync(ALL_LANES, seen, distance);
     hides = __any_sync(ALL_LANES, hides), has_unseen = __any_sync(ALL_LANES, (real & ~seen) != 0);
   }
-  return __any_sync(ALL_LANES, seen != 0) * SHOWN | hides * FIRT_TILE_PARTIAL |
-         has_unseen * FIRT_TILE_HAS_UNSEEN;
+  return class_of(seen != 0, hides, has_unseen);
+}
+
+// The same, several times sooner, for the usual tile of a mask: one that all heads share, with aligned rows,
+// and which no other rule cuts. A lane takes 16 columns of some rows. It gives UNKNOWN for any other tile.
+DEVICE int classify_plain(const Params &p, const Item &item, int key) {
+  constexpr int LANES = TILE_KV / VECTOR, ROWS = WARP / LANES, LOADS = 8;
+  if (!MASK || BIAS || WARP % LANES) return UNKNOWN;
+  Window window(p, item);
+  int first = item.first_row / p.group, last = (item.first_row + item.rows - 1) / p.group;
+  int start = first_query(p, item);
+  const char *tile = row_in(p.mask, item, window.skip, first, 0) + key;
+  i64 stride = p.mask.is_flat ? item.kv_len - window.skip : p.mask.query;
+  if (p.mask.key != 1 || p.mask.head || (u64(tile) | stride) % VECTOR || key + TILE_KV > item.kv_len ||
+      key * KV_STEP < window.first(p, start + last) ||
+      (key + TILE_KV - 1) * KV_STEP > window.last(p, start + first))
+    return UNKNOWN;
+
+  auto zeros = [](u32 word) { return (word - 0x01010101) & ~word & 0x80808080; }; // not 0 if a byte is
+  u32 seen[4] = {}, hides = 0;
+  tile += lane_index() % LANES * VECTOR;
+#pragma unroll 1
+  for (int row = 0; row <= last - first; row += LOADS * ROWS) {
+    uint4 vectors[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++)
+      vectors[i] = *reinterpret_cast<const uint4 *>(
+          tile + min(row + i * ROWS + lane_index() / LANES, last - first) * stride);
+#pragma unroll
+    for (uint4 v : vectors) {
+      seen[0] |= v.x, seen[1] |= v.y, seen[2] |= v.z, seen[3] |= v.w;
+      hides |= zeros(v.x) | zeros(v.y) | zeros(v.z) | zeros(v.w);
+    }
+  }
+  u32 shows = 0, unseen = 0;
+#pragma unroll
+  for (u32 &word : seen) {
+#pragma unroll
+    for (int distance = LANES; distance < WARP; distance *= 2)
+      word |= __shfl_xor_sync(ALL_LANES, word, distance);
+    shows |= word, unseen |= zeros(word);
+  }
+  return class_of(shows != 0, hides != 0, unseen != 0);
 }
 
 // One of `warps` warps' part of an item. Heads that share a list divide its tiles.
@@ -74,10 +122,13 @@ DEVICE void classify_tiles(const Lists &l, const Item &item, int warp, int warps
   bool by_head = (MASK && p.mask.head) || (BIAS && p.bias.head);
 #pragma unroll 1
   for (int tile = first + warp; tile < end; tile += warps) {
-    int found = 0;
+    int key = stretch.first_key + tile * TILE_KV, found = classify_plain(p, item, key);
+    if (found == UNKNOWN) {
+      found = 0;
 #pragma unroll 1
-    for (int head = first_head; head < first_head + (by_head ? heads : 1); head++)
-      found |= classify(p, item, head, stretch.first_key + tile * TILE_KV, by_head);
+      for (int head = first_head; head < first_head + (by_head ? heads : 1); head++)
+        found |= classify(p, item, head, key, by_head);
+    }
     if (lane_index() == 0) l.classes[stretch.list + tile] = found & SHOWN ? found : HIDDEN;
   }
 }
@@ -130,20 +181,36 @@ DEVICE void copy_item(const Lists &l, const Item *item) {
   if (lane_index() == 0) const_cast<Item *>(item)[l.copies] = copy;
 }
 
+// The plan's own copy of a mask changes only at an update, which clears the header. So its lists serve until
+// then, or until a run brings another mask. Each launch reads one flag and writes the other, so that none
+// races with itself.
+DEVICE bool is_up_to_date(const Lists &l, bool is_planned) {
+  int *listed = const_cast<int *>(header(l.attention).listed[l.attention.second_pass]);
+  bool is_listed = is_planned && __ldcg(&listed[l.compacts]);
+  if (blockIdx.x + blockIdx.y + threadIdx.x == 0)
+    listed[!l.compacts] = l.compacts ? is_planned && batch_fits(l.attention) : is_listed;
+  return is_listed;
+}
+
 // A column of the grid takes the chain of items of one of attention's blocks. Its warps take turns along the
 // chain, and those that are to spare share items.
 extern "C" __global__ void __launch_bounds__(WARPS *WARP, FIRT_TILE_LISTS_BLOCKS - BIAS)
     tile_lists(const __grid_constant__ Lists l) {
   const Params &p = l.attention;
-  wait_for_predecessor();
-  release_successor();
+  // The second launch starts only once the first has waited, so it may follow the chain before it waits
+  // itself.
+  bool is_planned = !BIAS && p.mask.is_flat;
+  if (is_planned || !l.compacts) wait_for_predecessor(), release_successor();
+  if (is_up_to_date(l, is_planned)) return;
   const Item *item = first_item(p);
   if (!item->rows || !batch_fits(p)) {
     if (l.compacts && threadIdx.x == 0) const_cast<Item *>(item)[l.copies] = {};
-    return;
+    return wait_for_predecessor();
   }
   int warp = warp_index() * gridDim.y + blockIdx.y, warps = gridDim.y * WARPS, turns = 0;
   for (const Item *each = item; each && turns < warps; each = next_item(p, *each)) turns++;
+  wait_for_predecessor();
+  release_successor();
   int turn = warp % turns, sharer = warp / turns, sharers = divide_up(warps - turn, turns);
 #pragma unroll 1
   for (int wait = turn; item; item = next_item(p, *item)) {

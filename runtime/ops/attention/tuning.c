@@ -123,8 +123,8 @@ static void explain_pass(const firt_plan *plan, int index, firt_text *text) {
       t->tile_q, t->tile_kv, t->stages, t->teams, t->threads, t->shared / 1024);
   explain_choice(plan, index, text);
   if (t->lists_tiles)
-    firt_text_add(
-        text, "  mask     each run first lists the tiles that it shows; the figures below count them all\n");
+    firt_text_add(text,
+                  "  mask     a run first lists the tiles that it shows; the figures below count them all\n");
   firt_text_add(text, "  splits   %d of %d items are pieces of a range of keys\n", work.splits, work.items);
   firt_text_add(text, "  balance  %d of %d blocks have work", work.busy_blocks, pass->blocks);
   if (work.keys)

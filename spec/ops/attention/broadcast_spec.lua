@@ -40,7 +40,7 @@ describe("attention", function()
 
     for name, shape in pairs { prefill = prefill, decode = decode, ["brief prefill"] = brief } do
       it("takes a mask that broadcasts in any way in " .. name, function()
-        for _, over in ipairs { "bhqk", "hk", "bk", "q", "" } do
+        for _, over in ipairs { "bhqk", "qk", "hk", "bk", "q", "" } do
           check(shape, as_mask(over, patchy))
         end
       end)
@@ -132,6 +132,24 @@ describe("attention", function()
         graph:replay { stream = fi.current_stream(target.device) }
         verify.results(second, out, lse)
       end
+    end)
+
+    it("follows a flat mask through repeated runs, a run's own mask, and updates", function()
+      local function flat(shift)
+        local function mask(request, i, j) return patchy(request + shift, 0, i, j) end
+        return problems.build(target, merge(prefill, { mask = mask }))
+      end
+      local first, second = flat(0), flat(1)
+      local plan = first:plan { device_updates = true }
+      local function gives(problem, options) verify.results(problem, problem:run_plan(plan, options)) end
+      gives(first)
+      gives(first)
+      gives(second, { mask = second.tables.mask:view { 2, 1, prefill.q_lens[1], prefill.kv_lens[1] } })
+      gives(first)
+      plan:update(second.tables)
+      gives(second)
+      first:update_on_device(plan)
+      gives(first)
     end)
 
     if on_cpu then return end

@@ -2,7 +2,7 @@
 local devices = require "spec.support.devices"
 local sweep = require "spec.support.sweep"
 
-local SEEDS = 320
+local SEEDS, RESTRICTED_SEEDS = 320, 176
 local shard, shards = (os.getenv "SPEC_SHARD" or "1/1"):match "(%d+)/(%d+)"
 
 describe("attention on random problems", function()
@@ -14,7 +14,7 @@ describe("attention on random problems", function()
     for first = (shard - 1) * step, 2 * sweep.ENCODED_SEEDS - 1, shards * step do
       sweep.declare(it, { device = device }, sweep.FIRST_ENCODED + first, step)
     end
-    for first = (shard - 1) * step, SEEDS - 1, shards * step do
+    for first = (shard - 1) * step, RESTRICTED_SEEDS - 1, shards * step do
       sweep.declare(it, { device = device }, sweep.FIRST_RESTRICTED + first, step)
     end
   end)

@@ -168,7 +168,10 @@ TEST(hopper_prefill_that_hides_keys_is_flawless) {
   expect_flawless_on_hopper((const variant[]){
       {"prefill with a mask", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(MASK)}},
       {"prefill with a bias", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(BIAS), .bias_dtype = FIRT_BF16}},
-      {"prefill in chunks, with skipped keys", FIRT_WGMMA, 1024, {.fields = FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK), .page = 16}},
+      {"prefill in chunks, with skipped keys",
+       FIRT_WGMMA,
+       1024,
+       {.fields = FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK), .page = 16}},
       {0},
   });
 }

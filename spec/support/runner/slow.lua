@@ -5,6 +5,7 @@ return {
   { "spec/ops/attention/variants_test.c" },
   { "spec/bind/failure_test.c" },
   { "spec/project/snippets_spec.lua" },
+  { "spec/ops/attention/broadcast_spec.lua" },
   { "spec/ops/attention/sweep_spec.lua", shards = 10 },
   { "spec/ops/attention/mods" },
   { "spec/ops/attention/" },
