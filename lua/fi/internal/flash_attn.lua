@@ -406,9 +406,7 @@ local function attend(q, k, v, out, lse, scale, o)
   if not entry.plan then return end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
-  lse, scale =
-    lse or entry.lse, --[[@as fi.Tensor]]
-    scale or entry.scale --[[@as number]]
+  lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
   if entry.is_plain then return cached.run(entry.plan, q, k, v, out, lse, scale, not foldings.k) end
   local folded_q <close> = fold(q, foldings.q)
   local folded_k <close> = fold(k, foldings.k)
