@@ -133,10 +133,10 @@ static int cached_run(firt_call *call) {
 
 static int fill_cached(lua_State *L) {
   static const firt_binding functions[] = {
-      {"key", cached_key, .arguments = 4},
+      {"key", cached_key, .arguments = 4, .name = "flash_attn"},
       {"empty", cached_empty, .arguments = 3},
       {"indices", cached_indices, .arguments = 2},
-      {"run", cached_run, .arguments = 8},
+      {"run", cached_run, .arguments = 8, .name = "flash_attn"},
       {0},
   };
   firt_register(L, functions);

@@ -394,6 +394,7 @@ local function update(entry, o)
   if entry.on_cpu then entry.plan:check() end
 end
 
+---@param key string
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
@@ -401,8 +402,8 @@ end
 ---@param lse? fi.Tensor
 ---@param scale? number
 ---@param o fi.flash_attn.Options
-local function attend(q, k, v, out, lse, scale, o)
-  local entry = plan_cache.get(cached.key(q, k, v, o), prepare, q, k, v, o)
+local function attend(key, q, k, v, out, lse, scale, o)
+  local entry = plan_cache.get(key, prepare, q, k, v, o)
   if not entry.plan then return end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
@@ -431,7 +432,12 @@ end
 ---@param scale? number 1 / sqrt(D) by default, where D counts qv's channels too
 ---@param options fi.flash_attn.Options
 function flash_attn.attend(q, k, v, out, lse, scale, options)
-  return call.run("flash_attn", attend, q, k, v, out, lse, scale, options)
+  local key = cached.key(q, k, v, options)
+  local entry = plan_cache.find(key) --[[@as fi.flash_attn.Entry?]]
+  if entry and entry.is_plain and not entry.on_device then -- a lone launch, on which a protected call would show
+    return cached.run(entry.plan, q, k, v, out, lse or entry.lse, scale or entry.scale, not entry.foldings.k)
+  end
+  return call.run("flash_attn", attend, key, q, k, v, out, lse, scale, options)
 end
 
 ---@class fi.flash_attn.AppendOptions

@@ -25,6 +25,16 @@ local function drop_oldest()
   end
 end
 
+---@param key string
+---@return fi.CacheEntry?
+function plan_cache.find(key)
+  local entry = entries[key]
+  if not entry then return nil end
+  clock = clock + 1
+  entry.used = clock
+  return entry
+end
+
 ---The entry of `key`, which `make(...)` gives if there is none. It is valid until the next call.
 ---@generic Entry: fi.CacheEntry
 ---@param key string
@@ -32,17 +42,14 @@ end
 ---@param ... any
 ---@return Entry
 function plan_cache.get(key, make, ...)
-  local entry = entries[key]
-  if not entry then
-    entry = make(...)
+  if not entries[key] then
+    local entry = make(...)
     while count >= MOST_ENTRIES or (count > 0 and bytes + entry.bytes > MOST_BYTES) do
       drop_oldest()
     end
     entries[key], count, bytes = entry, count + 1, bytes + entry.bytes
   end
-  clock = clock + 1
-  entry.used = clock
-  return entry
+  return assert(plan_cache.find(key))
 end
 
 return plan_cache

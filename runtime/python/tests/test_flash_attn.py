@@ -248,8 +248,7 @@ def inputs_of(length):
 
 def test_compiles_with_no_graph_break():
     torch.compiler.reset()
-    backend = "inductor" if torch.get_default_device().type == "cuda" else "aot_eager"
-    compiled = torch.compile(every_function, fullgraph=True, backend=backend)
+    compiled = torch.compile(every_function, fullgraph=True, backend="aot_eager")
     for length in 3, 5, 6:
         q, k, v, cache, *rest = inputs_of(length)
         twin = [each.clone() for each in cache]

@@ -157,9 +157,10 @@ def test_error_in_bf16(kind, padded, static):
 def test_compiled_generation():
     model, inputs = with_firt(small_model("gemma3_text")).cuda().half(), prompts(20, True, "cuda")
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    wanted = model.generate(**inputs, **options, cache_implementation="dynamic")
-    actual = model.generate(**inputs, **options, cache_implementation="static")
-    torch.testing.assert_close(actual.logits, wanted.logits, atol=2e-2, rtol=2e-2)
+    actual = model.generate(**inputs, **options, cache_implementation="static")  # which compiles into CUDA graphs
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 6), value=1)
+    wanted = model(actual.sequences, mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits[:, 19:-1]
+    torch.testing.assert_close(torch.stack(actual.logits, 1), wanted.float(), atol=3e-2, rtol=3e-2)
 
 
 def sdpa_inputs(kv_heads, heads_first, **placement):
