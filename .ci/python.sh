@@ -10,17 +10,17 @@ cd "$(dirname "$0")/.." || exit
 source scripts/lib/packages.sh
 # shellcheck source=.ci/checks.sh
 source .ci/checks.sh
-need_packages git python3-dev python3-venv
+need_packages git python3-dev
 
-readonly TEST_PACKAGES=(torch==2.13.0 transformers==5.17.0 pytest==9.1.1)
+# conda-forge has a PyTorch without CUDA, which is a third of the size. Its Python is not the one that builds the wheel.
+readonly CONDA_PACKAGES=(python=3.13 'pytorch=2.14.1=cpu*' pytest pip) PIP_PACKAGES=(transformers==5.17.0)
 checkout=$PWD build=$1 cache=${FIRT_CACHE_DIR:-$work/cache} packages=$PWD/.deps/python-tests
 unset "${!FIRT_@}" LD_LIBRARY_PATH MAKEFLAGS PYTHONPATH VIRTUAL_ENV
 
 # usage: install NAME ARGUMENT...     Both environments share one copy of the test packages.
 install() {
-  python3 -m venv --without-pip "$work/$1"
-  python3 -m pip --python "$work/$1/bin/python" install --quiet --no-compile "${@:2}"
-  echo "$packages" >"$(echo "$work/$1"/lib/python*/site-packages)/tests.pth"
+  "$packages/bin/python" -m venv --without-pip --system-site-packages "$work/$1"
+  "$work/$1/bin/python" -m pip install --quiet --no-compile "${@:2}"
 }
 
 # usage: runs_the_readme NAME
@@ -35,10 +35,12 @@ runs_the_readme() {
 }
 
 the_test_packages_are_there() {
-  [[ $(cat "$packages/.installed") != "${TEST_PACKAGES[*]}" ]] || return 0
+  local record="${CONDA_PACKAGES[*]} ${PIP_PACKAGES[*]}"
+  [[ $(cat "$packages/.installed") != "$record" ]] || return 0
   rm -rf "$packages"
-  pip_install "$packages" "${TEST_PACKAGES[@]}"
-  echo "${TEST_PACKAGES[*]}" >"$packages/.installed"
+  micromamba create --yes --quiet --prefix "$packages" --channel conda-forge "${CONDA_PACKAGES[@]}"
+  "$packages/bin/python" -m pip install --quiet --no-compile "${PIP_PACKAGES[@]}"
+  echo "$record" >"$packages/.installed"
 }
 
 the_wheel_is_under_8_MiB_and_installs() {
