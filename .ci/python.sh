@@ -58,7 +58,8 @@ the_wheel_runs_the_readme() {
 the_wheel_compiles_with_its_dependencies() {
   export PATH=$work/wheel/bin:$PATH
   cd "$work"
-  echo 'fi.kernel("#include <cub/block/block_scan.cuh>\n__global__ void k() {}", "k")
+  echo 'fi.kernel([[#include <cub/block/block_scan.cuh>
+      __global__ void k() {}]], "k")
     local q = fi.empty({ 1, 1, 64 }, "f16")
     fi.attention(q, q, q)
     print("compiled", fi.jit_counts().compiled)' >compile.lua

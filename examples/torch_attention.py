@@ -5,8 +5,9 @@ usage: python3 torch_attention.py     (after pip install; with no GPU it runs on
 
 from pathlib import Path
 
-import firt
 import torch
+
+import firt
 
 device = firt.device()
 q = torch.randn(2, 8, 64, dtype=torch.bfloat16, device=device)

@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Callable
 
-import firt
 import torch
+
+import firt
+from firt.flash_attn import flash_attn_func
 
 # As in lib/limits/bare_launch.c. A burst is far shorter than the driver's queue, so no launch has to wait.
 BURSTS, LAUNCHES, ROUNDS = 101, 100, 3
@@ -39,7 +41,7 @@ calls: dict[str, Callable[[], object]] = {
     "plan.run, given out and lse": lambda: plan.run(q, k, v, out=out, lse=lse),
     "plan.run, given out": lambda: plan.run(q, k, v, out=out),
     "plan.run": lambda: plan.run(q, k, v),
-    "flash_attn_func": lambda: firt.flash_attn.flash_attn_func(prompt, prompt, prompt, causal=True),
+    "flash_attn_func": lambda: flash_attn_func(prompt, prompt, prompt, causal=True),
 }
 
 bare: list[float] = []

@@ -21,8 +21,8 @@
                                                                                                              \
   HOOK(exchange)                                                                                             \
   HOOK(empty)                                                                                                \
-  HOOK(is_grad_enabled) HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named)        \
-      HOOK(arrange) HOOK(LSE_BASE)
+  HOOK(is_grad_enabled)                                                                                      \
+  HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;

@@ -1,7 +1,7 @@
 """The functions and classes of the package, made from the annotations of the Lua module."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from inspect import Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
@@ -41,12 +41,11 @@ def _function(about: dict[str, Any]) -> Function:
 def _method(function: Function) -> Callable[..., Any]:
     """torch.compile binds only Python's own functions, and counts its recompiles for each code object."""
 
-    @wraps(function, updated=())
     def method(*args: Any, **options: Any) -> Any:
         return function(*args, **options)
 
     method.__code__ = method.__code__.replace(co_name=function.__name__)
-    return method
+    return update_wrapper(method, function, updated=())
 
 
 def members() -> dict[str, Any]:

@@ -61,6 +61,7 @@ cases.commands_not_run = {
   { "^compute%-sanitizer ", reason = "it needs a GPU", has_help = true, runs = TOOL_RUNS, on_gpu = true },
   { "^nvcc ", reason = "it builds a benchmark's peer, with a toolkit" },
   { "^python3 examples/torch_attention.py", reason = "it needs PyTorch; .ci/python.sh runs it" },
+  { "^make wheel", reason = "it needs Python's headers; .ci/python.sh runs it" },
   { "^pip ", reason = "it downloads; .ci/python.sh installs the package" },
   { "^%./fi scripts/", reason = "it measures on a GPU for minutes, or reads such results" },
 }
