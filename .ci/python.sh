@@ -86,7 +86,7 @@ a_git_url_installs_and_runs_the_readme() {
   tar -xf "$work"/fi-*.tar.gz -C "$work"
   (
     cd "$work"/fi-*/
-    ln -s "$checkout/.deps" .deps
+    ln -s "$(realpath "$checkout/.deps")" .deps
     git init --quiet
     git add .
     git -c user.name=CI -c user.email= commit --quiet --message "The sources"

@@ -47,6 +47,8 @@ calls: dict[str, Callable[[], object]] = {
 bare: list[float] = []
 rounds: dict[str, list[float]] = {name: [] for name in calls}
 for _ in range(ROUNDS):
+    for call in calls.values():  # to warm up, since this core has been idle while the baseline ran
+        microseconds(call)
     for name, call in calls.items():
         rounds[name].append(microseconds(call))
     torch.cuda.synchronize()

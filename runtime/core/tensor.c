@@ -39,7 +39,8 @@ firt_status firt_dense_layout(firt_device device, firt_dtype dtype, int dims, co
   int64_t stride = 1;
   for (int i = dims - 1; i >= 0; i--) {
     if (shape[i] < 0) return firt_refuse("shape %s has a negative size", firt_format_shape(dims, shape).text);
-    if (shape[i] > FIRT_MOST_BYTES / size / stride)
+    int64_t bytes; // a division would be most of the cost of a view
+    if (__builtin_mul_overflow(shape[i], stride * size, &bytes) || bytes > FIRT_MOST_BYTES)
       return firt_refuse("shape %s is too large for any memory", firt_format_shape(dims, shape).text);
     layout->shape[i] = shape[i];
     layout->strides[i] = stride;
@@ -261,7 +262,8 @@ static firt_status fit_shape(const firt_tensor *tensor, int dims, const int64_t 
   if (open >= 0 ? count % given != 0 : count != given)
     return firt_refuse("shape %s does not hold the %" PRId64 " elements of shape %s",
                        firt_format_shape(dims, shape).text, count, shape_of(from).text);
-  if (open >= 0) sizes[open] = count / given;
+  if (open < 0) return FIRT_OK;
+  sizes[open] = count / given;
   return firt_dense_layout(from->device, from->dtype, dims, sizes, layout);
 }
 
@@ -289,7 +291,7 @@ firt_status firt_tensor_view(firt_tensor *tensor, int dims, const int64_t *shape
   const firt_layout *from = &tensor->layout;
   firt_layout layout;
   FIRT_TRY(fit_shape(tensor, dims, shape, &layout));
-  if (firt_tensor_count(tensor) > 0 && !restride(from, &layout))
+  if (!firt_tensor_is_dense(tensor) && !restride(from, &layout))
     return firt_refuse("shape %s with strides %s cannot be seen as %s without a copy; clone it first",
                        shape_of(from).text, firt_format_shape(from->dims, from->strides).text,
                        shape_of(&layout).text);
