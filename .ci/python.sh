@@ -10,7 +10,7 @@ cd "$(dirname "$0")/.." || exit
 source scripts/lib/packages.sh
 # shellcheck source=.ci/checks.sh
 source .ci/checks.sh
-need_packages git python3-dev
+need_packages git
 
 # conda-forge has a PyTorch without CUDA, which is a third of the size. Its Python is not the one that builds the wheel.
 readonly CONDA_PACKAGES=(python=3.13 'pytorch=2.14.1=cpu*' pytest pip) PIP_PACKAGES=(transformers==5.17.0)

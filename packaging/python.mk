@@ -5,7 +5,7 @@ PACKAGE := $(B)/python/firt
 BRIDGE_OBJECTS := $(call objects,runtime/python)
 PACKAGE_LINKS := $(patsubst runtime/python/firt/%,$(PACKAGE)/%,$(wildcard runtime/python/firt/*.py* runtime/python/firt/py.typed))
 
-.PHONY: python test-python wheel
+.PHONY: python python-headers test-python wheel
 
 python: $(PACKAGE)/_bridge.abi3.so $(PACKAGE)/__init__.pyi $(PACKAGE_LINKS)
 
@@ -16,7 +16,12 @@ wheel: python $(B)/fi
 	@$(PYTHON) packaging/wheel_backend.py $(B)
 
 # Any Python's headers give the same module, since it keeps to the limited API.
-$(BRIDGE_OBJECTS): private COMPILE += -isystem $(call quote,$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))'))
+$(BRIDGE_OBJECTS): private COMPILE += -isystem $(B)/python-include
+$(BRIDGE_OBJECTS): | python-headers
+
+python-headers: | setup
+	@ln -sfn "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" $(B)/python-include
+	@[ -f $(B)/python-include/Python.h ] || bash -ec 'source scripts/lib/packages.sh; need_packages python3-dev'
 
 # The system's static Lua is not position-independent, so the package has a copy of the shared one.
 $(PACKAGE)/liblua5.4.so.0: | setup

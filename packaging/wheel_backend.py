@@ -8,6 +8,7 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -33,7 +34,7 @@ Provides-Extra: torch
 Requires-Dist: torch>=2.11; extra == "torch"
 Description-Content-Type: text/markdown
 
-{Path("README.md").read_text()}"""
+{Path("README.md").read_text("utf-8")}"""
 
 # Debian's packages whose code is in the wheel.
 BUNDLED = ["liblua5.4-0", "libedit2", "libtinfo6", "libbsd0", "libxxhash0", "lua-argparse", "lua-dkjson"]
@@ -79,7 +80,8 @@ def pack(build: Path, folder: Path) -> str:
 
 
 def make(*targets: str) -> None:
-    subprocess.run(["make", f"--jobs={os.cpu_count()}", "B=build", f"PYTHON={sys.executable}", *targets], check=True)
+    python = f"PYTHON={shlex.quote(sys.executable)}"
+    subprocess.run(["make", f"--jobs={os.cpu_count()}", "B=build", python, *targets], check=True)
 
 
 def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:

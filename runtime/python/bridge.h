@@ -7,7 +7,12 @@
 
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/queue.h>
+#include <time.h>
 
 #include "bind/bind.h"
 

@@ -268,7 +268,7 @@ static PyObject *enter(PyObject *module, PyObject *nothing) {
 static PyObject *leave(PyObject *module, PyObject *nothing) {
   (void)module, (void)nothing;
   if (firt_py_is_inside()) firt_py_leave(false); // Ctrl-C may have stopped the entry
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 static PyObject *leave_in_child(PyObject *module, PyObject *nothing) {
@@ -279,7 +279,7 @@ static PyObject *leave_in_child(PyObject *module, PyObject *nothing) {
 static PyObject *collect(PyObject *module, PyObject *nothing) {
   (void)module, (void)nothing;
   firt_py_drop(LUA_NOREF, true);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 static PyObject *close_to_others(PyObject *module, PyObject *nothing) {

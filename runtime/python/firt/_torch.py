@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("firt needs PyTorch: pip install torch", name="torch") from error
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-    raise ImportError(f"firt needs PyTorch 2.10 or later, but this is {torch.__version__}")
+    raise ImportError(f"firt needs PyTorch 2.11 or later, but this is {torch.__version__}")
 
 DTYPES = {
     "f16": torch.float16,
