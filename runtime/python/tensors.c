@@ -128,6 +128,15 @@ static bool check_no_gradient(PyObject *tensor) {
   return needs == 0;
 }
 
+// DLPack drops the sign that torch has put off, as in z.conj().imag. No such view has a stride of 1.
+static bool check_not_negated(PyObject *tensor, const firt_layout *layout) {
+  for (int i = 0; i < layout->dims; i++)
+    if (layout->strides[i] == 1) return true;
+  int is_negated = is_true(PyObject_CallMethod(tensor, "is_neg", NULL));
+  if (is_negated == 1) PyErr_SetString(firt_py.Error, "a tensor is a negated view; call resolve_neg() on it");
+  return is_negated == 0;
+}
+
 // A failed look-up of an attribute would build an exception.
 static char base_of(PyObject *tensor) {
   PyObject *attributes = PyObject_GenericGetDict(tensor, NULL);
@@ -142,7 +151,8 @@ static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   if (!loan) return NULL;
   loan->is_new = is_new;
   firt_stream *stream = NULL;
-  if (read_layout(object, &loan->layout, &loan->data) && check(torch_stream(loan->layout.device, &stream))) {
+  if (read_layout(object, &loan->layout, &loan->data) && check_not_negated(object, &loan->layout) &&
+      check(torch_stream(loan->layout.device, &stream))) {
     if (!is_new && loan->layout.dtype == FIRT_F32) loan->loan.lse_base = loan->lent_base = base_of(object);
     if (check(firt_tensor_borrow(&loan->layout, loan->data, stream, &loan->loan, tensor))) return loan;
   }

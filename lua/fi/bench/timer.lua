@@ -136,6 +136,14 @@ local function capture(queue)
   error(graph .. "\nthis was while it was captured for timing; graph = false times plain launches", 0)
 end
 
+---With no set there is no argument, since a Python function would refuse a nil.
+---@param fn fun(set: any)
+---@param set any
+local function call_on(fn, set)
+  if set then return fn(set) end
+  return fn()
+end
+
 ---Makes a sample visit every set `rounds` times.
 ---@param self fi.Timer
 ---@param fn fun(set: any)
@@ -145,7 +153,7 @@ local function load_rounds(self, fn, sets, rounds)
   self.calls = rounds * #sets
   local function queue()
     for i = 0, self.calls - 1 do
-      fn(sets[i % #sets + 1] or nil)
+      call_on(fn, sets[i % #sets + 1])
     end
   end
   local function enclosed() self.uses_cpu = Timer.enclose(self.stream, queue) end
@@ -166,7 +174,7 @@ local function prepare(self, fn)
   if self.cache == "warm" then sets = { sets[1] } end
   if self.cache == "cold" and not settings.sets then self.flush = probes.flusher(self.stream.device) end
   if settings.graph == nil then settings.graph = on_gpu end
-  if settings.prime ~= false then Timer.enclose(self.stream, function() fn(sets[1] or nil) end) end
+  if settings.prime ~= false then Timer.enclose(self.stream, function() call_on(fn, sets[1]) end) end
 
   load_rounds(self, fn, sets, 1)
   run(self) -- a graph's first replay also uploads it

@@ -69,6 +69,8 @@ def simplify(value: Any) -> Any:
         return list(value)
     if hasattr(value, "__dlpack__"):
         return torch.from_dlpack(value)
+    if hasattr(value, "__array_interface__") and hasattr(value, "item"):  # a scalar of NumPy's
+        return value.item()
     if callable(value):
         return value
     raise TypeError(f"Lua has no value for a {type(value).__qualname__}")

@@ -130,6 +130,7 @@ def test_bad_values_are_clear_errors(echo, lua):
         (2**64, OverflowError, "too (big|large)"),
         (circle, firt.Error, "contains itself"),
         (torch.zeros(1, dtype=torch.int8), firt.Error, "torch.int8"),
+        (torch.ones(2, dtype=torch.cfloat).conj().imag, firt.Error, "resolve_neg"),
         (torch.zeros([1] * 9), firt.Error, "9 dimensions"),
         (torch.zeros(1, device="meta"), RuntimeError, "meta"),
         (torch.zeros(2, 2).to_sparse(), RuntimeError, "(?i)storage|sparse"),
@@ -161,6 +162,17 @@ def test_functions_cross_both_ways(lua, echo):
     x = torch.randn(2, 8)
     assert torch.equal(lua("local f, x = ... local y, n = f(x) return y * n", twice, x), firt.silu_mul(x, x) * 2)
     assert echo(twice) is twice and echo(echo)(1) == 1 and repr(echo).startswith("<Lua function")
+
+
+def test_numpy_values_cross(echo):
+    numpy = pytest.importorskip("numpy")
+    assert echo(numpy.bool_(True), numpy.int32(3), numpy.float32(0.5)) == (True, 3, 0.5)
+    assert echo(numpy.arange(3)).tolist() == [0, 1, 2]
+
+
+def test_bench_times_a_python_function(device):
+    x = torch.ones(2, 8, device=device)
+    assert firt.bench(lambda: firt.softmax(x), device=device).us > 0
 
 
 def test_an_exception_passes_through_lua_as_itself(lua):
