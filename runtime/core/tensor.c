@@ -291,7 +291,7 @@ firt_status firt_tensor_view(firt_tensor *tensor, int dims, const int64_t *shape
   const firt_layout *from = &tensor->layout;
   firt_layout layout;
   FIRT_TRY(fit_shape(tensor, dims, shape, &layout));
-  if (!firt_tensor_is_dense(tensor) && !restride(from, &layout))
+  if (firt_tensor_count(tensor) > 0 && !firt_tensor_is_dense(tensor) && !restride(from, &layout))
     return firt_refuse("shape %s with strides %s cannot be seen as %s without a copy; clone it first",
                        shape_of(from).text, firt_format_shape(from->dims, from->strides).text,
                        shape_of(&layout).text);
