@@ -62,8 +62,8 @@ typedef struct __attribute__((aligned(64))) firt_tables_header {
   int reach_so_far;
   unsigned long long first_fault;
   firt_async_error refusal; // why that update refused its tables, if it did. The rest then means nothing.
-  int listed[2]
-            [2]; // for each pass and each launch of attention/scheduler/tile_lists.cuh: it has nothing to do
+  // For each pass and each launch of attention/scheduler/tile_lists.cuh: it has nothing to do.
+  int listed[2][2];
 } firt_tables_header;
 
 // n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.

@@ -93,6 +93,7 @@ DEVICE void write_header(const Update &u) {
   header.q_begin = q_begin, header.q_end = q_end, header.kv_reach = kv_reach;
   header.requests = u.requests, header.positions = u.positions, header.q_len = q_len, header.kv_len = kv_len;
   header.reach_so_far = header.first_fault = header.refusal.state = 0;
+  for (auto &pass : header.listed) pass[0] = pass[1] = 0;
   if (first_fault || (u.mask_bytes >= 0 && mask_entries > u.mask_bytes)) refuse(u, first_fault, mask_entries);
 }
 
