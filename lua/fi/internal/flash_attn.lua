@@ -53,8 +53,8 @@ local PREFILL_ROWS = 64
 ---@field on_device? boolean
 ---@field on_cpu? boolean
 ---@field is_plain? boolean whether a run needs no copy, and no tensor but q, k and v
----@field lse fi.Tensor for calls that want none
----@field scale number for calls that give none
+---@field lse? fi.Tensor for calls that want none
+---@field scale? number for calls that give none
 
 -- Checks
 
@@ -320,7 +320,7 @@ end
 local function prepare(q, k, v, o)
   local batch = check_attention(q, k, v, o)
   local foldings = { q = folding_of(q), qv = folding_of(o.qv) }
-  local entry = { owned = {}, bytes = 0, foldings = foldings, tables = {} } --[[@as fi.flash_attn.Entry]]
+  local entry = { owned = {}, bytes = 0, foldings = foldings, tables = {} } ---@type fi.flash_attn.Entry
   local tokens, heads = table.unpack(foldings.q and foldings.q.shape or q.shape)
   if tokens == 0 then return entry end
   local has_tables = o.cu_seqlens_q or o.cu_seqlens_k or o.seqused_q or o.seqused_k or o.page_table or o.cache_leftpad
@@ -407,7 +407,7 @@ local function attend(key, q, k, v, out, lse, scale, o)
   if not entry.plan then return end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
-  lse, scale = lse or entry.lse, scale or entry.scale
+  lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
   if entry.is_plain then return cached.run(entry.plan, q, k, v, out, lse, scale, not foldings.k) end
   local folded_q <close> = fold(q, foldings.q)
   local folded_k <close> = fold(k, foldings.k)
@@ -435,7 +435,8 @@ function flash_attn.attend(q, k, v, out, lse, scale, options)
   local key = cached.key(q, k, v, options)
   local entry = plan_cache.find(key) --[[@as fi.flash_attn.Entry?]]
   if entry and entry.is_plain and not entry.on_device then -- a lone launch, on which a protected call would show
-    return cached.run(entry.plan, q, k, v, out, lse or entry.lse, scale or entry.scale, not entry.foldings.k)
+    lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
+    return cached.run(entry.plan, q, k, v, out, lse, scale, not entry.foldings.k)
   end
   return call.run("flash_attn", attend, key, q, k, v, out, lse, scale, options)
 end
