@@ -79,4 +79,24 @@ describe("the kernels", function()
       end)
     end
   end
+
+  -- On sm_90 an instruction is 16 bytes, and starts with 12 bits that name it and the kinds of its operands.
+  local with_oldest = OLDEST_NVRTC and it or pending
+  with_oldest("avoid the cp.async with a uniform address, which an old NVRTC makes illegal", function()
+    local PLAIN, UNIFORM = 0xfae, 0xdae
+    local dump = shell.folder()
+    local env = { FIRT_NVRTC = OLDEST_NVRTC, FIRT_CACHE_DIR = dump.path .. "/cache", FIRT_DOUBLE_VERSION = 12040 }
+    env.FIRT_DUMP_DIR = dump.path
+    check({ 90, kib = 227 }, { "decode of NVFP4" }, env)
+    local pipe <close> = assert(io.popen("cat " .. shell.quote(dump.path) .. "/attention*.cubin"))
+    local cubin, counts = pipe:read "a", { [PLAIN] = 0, [UNIFORM] = 0 }
+    dump:remove()
+    for at = 1, #cubin - 15, 16 do
+      local opcode, rest = string.unpack("<I2xxxxxxI2", cubin, at)
+      local is_wide = rest & 0x600 == 0x400 -- only copies of 16 bytes have a hint
+      if counts[opcode & 0xfff] and is_wide then counts[opcode & 0xfff] = counts[opcode & 0xfff] + 1 end
+    end
+    assert.is_true(counts[PLAIN] > 0)
+    assert.equal(0, counts[UNIFORM])
+  end)
 end)

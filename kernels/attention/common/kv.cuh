@@ -58,6 +58,9 @@ DEVICE void copy_row(u32 to, const char *from, bool real, u64 policy) {
                         : ROW_BYTES % CHUNK ? 8
                                             : ALIGNMENT,
                 PADDED = divide_up(ROW_BYTES, 32) * 32;
+  // Before 13.4, ptxas makes an illegal instruction of a hinted cp.async whose address it has split into a
+  // uniform part and a thread's. It cannot split this one, and blockIdx.z is 0.
+  if (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1304) to |= blockIdx.z;
 #pragma unroll
   for (int panel = 0; panel * PANEL < PADDED; panel++)
 #pragma unroll
@@ -89,6 +92,7 @@ struct TileCopier {
   static_assert(ROUNDS % RUN == 0 && BOX_KEYS % RUN == 0, "the host promised runs that do not fit");
 
   const char *k_chunk, *v_chunk; // the thread's, in the first row of its head
+  const char *k_first_scale, *v_first_scale;
   int head, first_key;
   // With runs, whose loop has registers to spare: where the thread's first row is in a tile, and its chunk of
   // it.
@@ -98,7 +102,14 @@ struct TileCopier {
 
   DEVICE TileCopier(const Params &p, int head)
       : k_chunk(pinned(head_of(p.k, head) + own_chunk<LANES>() * CHUNK)),
-        v_chunk(pinned(head_of(p.v, head) + own_chunk<LANES>() * CHUNK)), head(head) {}
+        v_chunk(pinned(head_of(p.v, head) + own_chunk<LANES>() * CHUNK)),
+        k_first_scale(first_scale(p.k_scales, head)), v_first_scale(first_scale(p.v_scales, head)),
+        head(head) {}
+
+  static DEVICE const char *first_scale(const firt_strided &scales, int head) {
+    return RUN > 1 ? pinned(head_of(scales, head) + offset(own_chunk<LANES>(), scales.token))
+                   : head_of(scales, head);
+  }
 
   static DEVICE int row(int round) {
     return (threadIdx.x % THREADS / LANES + round / RUN * ROWS_AT_ONCE) * RUN + round % RUN;
@@ -114,7 +125,7 @@ struct TileCopier {
 #pragma unroll
     for (int round = 0; round < SCALE_ROUNDS; round++)
       if (RUN > 1)
-        scale_places[round] = {places[round].page, places[round].token + own_chunk<LANES>()};
+        scale_places[round] = places[round];
       else if (KPart::SCALES || VPart::SCALES)
         scale_places[round] = place_of(p, item, key + scale_row(round));
   }
@@ -132,10 +143,10 @@ struct TileCopier {
     copy_rows<KPart>(p.k, k_chunk, k_tile, is_real, policy);
     copy_rows<KTail>(p.k_rope, head_of(p.k_rope, head) + own_chunk<LANES>() * CHUNK, k_tile + TAIL_OFFSET,
                      is_real, policy);
-    copy_scales<KPart>(p.k_scales, k_scales, is_real);
+    copy_scales<KPart>(p.k_scales, k_first_scale, k_scales, is_real);
     if (MLA) return;
     copy_rows<VPart>(p.v, v_chunk, v_tile, is_real, policy);
-    copy_scales<VPart>(p.v_scales, v_scales, is_real);
+    copy_scales<VPart>(p.v_scales, v_first_scale, v_scales, is_real);
   }
 
 private:
@@ -155,7 +166,7 @@ private:
 
   // cp.async moves no less than a word, so rows of odd sizes go through registers.
   template <class Part, class IsReal>
-  DEVICE void copy_scales(const firt_strided &scales, u32 to, IsReal is_real) const {
+  DEVICE void copy_scales(const firt_strided &scales, const char *first, u32 to, IsReal is_real) const {
     constexpr int BYTES = Part::SCALES * Part::SCALE_BYTES, PIECE = PACKED           ? 4
                                                                     : BYTES % 8 == 0 ? 8
                                                                     : BYTES % 4 == 0 ? 4
@@ -164,7 +175,7 @@ private:
     for (int round = 0; BYTES && round < SCALE_ROUNDS; round++) {
       int row = scale_row(round);
       if (TILE_KV % THREADS && row >= TILE_KV) break;
-      const char *from = scale_places[round].in(scales, head_of(scales, head));
+      const char *from = scale_places[round].in(scales, first);
       u32 at = to + row * SCALE_ROW_BYTES<Part>;
       bool real = is_real(row);
 #pragma unroll
@@ -234,8 +245,13 @@ DEVICE void prefetch_kv(const Params &p, const Item &item, int count) {
     for (int i = threadIdx.x; i < count; i += THREADS) {
       Place place = place_of(p, item, item.first_key + i / item.heads);
       int head = item.first_head + i % item.heads;
-      prefetch_to_l2(place.in(p.k, head_of(p.k, head)), KPart::BYTES);
-      if (!MLA) prefetch_to_l2(place.in(p.v, head_of(p.v, head)), VPart::BYTES);
+      // A bulk prefetch goes a lane at a time, which short rows do not repay.
+      auto fetch = [&](const firt_strided &kv, int bytes) {
+        const char *row = place.in(kv, head_of(kv, head));
+        bytes <= PANEL / 2 ? prefetch_line(row) : prefetch_to_l2(row, bytes);
+      };
+      fetch(p.k, KPart::BYTES);
+      if (!MLA) fetch(p.v, VPart::BYTES);
     }
   }
 }

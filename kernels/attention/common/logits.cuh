@@ -164,8 +164,8 @@ struct Logits {
 
   DEVICE bool sees_all(const Params &p, KeyTile at) const {
     int key = at.key, last = key + TILE_KV - 1;
-    return !at.partial && last < end_key && last * KV_STEP <= window.last(p, first_position) &&
-           key * KV_STEP >= window.first(p, last_position);
+    return !at.partial & (last < end_key) & (last * KV_STEP <= window.last(p, first_position)) &
+           (key * KV_STEP >= window.first(p, last_position));
   }
 
   // Whether the tile may hold a key that no row of the item sees. If it does, every warp says so.
@@ -179,7 +179,7 @@ struct Logits {
     return SCORE_MOD ? LOG2_E : scales_here() ? 1 : scale[half];
   }
 
-  DEVICE bool is_plain(const Params &p, KeyTile at) const { return !scales_here() && sees_all(p, at); }
+  DEVICE bool is_plain(const Params &p, KeyTile at) const { return !scales_here() & sees_all(p, at); }
 
   // Turns the tile of Q K^T that was last classified into base-2 logits, but for remaining_scale(). It does
   // nothing to a tile that is_plain().

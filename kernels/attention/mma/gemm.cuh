@@ -8,7 +8,7 @@
 #include "attention/common/softmax.cuh"
 #include "ptx/mma.cuh"
 
-constexpr int KEY_BLOCKS = TILE_KV / 16;
+constexpr int KEY_BLOCKS = TILE_KV / 16, ROW_HALVES = EIGHT_ROWS ? 1 : 2;
 
 // Adjacent registers make one right operand: they run along the channels of K, and along the keys of V.
 template <bool IS_V>
@@ -73,19 +73,27 @@ struct Queries {
   template <class Part, int FIRST_STEP>
   DEVICE void load_row(const u16 *row, int half, bool real, int depth) {
     constexpr bool IS_FP4 = Part::PAIRS == 4;
+    uint4 eight = {}; // FP4's channels, which come in the order of channels_apart()
 #pragma unroll
     for (int i = 0; i < 2 * Share<Part>::STEPS; i++) {
-      int at = Share<Part>::lane_start(i / Part::PAIRS, depth) + i % Part::PAIRS * (IS_FP4 ? 1 : 2);
+      int at = Share<Part>::lane_start(i / Part::PAIRS, depth) + (IS_FP4 ? 0 : i % Part::PAIRS * 2);
       u32 &pair = pairs[FIRST_STEP + i / 2][i % 2 * 2 + half];
-      if (!real || (Share<Part>::RAGGED && at >= Part::CHANNELS))
+      bool is_padding = !real || (Share<Part>::RAGGED && at >= Part::CHANNELS);
+      if (IS_FP4 && i % 4 == 0) eight = is_padding ? uint4{} : *reinterpret_cast<const uint4 *>(row + at);
+      if (IS_FP4)
+        pair = channels_apart(eight, i % 4);
+      else if (is_padding)
         pair = 0;
-      else if (IS_FP4)
-        pair = row[at] | u32(row[at + 4]) << 16;
       else
         pair = IS_HALF<QFormat> ? reinterpret_cast<const u32 *>(row)[at / 2] : row[at / 2];
       if constexpr (IS_FP8<QFormat>)
         pair = Operand<::Part<format::e4m3, 4>, QkFormat, false>(pair, 0, 0).pairs[0];
     }
+  }
+
+  // Channels i and i + 4 of eight.
+  static DEVICE u32 channels_apart(uint4 eight, int i) {
+    return __byte_perm(i < 2 ? eight.x : eight.y, i < 2 ? eight.z : eight.w, i % 2 ? 0x7632 : 0x5410);
   }
 
   // Returns the unit that the row is then in.

@@ -114,9 +114,9 @@ DEVICE void write_rows(const Item &item, const Role &role, const Output &O, cons
                        DestinationOf destination) {
   auto column = [&](int n) { return Output::column(n, role.depth); };
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
+  for (int half = 0; half < ROW_HALVES; half++) {
     int index = role.first_row + fragment_row(half);
-    if (index >= item.rows || (half && EIGHT_ROWS)) continue;
+    if (index >= item.rows) continue;
     Destination to = destination(index, states[half], column(0) == 0);
     to.write<Output::N, Output::RAGGED>(column, [&](int n) {
       return float2{O.sums[n][2 * half], O.sums[n][2 * half + 1]};
@@ -159,7 +159,8 @@ DEVICE void mainloop(const Params &p, const Item &item) {
   float unit[2] = {1, 1}; // of the queries as they are held
   if constexpr (NARROWS_Q) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) (DEPTH > 1 ? unit : logits.scale)[half] *= Q.narrow_to_f16(half);
+    for (int half = 0; half < ROW_HALVES; half++)
+      (DEPTH > 1 ? unit : logits.scale)[half] *= Q.narrow_to_f16(half);
   }
 
   for (float &scale : logits.scale) scale *= UNIT<KPart, QkFormat>;
