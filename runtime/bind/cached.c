@@ -36,6 +36,13 @@ static void add_value(firt_call *call, luaL_Buffer *key, int index, const char *
   }
 }
 
+static bool starts_like(const firt_tensor *a, const firt_tensor *b) {
+  const firt_layout *first = firt_tensor_layout(a), *second = firt_tensor_layout(b);
+  bool same = first->dims == second->dims && firt_tensor_data(a) == firt_tensor_data(b);
+  for (int dim = 0; same && dim < first->dims; dim++) same = first->strides[dim] == second->strides[dim];
+  return same;
+}
+
 static int cached_key(firt_call *call) {
   enum { OPTIONS = 4, MOST_OPTIONS = 32 };
   static const char *const names[] = {"q", "k", "v"};
@@ -45,10 +52,12 @@ static int cached_key(firt_call *call) {
   firt_arg_expect(call, OPTIONS, "options", LUA_TTABLE);
   int first = lua_gettop(L) + 1, count = firt_arg_push_entries(call, OPTIONS, "options", MOST_OPTIONS);
   if (count > MOST_OPTIONS) firt_call_fail(call, "options may have at most %d entries", MOST_OPTIONS);
+  bool is_latent = starts_like(firt_arg_tensor(call, 2, "k"), firt_arg_tensor(call, 3, "v"));
   luaL_Buffer key;
   luaL_buffinit(L, &key);
   add_integer(&key, native);
   add_integer(&key, capture);
+  add_integer(&key, is_latent);
   for (int index = 1; index < OPTIONS; index++) add_value(call, &key, index, names[index - 1]);
   for (int index = first; index < first + 2 * count; index += 2) {
     const char *name = firt_arg_string(call, index, "an option's name");
@@ -56,7 +65,8 @@ static int cached_key(firt_call *call) {
     add_value(call, &key, index + 1, name);
   }
   luaL_pushresult(&key);
-  return 1;
+  lua_pushboolean(L, is_latent);
+  return 2;
 }
 
 // Tensors
@@ -97,6 +107,17 @@ static int cached_indices(firt_call *call) {
 
 // Runs
 
+static int cached_result(firt_call *call) {
+  firt_layout out = firt_arg_layout(call, 1, "q"), v = firt_arg_layout(call, 2, "v");
+  if (out.dims == 0 || v.dims == 0) firt_call_fail(call, "q and v must have dimensions");
+  out.shape[out.dims - 1] = v.shape[v.dims - 1];
+  firt_dtype dtype = out.dtype == FIRT_E4M3 ? FIRT_BF16 : out.dtype;
+  firt_stream *stream = firt_call_stream(call, out.device);
+  firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
+  FIRT_CALL(call, firt_tensor_make(out.device, dtype, out.dims, out.shape, stream, &made->tensor));
+  return 1;
+}
+
 enum { Q, OUT, K, V, OPERANDS };
 
 static firt_status run_folded(firt_plan *plan, firt_tensor *const *given, int folded, firt_tensor *lse,
@@ -106,7 +127,9 @@ static firt_status run_folded(firt_plan *plan, firt_tensor *const *given, int fo
   for (int i = 0; i < folded && status == FIRT_OK; i++) {
     const firt_layout *layout = firt_tensor_layout(given[i]);
     if (layout->dims == 4)
-      status = firt_tensor_view(given[i], 3, (int64_t[]){-1, layout->shape[2], layout->shape[3]}, &each[i]);
+      status = firt_tensor_view(
+          given[i], 3, (int64_t[]){layout->shape[0] * layout->shape[1], layout->shape[2], layout->shape[3]},
+          &each[i]);
   }
   firt_layer layer = {.size = sizeof layer, .scale = {true, scale}};
   if (status == FIRT_OK)
@@ -128,7 +151,8 @@ static int cached_run(firt_call *call) {
   double scale = firt_arg_number(call, 7, "scale");
   int folded = firt_arg_boolean(call, 8, "is_paged") ? K : OPERANDS;
   FIRT_CALL(call, run_folded(plan->plan, given, folded, lse, scale, stream));
-  return 0;
+  lua_pushvalue(call->L, 5);
+  return 1;
 }
 
 static int fill_cached(lua_State *L) {
@@ -136,6 +160,7 @@ static int fill_cached(lua_State *L) {
       {"key", cached_key, .arguments = 4, .name = "flash_attn"},
       {"empty", cached_empty, .arguments = 3},
       {"indices", cached_indices, .arguments = 2},
+      {"result", cached_result, .arguments = 2, .name = "flash_attn"},
       {"run", cached_run, .arguments = 8, .name = "flash_attn"},
       {0},
   };

@@ -19,15 +19,12 @@
 // state.c
 
 // What firt/_lua.py gives to the bridge, by these names.
+// clang-format off
 #define FIRT_PY_HOOKS(HOOK)                                                                                  \
-  HOOK(Error)                                                                                                \
-  HOOK(Tensor)                                                                                               \
-  HOOK(Stream)                                                                                               \
-                                                                                                             \
-  HOOK(exchange)                                                                                             \
-  HOOK(empty)                                                                                                \
-  HOOK(is_grad_enabled)                                                                                      \
-  HOOK(placement) HOOK(current_gpu) HOOK(view) HOOK(simplify) HOOK(class_named) HOOK(arrange) HOOK(LSE_BASE)
+  HOOK(Error) HOOK(GradientError) HOOK(arrange) HOOK(class_named) HOOK(simplify)                             \
+  HOOK(Tensor) HOOK(Stream) HOOK(DTYPES) HOOK(LSE_BASE) HOOK(exchange) HOOK(is_grad_enabled) HOOK(view)      \
+  HOOK(default_gpu) HOOK(current_gpu) HOOK(empty_on_cpu) HOOK(empty_on_current_gpu) HOOK(empty_on_gpu)
+// clang-format on
 
 typedef struct firt_py_hooks {
 #define FIRT_PY_HOOK(name) PyObject *name;

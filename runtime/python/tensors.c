@@ -1,7 +1,7 @@
 // PyTorch's tensors and streams as the library's, through the table of C functions that DLPack defines.
 //
 // A tensor is lent for the length of a call, on torch's current stream, so it needs no event. Results are
-// made by torch.empty: a tensor that only wraps torch's memory could not be resized, and its record_stream
+// made by torch itself: a tensor that only wraps torch's memory could not be resized, and its record_stream
 // would do nothing.
 #include "python/bridge.h"
 
@@ -123,8 +123,9 @@ static bool check_no_gradient(PyObject *tensor) {
   int needs = is_true(read_descriptor(requires_grad, tensor, NULL));
   if (needs == 1) needs = is_true(PyObject_CallNoArgs(firt_py.is_grad_enabled));
   if (needs == 1)
-    PyErr_SetString(firt_py.Error, "a tensor requires a gradient, but fi has no backward pass; call it under "
-                                   "torch.no_grad() or torch.inference_mode(), or detach the tensor");
+    PyErr_SetString(firt_py.GradientError,
+                    "a tensor requires a gradient, but fi has no backward pass; call it under "
+                    "torch.no_grad() or torch.inference_mode(), or detach the tensor");
   return needs == 0;
 }
 
@@ -257,18 +258,23 @@ PyObject *firt_py_from_tensor(firt_tensor *tensor) {
 
 // Results
 
+static PyObject *torch_dtypes[FIRT_DTYPE_END];
+
 static PyObject *call_empty(const firt_layout *layout) {
-  static PyObject *placements[1 + FIRT_LUA_GPUS][FIRT_DTYPE_END]; // the keywords of torch.empty
-  PyObject **keywords = &placements[layout->device - FIRT_CPU][layout->dtype];
-  if (!*keywords)
-    *keywords = PyObject_CallFunction(firt_py.placement, "ss", firt_dtype_name(layout->dtype),
-                                      firt_device_name(layout->device));
-  PyObject *shape = *keywords ? tuple_of(layout->dims, layout->shape) : NULL;
-  // torch reads sizes much faster as separate arguments, which needs at least one.
-  PyObject *arguments = shape && layout->dims == 0 ? PyTuple_Pack(1, shape) : Py_XNewRef(shape);
-  PyObject *made = arguments ? PyObject_Call(firt_py.empty, arguments, *keywords) : NULL;
+  bool on_cpu = layout->device == FIRT_CPU;
+  PyObject *gpu = on_cpu ? NULL : PyObject_CallNoArgs(firt_py.current_gpu); // which also starts torch's CUDA
+  if (!on_cpu && !gpu) return NULL;
+  bool is_current = on_cpu || PyLong_AsLong(gpu) == layout->device;
+  Py_XDECREF(gpu);
+  PyObject *shape = tuple_of(layout->dims, layout->shape), *strides = tuple_of(layout->dims, layout->strides);
+  PyObject *dtype = torch_dtypes[layout->dtype], *made = NULL;
+  if (shape && strides && is_current)
+    made = PyObject_CallFunctionObjArgs(on_cpu ? firt_py.empty_on_cpu : firt_py.empty_on_current_gpu, shape,
+                                        strides, dtype, NULL);
+  else if (shape && strides)
+    made = PyObject_CallFunction(firt_py.empty_on_gpu, "OOi", shape, dtype, layout->device);
   Py_XDECREF(shape);
-  Py_XDECREF(arguments);
+  Py_XDECREF(strides);
   return made;
 }
 
@@ -307,7 +313,7 @@ static firt_status current_stream(firt_device gpu, firt_stream **stream) {
 }
 
 static firt_status ask_for_gpu(firt_device *device) {
-  PyObject *answer = PyObject_CallFunction(firt_py.current_gpu, "i", *device);
+  PyObject *answer = PyObject_CallFunction(firt_py.default_gpu, "i", *device);
   if (!answer) return firt_py_fail(FIRT_NOT_FOUND);
   *device = (firt_device)PyLong_AsLong(answer);
   Py_DECREF(answer);
@@ -328,6 +334,9 @@ bool firt_py_open_tensors(firt_state *state) {
   if (exchange->header.version.major != DLPACK_MAJOR_VERSION) {
     PyErr_SetString(PyExc_ImportError, "this PyTorch has another major version of DLPack than firt");
     return false;
+  }
+  FIRT_EACH_DTYPE(each) {
+    if (!(torch_dtypes[each] = PyMapping_GetItemString(firt_py.DTYPES, firt_dtype_name(each)))) return false;
   }
   requires_grad = PyObject_GetAttrString(firt_py.Tensor, "requires_grad");
   if (!requires_grad) return false;

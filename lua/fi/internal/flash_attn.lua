@@ -15,6 +15,9 @@ local ON_DEVICE = { on_device = true }
 -- With more rows for each KV head, attention takes much longer than a copy of its keys.
 local PREFILL_ROWS = 64
 
+-- Over this, a v that is part of k is loaded only once.
+local WIDEST_PLAIN_HEAD = 256
+
 ---@class fi.flash_attn.Options those of FlashAttention-3's forward pass, and then some of fi.attention's
 ---@field causal? boolean
 ---@field window_left? integer
@@ -39,7 +42,6 @@ local PREFILL_ROWS = 64
 ---@field alibi_slopes? fi.Tensor
 ---@field mask? fi.Tensor
 ---@field bias? fi.Tensor
----@field latent? boolean whether v is the first channels of k
 
 ---How a tensor of [batch, length, ...] becomes one of [tokens, ...].
 ---@class fi.flash_attn.Folding
@@ -297,8 +299,9 @@ end
 ---@param v fi.Tensor
 ---@param o fi.flash_attn.Options
 ---@param options table
+---@param is_latent boolean whether v is the first channels of k
 ---@return fi.Plan
-local function plan_for_device(foldings, q, k, v, o, options)
+local function plan_for_device(foldings, q, k, v, o, options, is_latent)
   q, k, v = empty_like(q, foldings.q), empty_like(k, foldings.k), empty_like(v, foldings.v)
   options.device_updates, options.qo_indptr = true, { 0, 0 }
   options.q_start, options.kv_skip = o.seqused_q and 0, o.cache_leftpad and 0
@@ -307,7 +310,8 @@ local function plan_for_device(foldings, q, k, v, o, options)
   else
     options.kv_indptr = { 0, 0 }
   end
-  if not o.qv then return fi.plan(q, k, o.latent and k:narrow(#k.shape, 1, v.shape[#v.shape]) or v, options) end
+  is_latent = is_latent and k.shape[#k.shape] > WIDEST_PLAIN_HEAD
+  if not o.qv then return fi.plan(q, k, is_latent and k:narrow(#k.shape, 1, v.shape[#v.shape]) or v, options) end
   options.q_rope, options.k_rope = q, k
   return fi.plan(empty_like(o.qv, foldings.qv), v, v, options)
 end
@@ -316,8 +320,9 @@ end
 ---@param k fi.Tensor
 ---@param v fi.Tensor
 ---@param o fi.flash_attn.Options
+---@param is_latent boolean
 ---@return fi.flash_attn.Entry
-local function prepare(q, k, v, o)
+local function prepare(q, k, v, o, is_latent)
   local batch = check_attention(q, k, v, o)
   local foldings = { q = folding_of(q), qv = folding_of(o.qv) }
   local entry = { owned = {}, bytes = 0, foldings = foldings, tables = {} } ---@type fi.flash_attn.Entry
@@ -348,7 +353,7 @@ local function prepare(q, k, v, o)
   local options, tables = plan_options(o, entry.scale, q), implied_tables(entry, q, k, o, batch)
   if entry.on_device then
     options.capacity = capacity_of(q, k, o, batch, tokens)
-    entry.plan = plan_for_device(foldings, q, k, v, o, options)
+    entry.plan = plan_for_device(foldings, q, k, v, o, options, is_latent)
     upload_tables(entry, tables, q.device)
   else
     local folded_q <close> = assert(fold(q, foldings.q))
@@ -395,16 +400,19 @@ local function update(entry, o)
 end
 
 ---@param key string
+---@param is_latent boolean
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
----@param out fi.Tensor
+---@param out? fi.Tensor
 ---@param lse? fi.Tensor
 ---@param scale? number
 ---@param o fi.flash_attn.Options
-local function attend(key, q, k, v, out, lse, scale, o)
-  local entry = plan_cache.get(key, prepare, q, k, v, o)
-  if not entry.plan then return end
+---@return fi.Tensor out
+local function attend(key, is_latent, q, k, v, out, lse, scale, o)
+  local entry = plan_cache.get(key, prepare, q, k, v, o, is_latent)
+  out = out or cached.result(q, v)
+  if not entry.plan then return out end
   if entry.on_device then update(entry, o) end
   local foldings = entry.foldings
   lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
@@ -422,23 +430,25 @@ local function attend(key, q, k, v, out, lse, scale, o)
     layer.q_rope, layer.k_rope, q, k = q, k, assert(folded_qv or o.qv), v
   end
   entry.plan:run(q, k, v, layer)
+  return out
 end
 
 ---@param q fi.Tensor [batch, length, heads, D] or, with cu_seqlens_q, [tokens, heads, D]
 ---@param k fi.Tensor likewise, with cu_seqlens_k; or pages, with page_table
 ---@param v fi.Tensor
----@param out fi.Tensor dense, in the form of q
+---@param out? fi.Tensor dense, in the form of q
 ---@param lse? fi.Tensor [tokens, heads], for natural logs
 ---@param scale? number 1 / sqrt(D) by default, where D counts qv's channels too
 ---@param options fi.flash_attn.Options
+---@return fi.Tensor out
 function flash_attn.attend(q, k, v, out, lse, scale, options)
-  local key = cached.key(q, k, v, options)
+  local key, is_latent = cached.key(q, k, v, options)
   local entry = plan_cache.find(key) --[[@as fi.flash_attn.Entry?]]
   if entry and entry.is_plain and not entry.on_device then -- a lone launch, on which a protected call would show
     lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
-    return cached.run(entry.plan, q, k, v, out, lse, scale, not entry.foldings.k)
+    return cached.run(entry.plan, q, k, v, out or cached.result(q, v), lse, scale, not entry.foldings.k)
   end
-  return call.run("flash_attn", attend, key, q, k, v, out, lse, scale, options)
+  return call.run("flash_attn", attend, key, is_latent, q, k, v, out, lse, scale, options)
 end
 
 ---@class fi.flash_attn.AppendOptions

@@ -11,6 +11,7 @@ local cached = {}
 ---@param v fi.Tensor
 ---@param options table of tensors, numbers and booleans; one that was filled in another order may give another key
 ---@return string
+---@return boolean is_latent whether v starts where k does, with the same strides; the key tells that too
 function cached.key(q, k, v, options) end
 
 ---As fi.empty, but never in a framework's memory.
@@ -26,6 +27,12 @@ function cached.empty(shape, dtype, device) end
 ---@return fi.Tensor
 function cached.indices(values, device) end
 
+---A new `out` for attention, in the form of q.
+---@param q fi.Tensor
+---@param v fi.Tensor
+---@return fi.Tensor
+function cached.result(q, v) end
+
 ---plan:run, where tensors of [batch, length, heads, D] are viewed as [tokens, heads, D].
 ---@param plan fi.Plan
 ---@param q fi.Tensor
@@ -35,6 +42,7 @@ function cached.indices(values, device) end
 ---@param lse fi.Tensor
 ---@param scale number
 ---@param is_paged boolean whether k and v stay as they are
+---@return fi.Tensor out
 function cached.run(plan, q, k, v, out, lse, scale, is_paged) end
 
 return cached

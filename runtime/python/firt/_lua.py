@@ -18,6 +18,10 @@ class Error(RuntimeError):
     __module__ = "firt"
 
 
+class GradientError(Error):
+    """An input requires a gradient. Nothing has been run."""
+
+
 class Function(_bridge.Function):
     """A Lua function. Keywords become a table, which follows the other arguments."""
 
@@ -158,6 +162,7 @@ _require = _bridge.start(
     SimpleNamespace(
         **vars(_torch),
         Error=Error,
+        GradientError=GradientError,
         arrange=arrange,
         class_named=lambda kind: CLASSES.get(kind, Object),
     )

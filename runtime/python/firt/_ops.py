@@ -7,20 +7,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, empty_like, float8_e4m3fn, is_grad_enabled
-from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, float8_e4m3fn
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 import firt
-from firt._lua import require
+from firt._lua import GradientError, require
 
 Options = dict[str, Any]
 
 _LUA = require("fi.internal.flash_attn")
 _attend, _append = _LUA.attend, _LUA.append
 _LIBRARY = torch.library.Library("firt", "FRAGMENT")
-
-_WIDEST_PLAIN_HEAD = 256  # over this, fi loads a v that is part of k only once
 
 _ATTENTION_OPTIONS = {
     "bool": "causal",
@@ -79,19 +77,14 @@ def run_attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, with_lse: bool, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Gives `out`, and the LSE as [batch, heads, length] or [heads, tokens]; without `with_lse`, `out` again."""
-    channels = q.shape[-1]
-    is_like_q = channels == v.shape[-1] and q.is_contiguous() and q.dtype is not float8_e4m3fn
-    out = empty_like(q) if is_like_q else _empty_out(q, v)  # the first has no sizes to parse, and is much quicker
-    if channels > _WIDEST_PLAIN_HEAD:
-        options["latent"] = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
     if not with_lse or q.dim() < 3:  # for which Lua has the message
-        _attend(q, k, v, out, None, scale, options)
+        out = _attend(q, k, v, None, None, scale, options)
         return out, out
     lse = _empty_lse(q)
     by_token = lse.transpose(-1, -2)
     is_one_run = lse.dim() == 2 or 1 in lse.shape  # so that fi can write it as [tokens, heads]
     written = by_token if is_one_run else lse.new_empty(by_token.shape)
-    _attend(q, k, v, out, written.flatten(0, -2), scale, options)
+    out = _attend(q, k, v, None, written.flatten(0, -2), scale, options)
     if not is_one_run:
         by_token.copy_(written)
     return out, lse
@@ -119,10 +112,16 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, with_lse: bool, options: Options
 ) -> tuple[Tensor, Tensor]:
     """As run_attention. Inputs that need a gradient are taken, as by FlashAttention, and the backward pass fails."""
-    if _is_traced(q) or (is_grad_enabled() and _any_requires_grad(q, k, v, *options.values())):
-        results = _ATTENTION(q, k, v, scale, with_lse, **options)
-        return results[0], results[-1]
-    return run_attention(q, k, v, scale, with_lse, options)
+    if not _is_traced(q):
+        try:
+            if with_lse:
+                return run_attention(q, k, v, scale, True, options)
+            out = _attend(q, k, v, None, None, scale, options)
+            return out, out
+        except GradientError:  # the bridge looks at each tensor anyway
+            pass
+    results = _ATTENTION(q, k, v, scale, with_lse, **options)
+    return results[0], results[-1]
 
 
 # Appends and rotations

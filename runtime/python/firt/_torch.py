@@ -33,15 +33,19 @@ LSE_BASE = "_firt_lse_is_natural"  # the attribute of a tensor that fi has writt
 Tensor = torch.Tensor
 Stream = torch.cuda.Stream
 exchange = torch.Tensor.__dlpack_c_exchange_api__
-empty = torch.empty
 is_grad_enabled = torch.is_grad_enabled
+current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # a build without CUDA lacks the first
+
+# Inductor's code allocates with these, which skip the argument parser and the dispatcher.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
-def placement(dtype: str, device: str) -> dict[str, Any]:
-    return {"dtype": DTYPES[dtype], "device": torch.device(device)}
+def empty_on_gpu(shape: tuple[int, ...], dtype: torch.dtype, gpu: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=torch.device("cuda", gpu))
 
 
-def current_gpu(default: int) -> int:
+def default_gpu(default: int) -> int:
     """The device of a call that has no tensors, where fi's own default is a GPU."""
     if os.environ.get("FIRT_DEVICE"):
         return default
