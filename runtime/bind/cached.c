@@ -1,38 +1,53 @@
 // The module fi.native.cached, for a cache of plans: quick keys and runs, and tensors to keep beside a plan.
 // Those are the library's own memory, since a framework's may belong to the pool of one of its graphs.
+#define XXH_INLINE_ALL
+#include <string.h>
+#include <xxhash.h>
+
 #include "bind/bind.h"
 
 // Keys
 
-// Seven bits to a byte, as in LEB128, since Lua hashes every byte of a key.
-static void add_integer(luaL_Buffer *key, uint64_t value) {
-  for (; value > 0x7f; value >>= 7) luaL_addchar(key, (char)(value | 0x80));
-  luaL_addchar(key, (char)value);
-}
+enum { MOST_OPTIONS = 32, LONGEST_NAME = 32, LAYOUT_WORDS = 3 + 2 * FIRT_MAX_DIMS };
 
-static void add_layout(luaL_Buffer *key, const firt_layout *layout) {
-  add_integer(key, (uint64_t)layout->device + 1);
-  add_integer(key, layout->dtype);
-  add_integer(key, (uint64_t)layout->dims);
+typedef struct key {
+  int count;
+  int64_t words[3 + 3 * LAYOUT_WORDS + MOST_OPTIONS * (LONGEST_NAME / 8 + 1 + LAYOUT_WORDS)];
+} key;
+
+static void add_word(key *key, int64_t word) { key->words[key->count++] = word; }
+
+static void add_layout(key *key, const firt_layout *layout) {
+  int64_t *word = key->words + key->count;
+  *word++ = layout->device;
+  *word++ = layout->dtype;
+  *word++ = layout->dims;
   for (int dim = 0; dim < layout->dims; dim++) {
-    add_integer(key, (uint64_t)layout->shape[dim]);
-    add_integer(key, (uint64_t)layout->strides[dim]);
+    *word++ = layout->shape[dim];
+    *word++ = layout->strides[dim];
   }
+  key->count = (int)(word - key->words);
 }
 
-static void add_value(firt_call *call, luaL_Buffer *key, int index, const char *name) {
-  int type = lua_type(call->L, index);
-  luaL_addchar(key, (char)type);
+// Its name is at `index`, and its value after that.
+static void add_option(firt_call *call, key *key, int index) {
+  const char *name = firt_arg_string(call, index, "an option's name");
+  size_t length = strlen(name);
+  if (length >= LONGEST_NAME) firt_call_fail(call, "unknown option '%.64s'", name);
+  memset(key->words + key->count, 0, LONGEST_NAME);
+  memcpy(key->words + key->count, name, length);
+  key->count += LONGEST_NAME / 8;
+  int type = lua_type(call->L, ++index);
+  add_word(key, type);
   if (type == LUA_TBOOLEAN) {
-    luaL_addchar(key, (char)lua_toboolean(call->L, index));
+    add_word(key, lua_toboolean(call->L, index));
   } else if (type == LUA_TNUMBER) {
     lua_Number number = lua_tonumber(call->L, index);
-    luaL_addlstring(key, (const char *)&number, sizeof number);
+    memcpy(&key->words[key->count++], &number, sizeof number);
   } else {
     if (firt_handle_kind(call, index) != FIRT_LUA_TENSOR)
       firt_call_reject(call, index, name, "a tensor, a number or a boolean");
-    firt_layout layout = firt_arg_layout(call, index, name);
-    add_layout(key, &layout);
+    add_layout(key, firt_tensor_layout(firt_arg_tensor(call, index, name)));
   }
 }
 
@@ -43,28 +58,27 @@ static bool starts_like(const firt_tensor *a, const firt_tensor *b) {
   return same;
 }
 
+// The key is a digest, as the kernel cache's are: Lua finds a short string without allocating.
 static int cached_key(firt_call *call) {
-  enum { OPTIONS = 4, MOST_OPTIONS = 32 };
-  static const char *const names[] = {"q", "k", "v"};
+  enum { OPTIONS = 4 };
   lua_State *L = call->L;
-  const firt_stream *stream = firt_call_stream(call, firt_arg_layout(call, 1, "q").device);
-  uint64_t native = (uintptr_t)firt_stream_native(stream), capture = firt_stream_capture_id(stream);
-  firt_arg_expect(call, OPTIONS, "options", LUA_TTABLE);
+  const firt_tensor *q = firt_arg_tensor(call, 1, "q"), *k = firt_arg_tensor(call, 2, "k");
+  const firt_tensor *v = firt_arg_tensor(call, 3, "v");
+  bool is_latent = starts_like(k, v);
+  key key;
+  key.count = 0;
+  add_word(&key, is_latent);
+  add_layout(&key, firt_tensor_layout(q));
+  add_layout(&key, firt_tensor_layout(k));
+  add_layout(&key, firt_tensor_layout(v));
+  const firt_stream *stream = firt_call_stream(call, firt_tensor_layout(q)->device);
+  add_word(&key, (intptr_t)firt_stream_native(stream));
+  add_word(&key, (int64_t)firt_stream_capture_id(stream));
   int first = lua_gettop(L) + 1, count = firt_arg_push_entries(call, OPTIONS, "options", MOST_OPTIONS);
   if (count > MOST_OPTIONS) firt_call_fail(call, "options may have at most %d entries", MOST_OPTIONS);
-  bool is_latent = starts_like(firt_arg_tensor(call, 2, "k"), firt_arg_tensor(call, 3, "v"));
-  luaL_Buffer key;
-  luaL_buffinit(L, &key);
-  add_integer(&key, native);
-  add_integer(&key, capture);
-  add_integer(&key, is_latent);
-  for (int index = 1; index < OPTIONS; index++) add_value(call, &key, index, names[index - 1]);
-  for (int index = first; index < first + 2 * count; index += 2) {
-    const char *name = firt_arg_string(call, index, "an option's name");
-    luaL_addstring(&key, name);
-    add_value(call, &key, index + 1, name);
-  }
-  luaL_pushresult(&key);
+  for (int i = 0; i < count; i++) add_option(call, &key, first + 2 * i);
+  XXH128_hash_t digest = XXH3_128bits(key.words, (size_t)key.count * sizeof *key.words);
+  lua_pushlstring(L, (const char *)&digest, sizeof digest);
   lua_pushboolean(L, is_latent);
   return 2;
 }
@@ -107,14 +121,21 @@ static int cached_indices(firt_call *call) {
 
 // Runs
 
-static int cached_result(firt_call *call) {
-  firt_layout out = firt_arg_layout(call, 1, "q"), v = firt_arg_layout(call, 2, "v");
-  if (out.dims == 0 || v.dims == 0) firt_call_fail(call, "q and v must have dimensions");
-  out.shape[out.dims - 1] = v.shape[v.dims - 1];
+static firt_tensor *push_result(firt_call *call, const firt_tensor *q, const firt_tensor *v,
+                                firt_stream *stream) {
+  firt_layout out = *firt_tensor_layout(q);
+  const firt_layout *values = firt_tensor_layout(v);
+  if (out.dims == 0 || values->dims == 0) firt_call_fail(call, "q and v must have dimensions");
+  out.shape[out.dims - 1] = values->shape[values->dims - 1];
   firt_dtype dtype = out.dtype == FIRT_E4M3 ? FIRT_BF16 : out.dtype;
-  firt_stream *stream = firt_call_stream(call, out.device);
   firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
   FIRT_CALL(call, firt_tensor_make(out.device, dtype, out.dims, out.shape, stream, &made->tensor));
+  return made->tensor;
+}
+
+static int cached_result(firt_call *call) {
+  firt_stream *stream = firt_call_stream(call, firt_arg_layout(call, 1, "q").device);
+  push_result(call, firt_arg_tensor(call, 1, "q"), firt_arg_tensor(call, 2, "v"), stream);
   return 1;
 }
 
@@ -146,12 +167,15 @@ static int cached_run(firt_call *call) {
   firt_tensor *given[] = {[Q] = firt_arg_tensor(call, 2, "q"),
                           [K] = firt_arg_tensor(call, 3, "k"),
                           [V] = firt_arg_tensor(call, 4, "v"),
-                          [OUT] = firt_arg_tensor(call, 5, "out")};
+                          [OUT] = firt_arg_optional_tensor(call, 5, "out")};
   firt_tensor *lse = firt_arg_tensor(call, 6, "lse");
   double scale = firt_arg_number(call, 7, "scale");
   int folded = firt_arg_boolean(call, 8, "is_paged") ? K : OPERANDS;
+  if (given[OUT])
+    lua_pushvalue(call->L, 5);
+  else
+    given[OUT] = push_result(call, given[Q], given[V], stream);
   FIRT_CALL(call, run_folded(plan->plan, given, folded, lse, scale, stream));
-  lua_pushvalue(call->L, 5);
   return 1;
 }
 

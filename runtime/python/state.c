@@ -163,7 +163,7 @@ static void end_call(bool collect) {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, turn = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t owner, closer; // the GIL guards these, and all below
 static int waiting;
-static bool is_closed;
+static bool is_closed, has_company; // the latter once a second thread has called
 
 bool firt_py_is_inside(void) { return depth > 0 && pthread_equal(owner, pthread_self()); }
 
@@ -205,6 +205,7 @@ static bool take_lock(void) {
 
 bool firt_py_enter(void) {
   if (!firt_py_is_inside() && !take_lock()) return false;
+  has_company |= owner && !pthread_equal(owner, pthread_self());
   owner = pthread_self();
   depth++;
   return true;
@@ -221,7 +222,6 @@ void firt_py_leave(bool collect) {
 // exit() would destroy the compiler and the driver under a daemon thread that is still in a call. Such a
 // thread also gets time to drop its results, since torch aborts if Python ends a thread that is doing so.
 bool firt_py_close(void) {
-  bool has_company = depth > 0 || waiting > 0;
   closer = pthread_self();
   is_closed = true;
   if (!firt_py_enter()) return false;

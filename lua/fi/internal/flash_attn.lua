@@ -445,8 +445,8 @@ function flash_attn.attend(q, k, v, out, lse, scale, options)
   local key, is_latent = cached.key(q, k, v, options)
   local entry = plan_cache.find(key) --[[@as fi.flash_attn.Entry?]]
   if entry and entry.is_plain and not entry.on_device then -- a lone launch, on which a protected call would show
-    lse, scale = lse or assert(entry.lse), scale or assert(entry.scale)
-    return cached.run(entry.plan, q, k, v, out or cached.result(q, v), lse, scale, not entry.foldings.k)
+    ---@cast entry { plan: fi.Plan, lse: fi.Tensor, scale: number, foldings: table }
+    return cached.run(entry.plan, q, k, v, out, lse or entry.lse, scale or entry.scale, not entry.foldings.k)
   end
   return call.run("flash_attn", attend, key, is_latent, q, k, v, out, lse, scale, options)
 end

@@ -38,7 +38,7 @@ function cached.result(q, v) end
 ---@param q fi.Tensor
 ---@param k fi.Tensor
 ---@param v fi.Tensor
----@param out fi.Tensor
+---@param out? fi.Tensor by default a new one
 ---@param lse fi.Tensor
 ---@param scale number
 ---@param is_paged boolean whether k and v stay as they are
