@@ -232,7 +232,7 @@ FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const lon
       CROWDING * (firt_cost)weights[1] * firt_key_ns(&scheduler[1], 1) / scheduler[1].blocks_per_sm;
   int fewer =
       (int)firt_min(sms - 1, (long long)(sms * (first < second ? first : second) / (first + second)) + 1);
-  return first < second ? fewer : sms - fewer; // rounding down could firt_cost the smaller one's time
+  return first < second ? fewer : sms - fewer; // rounding down could double the smaller one's time
 }
 
 // Splits

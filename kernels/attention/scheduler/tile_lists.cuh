@@ -30,7 +30,7 @@ struct Stretch {
   }
 };
 
-// From what each lane has found.
+// A tile's class, from what each lane has found.
 DEVICE int class_of(bool shows, bool hides, bool has_unseen) {
   return __reduce_or_sync(ALL_LANES,
                           shows * SHOWN | hides * FIRT_TILE_PARTIAL | has_unseen * FIRT_TILE_HAS_UNSEEN);

@@ -5,7 +5,7 @@
 
 #include "attention/scheduler/scheduler.h"
 
-// Of a block; and the blocks that fill an SM, which with a bias are one fewer.
+// The warps of a block; and the blocks that fill an SM, which with a bias are one fewer.
 enum { FIRT_TILE_LISTS_WARPS = 8, FIRT_TILE_LISTS_BLOCKS = 3 };
 
 typedef struct firt_tile_lists_params {

@@ -92,6 +92,10 @@ static inline bool firt_has_mask_or_bias(const firt_problem *problem) {
   return FIRT_HAS(problem, MASK) || FIRT_HAS(problem, BIAS);
 }
 
+static inline bool firt_hides_keys(const firt_problem *problem) {
+  return firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD);
+}
+
 // What the kernels read a bias as. Rarer dtypes are copied to that.
 static inline firt_dtype firt_bias_operand(const firt_problem *problem) {
   return problem->bias_dtype == FIRT_F16 || problem->bias_dtype == FIRT_BF16 ? problem->bias_dtype : FIRT_F32;

@@ -10,7 +10,7 @@ typedef struct firt_scores_shape {
   int requests, heads, q_len, kv_len;
 } firt_scores_shape;
 
-// For a tensor of at most four dimensions.
+// The tensor has at most four dimensions.
 firt_broadcast firt_view_broadcast(const firt_tensor *tensor);
 
 bool firt_broadcasts(const firt_tensor *tensor, firt_scores_shape to);

@@ -255,6 +255,12 @@ static firt_status check_layer_mask(const firt_problem *problem, const firt_tens
 firt_status firt_check_scores(const firt_problem *problem, const firt_layer *layer, const firt_batch *batch) {
   firt_scores_shape shape = {batch->count, problem->q_heads, batch->q_len, batch->kv_len};
   FIRT_TRY(firt_check_broadcast("bias", layer->bias, shape));
+  const firt_layout *mask = layer->mask ? &layer->mask->layout : NULL;
+  if (mask && mask->dims == 3 && mask->shape[0] > 1 && mask->shape[0] == shape.requests &&
+      shape.requests == shape.heads)
+    return firt_refuse(
+        "mask is %s, and its first size could count the requests or the heads: give it four dimensions",
+        FIRT_SHAPE(mask));
   return firt_check_broadcast("mask", layer->mask, shape);
 }
 

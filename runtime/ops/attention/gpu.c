@@ -90,7 +90,7 @@ static void define_parts(firt_text *source, char name, const firt_kv_encoding *e
   firt_text_add(source, "\n#define %c_TAIL %s, %d\n", name, firt_kv_type(e->tail_dtype), e->tail);
 }
 
-// All but the #include.
+// A stub's macros, which its #include must follow.
 static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
   firt_kv_format format = problem->options.kv_format;
   firt_dtype out = problem->out_dtype == FIRT_F32 ? firt_wide_dtype(problem) : problem->out_dtype;

@@ -37,15 +37,11 @@ static int default_tile_q(const firt_problem *problem, int64_t rows) {
   return tile;
 }
 
-static bool hides_keys(const firt_problem *problem) {
-  return firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD);
-}
-
 // About 8 KiB for each warp amortises a tile's fixed costs. Wide heads leave registers for few scores.
 static int default_tile_kv(const firt_problem *problem, const firt_tiling *t, int team_warps) {
   int channels = problem->dim + problem->v_dim, keys = 16;
   // 128 would spill, and a mask's blocks are likely to be powers of two.
-  if (channels <= 256 && team_warps == MAX_WARPS && !hides_keys(problem)) return 96;
+  if (channels <= 256 && team_warps == MAX_WARPS && !firt_hides_keys(problem)) return 96;
   int most = channels > 320 ? 32 : 64;
   while (keys < most && 2 * keys * (firt_tile_key_bytes(problem, t) / 128 * 128) <= 8192 * team_warps)
     keys *= 2;
@@ -95,7 +91,8 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   int team_warps = (int)firt_max(1, firt_min(t->tile_q / WARP_ROWS, MAX_WARPS) * t->depth);
   int parts = workload.is_brief || config->blocks > 1 ? 2 : 1; // of an SM
   // Teams take turns along a mask's list of tiles, which depends on a row's neighbours.
-  bool is_alone = FIRT_HAS(problem, BATCH_INVARIANT) && hides_keys(problem) && workload.rows == INT32_MAX;
+  bool is_alone =
+      FIRT_HAS(problem, BATCH_INVARIANT) && firt_hides_keys(problem) && workload.rows == INT32_MAX;
   if (is_alone && config->teams > 1)
     return firt_refuse(
         "config.teams is %d, but batch_invariant prefill with a mask, mask_mod or bias takes 1",
@@ -123,7 +120,7 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   // Decode with block scales is bound by instructions, which makes these two worth a kernel of their own.
   if (problem->k.block && team_warps == 1) {
     t->box_keys = t->tile_kv % WARP == 0 && problem->page % KEY_RUN == 0 ? KEY_RUN : 0;
-    t->eight_rows = workload.rows <= 8;
+    t->eight_rows = workload.rows <= 8 && !FIRT_HAS(problem, BATCH_INVARIANT);
   }
   return FIRT_OK;
 }

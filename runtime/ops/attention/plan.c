@@ -280,7 +280,9 @@ static firt_status check_sizes(firt_plan *plan, const firt_operands *o, const fi
                        q_rows, kv_size, batch->q_end, batch->requests[0].kv_len);
   FIRT_TRY(check_plan_rows(plan, plan->row_each, (firt_extent){q_rows, "q"}));
   if (plan->updated_on_device) return FIRT_OK;
-  if (q_rows < batch->q_end && firt_stream_is_capturing(stream)) return check_kv_size(plan, kv_size);
+  bool is_for_other_batch =
+      q_rows < batch->q_end || (q_rows > batch->q_end && (o->layer.mask || o->layer.bias));
+  if (is_for_other_batch && firt_stream_is_capturing(stream)) return check_kv_size(plan, kv_size);
   return check_batch_fits(plan, o);
 }
 

@@ -85,7 +85,7 @@ static int score_keys(const reference *r, const firt_request *request, int i, in
     if (flat && !flat->data[request->mask_begin + (int64_t)i * firt_kept_keys(request) + j - skip]) continue;
     if (mask && !load_entry(mask, &r->mask, index, head, i, j - skip)) continue;
     double added = bias ? load_entry(bias, &r->bias, index, head, i, j - skip) : 0, dot = 0;
-    if (added == -INFINITY) continue;
+    if ((float)added == -INFINITY) continue;
     for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)j * dim + c];
     double score = r->scale * dot;
     if (cap > 0) score = cap * tanh(score / cap);

@@ -568,7 +568,8 @@ firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limit
   return r.qo_indptr.given ? FIRT_OK : check_row_each(limits->q, update->requests);
 }
 
-// Found on workload: it matters only to runs on a smaller cache than was planned, and would slow the copy.
+// The reach is found on demand: it matters only to runs on a smaller cache than was planned, and would slow
+// the copy.
 int64_t firt_batch_reach(firt_owned_batch *owned) {
   if (owned->kv_reach >= 0) return owned->kv_reach;
   const firt_batch *batch = &owned->batch;

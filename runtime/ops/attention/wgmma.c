@@ -61,8 +61,8 @@ static bool suits_fp8_gemms(const firt_problem *problem) {
   return problem->q_dtype == FIRT_E4M3 && !problem->k.block && !problem->v.block && !problem->mla &&
          firt_tile_row_bytes(&problem->k, &(firt_tiling){0}) <= 256 && problem->v_dim <= 128 &&
          (problem->k.channels | problem->k.tail | problem->v_dim) % 16 == 0 && box_keys(problem, 128) &&
-         !firt_has_mask_or_bias(problem) && !FIRT_HAS(problem, MASK_MOD) &&
-         firt_given_or(config->tile_kv, 128) == 128 && config->tile_q <= 128 && config->stages <= 4;
+         !firt_hides_keys(problem) && firt_given_or(config->tile_kv, 128) == 128 && config->tile_q <= 128 &&
+         config->stages <= 4;
 }
 
 static bool is_plain_fp8(const firt_kv_encoding *e) {

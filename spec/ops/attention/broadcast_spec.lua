@@ -185,6 +185,28 @@ describe("attention", function()
       end
     end)
 
+    it("refuses [n, Lq, Lk] in a run if there are n requests and n heads", function()
+      local problem = build { q_heads = 2, mask = 0.5 }
+      local mask = problem.tables.mask:view { 2, 3, 8 }
+      common.refuses("the requests or the heads", problem.run_plan, problem, problem:plan(), { mask = mask })
+    end)
+
+    it("hides a key whose bias f32 rounds to -inf", function()
+      local q = zeros({ 1, 1, 8 }, "f16")
+      local _, lse = fi.attention(q, q, q, { bias = fi.tensor({ -1e300 }, "f64", on) })
+      assert.equal(-math.huge, lse:item())
+    end)
+
+    it("captures a run for more requests than the plan has yet", function()
+      local q, k = zeros({ 3, 1, 8 }, "f16"), zeros({ 6, 1, 8 }, "f16")
+      local plan = fi.plan(q, k, k, { kv_indptr = { 0, 2, 4 }, capacity = { requests = 3 }, bias = zeros({}, "f32") })
+      local bias = fi.tensor({ 0, 1, 2 }, "f32", on):view { 3, 1, 1, 1 }
+      local graph, _, lse = fi.capture(function() return plan:run(q, k, k, { bias = bias }) end)
+      plan:update { kv_indptr = { 0, 2, 4, 6 } }
+      graph:replay()
+      assert.near(1 + 2 / math.log(2), lse:totable()[3][1], 1e-3)
+    end)
+
     it("takes [n, Lq, Lk] as each request's mask if there are n requests and n heads", function()
       local problem = build { q_heads = 2, mask = 0.5 }
       verify.results(problem, problem:run { mask = problem.tables.mask:view { 2, 3, 8 } })
