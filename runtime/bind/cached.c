@@ -51,11 +51,15 @@ static void add_option(firt_call *call, key *key, int index) {
   }
 }
 
-static bool starts_like(const firt_tensor *a, const firt_tensor *b) {
-  const firt_layout *first = firt_tensor_layout(a), *second = firt_tensor_layout(b);
-  bool same = first->dims == second->dims && firt_tensor_data(a) == firt_tensor_data(b);
-  for (int dim = 0; same && dim < first->dims; dim++) same = first->strides[dim] == second->strides[dim];
-  return same;
+// The planner decides whether that makes `v` a latent.
+static bool is_start_of(const firt_tensor *v, const firt_tensor *k) {
+  const firt_layout *part = firt_tensor_layout(v), *whole = firt_tensor_layout(k);
+  bool is_start =
+      part->dims == whole->dims && part->dtype == whole->dtype && firt_tensor_data(v) == firt_tensor_data(k);
+  for (int dim = 0; is_start && dim < part->dims; dim++)
+    is_start = part->shape[dim] <= whole->shape[dim] &&
+               (part->shape[dim] == 1 || part->strides[dim] == whole->strides[dim]);
+  return is_start;
 }
 
 // The key is a digest, as the kernel cache's are: Lua finds a short string without allocating.
@@ -64,7 +68,7 @@ static int cached_key(firt_call *call) {
   lua_State *L = call->L;
   const firt_tensor *q = firt_arg_tensor(call, 1, "q"), *k = firt_arg_tensor(call, 2, "k");
   const firt_tensor *v = firt_arg_tensor(call, 3, "v");
-  bool is_latent = starts_like(k, v);
+  bool is_latent = is_start_of(v, k);
   key key;
   key.count = 0;
   add_word(&key, is_latent);
@@ -85,37 +89,22 @@ static int cached_key(firt_call *call) {
 
 // Tensors
 
-static firt_tensor *push_own(firt_call *call, const firt_layout *layout, firt_stream *stream) {
-  firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
-  FIRT_CALL(call, firt_tensor_create(layout->device, layout->dtype, layout->dims, layout->shape, stream,
-                                     &made->tensor));
-  return made->tensor;
-}
-
 static int cached_empty(firt_call *call) {
   firt_layout layout = {.device = firt_arg_device(call, 3, "device"),
                         .dtype = firt_arg_dtype(call, 2, "dtype")};
   layout.dims = firt_arg_shape(call, 1, 0, layout.shape);
-  push_own(call, &layout, firt_call_stream(call, layout.device));
+  firt_stream *stream = firt_call_stream(call, layout.device);
+  firt_handle *made = firt_handle_push(call, FIRT_LUA_TENSOR);
+  FIRT_CALL(call, firt_tensor_create(layout.device, layout.dtype, layout.dims, layout.shape, stream,
+                                     &made->tensor));
   return 1;
 }
 
 static int cached_indices(firt_call *call) {
   firt_device device = firt_arg_device(call, 2, "device");
   firt_arg_expect(call, 1, "values", LUA_TTABLE);
-  firt_tensor *host = firt_array_to_tensor(call, 1, "values", (firt_array_form){.dtype = FIRT_I32});
-  firt_layout layout = *firt_tensor_layout(host);
-  layout.device = device;
-  firt_stream *stream = firt_call_stream(call, device);
-  bool in_capture = firt_stream_capture_id(stream) != 0;
-  if (in_capture) { // which runs nothing, so the values travel on a stream of their own
-    firt_handle *side = firt_handle_push_temporary(call, FIRT_LUA_STREAM);
-    FIRT_CALL(call, firt_stream_create(device, 0, &side->stream));
-    stream = side->stream;
-  }
-  firt_tensor *made = push_own(call, &layout, stream);
-  FIRT_CALL(call, firt_copy(made, host, stream));
-  if (in_capture) FIRT_CALL(call, firt_stream_sync(stream));
+  firt_push_upload(call, firt_array_to_tensor(call, 1, "values", (firt_array_form){.dtype = FIRT_I32}),
+                   device);
   return 1;
 }
 

@@ -187,8 +187,6 @@ firt_status firt_tensor_wrap(const firt_layout *layout, void *data, firt_release
 
 static void end_loan(void *context) {
   const firt_storage *storage = context;
-  int base = firt_storage_lse_base(storage);
-  storage->loan->lse_base = (char)(base == FIRT_BASE_E ? 'e' : base ? '2' : 0);
   storage->loan->release(storage->loan);
 }
 
@@ -248,7 +246,7 @@ firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_strea
   FIRT_REQUIRE(loan);
   FIRT_REQUIRE(loan->release);
   FIRT_REQUIRE(tensor);
-  if (loan->size < offsetof(firt_loan, lse_base) + sizeof loan->lse_base)
+  if (loan->size < offsetof(firt_loan, is_withdrawn) + sizeof loan->is_withdrawn)
     return firt_refuse("loan has size %zu, but should have sizeof(firt_loan)", loan->size);
   if (is_reusable(*tensor, layout->device, stream)) {
     FIRT_TRY(renew(*tensor, layout, data, loan));
@@ -260,8 +258,7 @@ firt_status firt_tensor_borrow(const firt_layout *layout, void *data, firt_strea
         borrow(&(lent_memory){.layout = layout, .data = data, .producer = stream, .loan = loan}, tensor));
   }
   firt_storage *storage = (*tensor)->storage;
-  firt_status status =
-      loan->lse_base ? firt_note_write(NULL, *tensor, firt_base_of(loan->lse_base == 'e')) : FIRT_OK;
+  firt_status status = firt_note_loan(*tensor, loan->lse_base);
   if (status == FIRT_OK) {
     storage->release = end_loan;
     storage->release_context = storage;

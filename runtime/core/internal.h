@@ -168,6 +168,10 @@ struct firt_storage {
   firt_loan *loan; // if a framework orders its reuse on the first user's stream
 };
 
+static inline bool firt_storage_is_withdrawn(const firt_storage *storage) {
+  return storage->withdrawn || (storage->loan && storage->loan->is_withdrawn);
+}
+
 typedef struct firt_graph_use {
   firt_storage *storage; // retained
   bool written;
@@ -231,8 +235,8 @@ typedef struct firt_lse_log {
 
 // As firt_note_write(), but it needs the lock.
 firt_status firt_note_write_locked(const firt_stream *stream, const firt_tensor *tensor, int written);
-// The base of the LSEs in storage that nothing uses any more, if all are in one; else 0.
-int firt_storage_lse_base(const firt_storage *storage);
+// Notes what a new loan holds.
+firt_status firt_note_loan(const firt_tensor *tensor, char lse_base);
 // Refuses a replay in which a merge would get LSEs in another base than it was captured for.
 firt_status firt_lse_log_replay(firt_lse_log *log);
 void firt_lse_log_release(const firt_lse_log *log);

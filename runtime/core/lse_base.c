@@ -137,6 +137,19 @@ static bool absorb(firt_lse_mark *mark, const firt_lse_mark *before) {
   return true;
 }
 
+// `seen` has a bit for each thing that some element holds.
+static char letter_of(unsigned seen) {
+  unsigned held = (seen | seen >> IN_DOUBT) & (1U << EITHER | 1U << FIRT_BASE_2 | 1U << FIRT_BASE_E);
+  return (char)(!held ? 0 : held == 1U << FIRT_BASE_2 ? '2' : held == 1U << FIRT_BASE_E ? 'e' : '?');
+}
+
+static void tell_lender(const firt_storage *storage) {
+  if (!storage->loan || storage->withdrawn) return;
+  unsigned seen = 0;
+  for (int i = 0; i < storage->marks.count; i++) seen |= 1U << storage->marks.items[i].holds;
+  storage->loan->lse_base = letter_of(seen);
+}
+
 static firt_status put(firt_lse_log *log, const firt_tensor *view, int holds) {
   firt_storage *storage = view->storage;
   if (holds == UNKNOWN && !storage->has_held_lses) return FIRT_OK;
@@ -164,6 +177,7 @@ static firt_status put(firt_lse_log *log, const firt_tensor *view, int holds) {
   while (kept > 0 && absorb(&mark, &marks->items[kept - 1])) kept--;
   marks->items[kept] = mark;
   marks->count = kept + 1;
+  if (!log) tell_lender(storage);
   return FIRT_OK;
 }
 
@@ -235,13 +249,6 @@ static firt_status read_marks(reading *reading, const firt_tensor *from, const f
   return to ? put(reading->log, to, holds) : FIRT_OK;
 }
 
-int firt_storage_lse_base(const firt_storage *storage) {
-  unsigned seen = 0;
-  for (int i = 0; i < storage->marks.count; i++) seen |= 1U << (storage->marks.items[i].holds & ~IN_DOUBT);
-  seen &= ~(1U << UNKNOWN);
-  return seen == 1U << FIRT_BASE_E ? FIRT_BASE_E : seen == 1U << FIRT_BASE_2 ? FIRT_BASE_2 : 0;
-}
-
 // The ids may be on a GPU, so all of `to` gets what the table as a whole holds.
 static firt_status gather_marks(firt_lse_log *log, const firt_tensor *table, const firt_tensor *to) {
   reading reading = {.log = log};
@@ -272,7 +279,9 @@ static firt_status find_base(firt_lse_log *log, const firt_lse_step *merge, int 
     if (seen >> FIRT_BASE_2 & seen >> FIRT_BASE_E & 1)
       return firt_refuse("%s holds LSEs in base 2 and in base e; make them all with one lse_base", names[i]);
     if (seen >> EITHER & 1)
-      return firt_refuse("%s was gathered from LSEs in base 2 and in base e; give lse_base", names[i]);
+      return firt_refuse(
+          "%s was gathered from LSEs in base 2 and in base e, or the host has written to it; give lse_base",
+          names[i]);
     int held = seen >> FIRT_BASE_E & 1 ? FIRT_BASE_E : seen >> FIRT_BASE_2 & 1 ? FIRT_BASE_2 : 0;
     if (held && *base && held != *base)
       return firt_refuse("%s holds LSEs in base %s, but %s %s; %s", names[i], name_of(held), source,
@@ -338,6 +347,21 @@ firt_status firt_note_write_locked(const firt_stream *stream, const firt_tensor 
 
 firt_status firt_note_write(const firt_stream *stream, const firt_tensor *tensor, int written) {
   return tensor ? FIRT_LOCKED(firt_order_lock, firt_note_write_locked(stream, tensor, written)) : FIRT_OK;
+}
+
+firt_status firt_note_loan(const firt_tensor *tensor, char lse_base) {
+  int holds = lse_base == '2' ? FIRT_BASE_2 : lse_base == 'e' ? FIRT_BASE_E : EITHER;
+  return lse_base ? put(NULL, tensor, holds) : FIRT_OK; // no other thread has the storage yet
+}
+
+char firt_tensor_lse_base(const firt_tensor *tensor) {
+  if (!firt_is_handle(tensor, FIRT_TENSOR)) return 0;
+  firt_tensor view = view_of(tensor);
+  reading reading = {0};
+  FIRT_LOCK(firt_order_lock);
+  if (!view.storage->has_held_lses || read_marks(&reading, &view, NULL) != FIRT_OK) return 0;
+  char held = letter_of(reading.seen);
+  return (char)(held || !view.storage->promised ? held : letter_of(1U << view.storage->promised));
 }
 
 static firt_status note_move(const firt_stream *stream, int kind, const firt_tensor *to,

@@ -121,7 +121,7 @@ firt_status firt_check_handle(const char *name, const void *handle, firt_kind ki
   if (!object->held) return firt_refuse("%s is %s that has been released", name, noun);
   if (firt_is_lost(object->epoch))
     return firt_refuse("%s is %s that was lost when its GPU was reset; make it again", name, noun);
-  if (kind == FIRT_TENSOR && ((const firt_tensor *)handle)->storage->withdrawn)
+  if (kind == FIRT_TENSOR && firt_storage_is_withdrawn(((const firt_tensor *)handle)->storage))
     return firt_refuse("%s is a tensor whose memory the host has withdrawn", name);
   return FIRT_OK;
 }

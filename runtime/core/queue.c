@@ -70,7 +70,7 @@ static firt_status use_in_host_capture(const firt_capture_state *capture, firt_s
 static firt_status declare(firt_stream *stream, const firt_capture_state *host, firt_storage *storage,
                            bool written) {
   if (storage->device != stream->device) return firt_stream_check(stream, storage->device);
-  if (storage->withdrawn || firt_is_lost(storage->epoch)) return firt_storage_check(storage);
+  if (firt_storage_is_withdrawn(storage) || firt_is_lost(storage->epoch)) return firt_storage_check(storage);
   if (storage->device == FIRT_CPU) return FIRT_OK;
   // A framework keeps what it allocates in a capture for that graph, and would not reuse what was kept here.
   if (host->open && storage->loan && !storage->loan->is_kept && !storage->serialized &&

@@ -85,7 +85,9 @@ firt_status firt_storage_await(const firt_storage *storage, firt_user_test *matt
 firt_status firt_storage_check(const firt_storage *storage) {
   if (firt_is_lost(storage->epoch))
     return firt_refuse("it uses a tensor that was lost when its GPU was reset");
-  return storage->withdrawn ? firt_refuse("it uses a tensor whose memory the host has withdrawn") : FIRT_OK;
+  return firt_storage_is_withdrawn(storage)
+             ? firt_refuse("it uses a tensor whose memory the host has withdrawn")
+             : FIRT_OK;
 }
 
 // Uses by graphs

@@ -128,7 +128,7 @@ const firt_layout *firt_tensor_layout(const firt_tensor *tensor) {
 }
 
 void *firt_tensor_data(const firt_tensor *tensor) {
-  if (!firt_is_handle(tensor, FIRT_TENSOR) || tensor->storage->withdrawn) return NULL;
+  if (!firt_is_handle(tensor, FIRT_TENSOR) || firt_storage_is_withdrawn(tensor->storage)) return NULL;
   tensor->storage->exposed = true;
   return tensor->data;
 }
@@ -139,7 +139,9 @@ int64_t firt_tensor_count(const firt_tensor *tensor) {
   return is_alive ? count_of(&tensor->layout) : 0;
 }
 
-bool firt_tensor_is_withdrawn(const firt_tensor *tensor) { return tensor->storage->withdrawn; }
+bool firt_tensor_is_withdrawn(const firt_tensor *tensor) {
+  return firt_storage_is_withdrawn(tensor->storage);
+}
 
 bool firt_tensor_is_dense(const firt_tensor *tensor) {
   const firt_layout *layout = &tensor->layout;

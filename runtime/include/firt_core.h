@@ -204,14 +204,18 @@ void firt_set_last_error(const char *message);
 // Fails, once, if a kernel that has run on `device` met bad input, as the next sync would. It never waits.
 firt_status firt_device_check(firt_device device);
 
+// The base of the LSEs in a tensor: '2', 'e', '?' if a merge must be told, or 0 if it is known to hold none.
+char firt_tensor_lse_base(const firt_tensor *tensor);
+
 // Memory of a framework, such as PyTorch, that reuses it only in the order of one stream. The framework
 // vouches for the address, so a loan makes no driver call. This struct must last until `release`.
 typedef struct firt_loan {
   size_t size;
   // Comes at the last release if no other stream has used the memory, and else once their work is done.
   void (*release)(struct firt_loan *loan);
-  bool is_kept;  // may be set at any time; until then, a graph of the host's does not keep the memory
-  char lse_base; // '2' or 'e' if it holds LSEs, else 0; read at the start, and written before `release`
+  bool is_kept;      // may be set at any time; until then, a graph of the host's does not keep the memory
+  char lse_base;     // as firt_tensor_lse_base gives it: read at the start, and then kept up to date
+  bool is_withdrawn; // may be set between calls, if the memory is gone; each use is then an error
 } firt_loan;
 
 // `*tensor` is NULL, or a handle that firt_tensor_return emptied, which is used again or else released.

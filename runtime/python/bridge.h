@@ -23,6 +23,7 @@
 #define FIRT_PY_HOOKS(HOOK)                                                                                  \
   HOOK(Error) HOOK(GradientError) HOOK(arrange) HOOK(class_named) HOOK(simplify)                             \
   HOOK(Tensor) HOOK(Stream) HOOK(DTYPES) HOOK(LSE_BASE) HOOK(exchange) HOOK(is_grad_enabled) HOOK(view)      \
+  HOOK(forward_ad) HOOK(check_no_tangent) HOOK(version_of)                                                  \
   HOOK(default_gpu) HOOK(current_gpu) HOOK(empty_on_cpu) HOOK(empty_on_current_gpu) HOOK(empty_on_gpu)
 // clang-format on
 
@@ -40,10 +41,10 @@ typedef struct firt_py_loan {
   PyObject *object;
   firt_layout layout; // of a tensor, as are the next four
   void *data;
-  bool is_new;    // the call allocated it
-  int64_t bytes;  // if so
-  char lent_base; // its lse_base at the start
-  int depth;      // of the call that made the loan
+  bool is_new;     // the call allocated it
+  int64_t bytes;   // if so
+  char noted_base; // the lse_base that `object` remembers
+  int depth;       // of the call that made the loan
   LIST_ENTRY(firt_py_loan) entry;
   struct firt_py_loan *next_ended;
 } firt_py_loan;
@@ -62,6 +63,12 @@ bool firt_py_is_closed_to_thread(void);
 firt_py_loan *firt_py_lend(PyObject *object);
 // Gives back to Python what Lua has let go of. It needs the GIL.
 void firt_py_settle(void);
+// A torch tensor remembers the base of its LSEs, which the library forgets when the loan ends.
+char firt_py_base_of(PyObject *tensor);
+void firt_py_set_base(PyObject *tensor, char base);
+void firt_py_note_base(firt_py_loan *loan);
+// Withdraws the kept tensors whose memory torch has moved or freed, as resize_() does.
+void firt_py_check_kept(void);
 void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes);
 int64_t firt_py_bytes_in_use(void);
 // Drops a reference in Lua's registry, now or when the state is free; `collect` frees at once what it kept.
@@ -78,6 +85,8 @@ bool firt_py_open_tensors(firt_state *state);
 
 // What is known of the innermost call.
 typedef struct firt_py_frame {
+  bool has_objects; // of Lua's, among its arguments
+  bool has_no_tangents;
   bool has_tensors;
   firt_device device;  // theirs, which is the default device
   bool reuses_handles; // for the tensors that are pushed now

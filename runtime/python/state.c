@@ -55,7 +55,8 @@ PyObject *firt_py_raise(const char *message) {
 
 static int depth;                       // of the calls in progress, which are all on the owner's thread
 static LIST_HEAD(, firt_py_loan) fresh; // that those calls made, the newest first
-static _Atomic(firt_py_loan *) ended;   // a stack, since any thread may release a tensor
+static LIST_HEAD(, firt_py_loan) kept;
+static _Atomic(firt_py_loan *) ended; // a stack, since any thread may release a tensor
 static _Atomic int64_t allocated;
 
 static void end_loan(firt_loan *base) {
@@ -73,7 +74,7 @@ firt_py_loan *firt_py_lend(PyObject *object) {
   loan->object = Py_NewRef(object);
   loan->layout.dtype = 0;
   loan->bytes = 0;
-  loan->lent_base = 0;
+  loan->noted_base = 0;
   loan->depth = depth;
   LIST_INSERT_HEAD(&fresh, loan, entry);
   return loan;
@@ -86,21 +87,44 @@ void firt_py_count_bytes(firt_py_loan *loan, int64_t bytes) {
 
 int64_t firt_py_bytes_in_use(void) { return allocated > UNCOUNTED_BYTES ? allocated - UNCOUNTED_BYTES : 0; }
 
-// The library forgets the base of LSEs when their loan ends, so the torch tensor remembers it: whether it is
-// e.
-static void note_base(const firt_py_loan *loan) {
-  char base = loan->loan.lse_base;
-  if (base == loan->lent_base) return;
-  PyObject *is_e = !base ? NULL : base == 'e' ? Py_True : Py_False;
-  if (PyObject_SetAttr(loan->object, firt_py.LSE_BASE, is_e) < 0) PyErr_Clear();
+// The attribute is False for base 2. For base e it is the tensor's version, which torch's own writes change.
+// A stale base 2 needs no such check, since that is also the base of LSEs from elsewhere.
+char firt_py_base_of(PyObject *tensor) {
+  PyObject *attributes = PyObject_GenericGetDict(tensor, NULL); // a failed look-up would build an exception
+  PyObject *mark = attributes ? Py_XNewRef(PyDict_GetItem(attributes, firt_py.LSE_BASE)) : NULL;
+  PyObject *version =
+      mark && mark != Py_False ? PyObject_CallFunctionObjArgs(firt_py.version_of, tensor, NULL) : NULL;
+  char base = (char)(!mark                                                            ? 0
+                     : mark == Py_False                                               ? '2'
+                     : version && PyObject_RichCompareBool(mark, version, Py_EQ) == 1 ? 'e'
+                                                                                      : '?');
+  Py_XDECREF(attributes);
+  Py_XDECREF(mark);
+  Py_XDECREF(version);
+  if (base == '?' || !attributes) PyErr_Clear();
+  return base;
+}
+
+void firt_py_set_base(PyObject *tensor, char base) {
+  PyObject *mark = base == 'e' ? PyObject_CallFunctionObjArgs(firt_py.version_of, tensor, NULL)
+                               : Py_XNewRef(!base         ? NULL
+                                            : base == '2' ? Py_False
+                                                          : Py_None);
+  if (PyErr_Occurred() || PyObject_SetAttr(tensor, firt_py.LSE_BASE, mark) < 0) PyErr_Clear();
+  Py_XDECREF(mark);
+}
+
+void firt_py_note_base(firt_py_loan *loan) {
+  if (loan->loan.lse_base != loan->noted_base) firt_py_set_base(loan->object, loan->loan.lse_base);
+  loan->noted_base = loan->loan.lse_base;
 }
 
 // Dropping an object can run Python code that calls in again, so each loan first leaves both lists.
 void firt_py_settle(void) {
   for (firt_py_loan *loan = ended; loan; loan = ended) {
     if (!atomic_compare_exchange_weak(&ended, &loan, loan->next_ended)) continue;
-    if (!loan->loan.is_kept) LIST_REMOVE(loan, entry);
-    note_base(loan);
+    LIST_REMOVE(loan, entry);
+    firt_py_note_base(loan);
     Py_DECREF(loan->object);
     PyMem_Free(loan);
   }
@@ -109,12 +133,29 @@ void firt_py_settle(void) {
 // An alias holds the memory even if the tensor is later given other data, as Module.to() does.
 static void keep(firt_py_loan *loan) {
   LIST_REMOVE(loan, entry);
+  LIST_INSERT_HEAD(&kept, loan, entry);
   loan->loan.is_kept = true;
   if (!loan->layout.dtype) return;
+  firt_py_note_base(loan);
   PyObject *lent = loan->object, *alias = PyObject_CallMethod(lent, "detach", NULL);
-  if (alias) loan->object = alias;
-  if (alias) Py_DECREF(lent);
+  if (alias) {
+    loan->object = alias;
+    loan->noted_base = 0;
+    Py_DECREF(lent);
+  }
   PyErr_Clear();
+}
+
+void firt_py_check_kept(void) {
+  static PyObject *data_ptr;
+  for (firt_py_loan *loan = LIST_FIRST(&kept); loan; loan = LIST_NEXT(loan, entry)) {
+    if (!loan->layout.dtype || !loan->data || loan->loan.is_withdrawn) continue;
+    if (!data_ptr) data_ptr = PyUnicode_InternFromString("data_ptr");
+    PyObject *address = PyObject_CallMethodObjArgs(loan->object, data_ptr, NULL);
+    loan->loan.is_withdrawn = !address || PyLong_AsVoidPtr(address) != loan->data;
+    if (!address) PyErr_Clear();
+    Py_XDECREF(address);
+  }
 }
 
 static bool has_fresh_loan(void) { return !LIST_EMPTY(&fresh) && LIST_FIRST(&fresh)->depth >= depth; }

@@ -119,7 +119,19 @@ static int is_true(PyObject *answer) {
 static PyObject *requires_grad; // the descriptor, which is quicker to call than to look up
 static descrgetfunc read_descriptor;
 
+// Forward-mode differentiation has a level of -1 unless it is in use.
+static bool check_no_tangent(PyObject *tensor) {
+  static PyObject *name;
+  if (firt_py_current.has_no_tangents) return true;
+  if (!name) name = PyUnicode_InternFromString("_current_level");
+  PyObject *level = name ? PyDict_GetItem(firt_py.forward_ad, name) : NULL;
+  firt_py_current.has_no_tangents = level && PyLong_AsLong(level) < 0;
+  if (firt_py_current.has_no_tangents) return true;
+  return is_true(PyObject_CallFunctionObjArgs(firt_py.check_no_tangent, tensor, NULL)) >= 0;
+}
+
 static bool check_no_gradient(PyObject *tensor) {
+  if (!check_no_tangent(tensor)) return false;
   int needs = is_true(read_descriptor(requires_grad, tensor, NULL));
   if (needs == 1) needs = is_true(PyObject_CallNoArgs(firt_py.is_grad_enabled));
   if (needs == 1)
@@ -138,15 +150,6 @@ static bool check_not_negated(PyObject *tensor, const firt_layout *layout) {
   return is_negated == 0;
 }
 
-// A failed look-up of an attribute would build an exception.
-static char base_of(PyObject *tensor) {
-  PyObject *attributes = PyObject_GenericGetDict(tensor, NULL);
-  PyObject *is_e = attributes ? PyDict_GetItem(attributes, firt_py.LSE_BASE) : NULL;
-  if (!attributes) PyErr_Clear();
-  Py_XDECREF(attributes);
-  return (char)(!is_e ? 0 : is_e == Py_True ? 'e' : '2');
-}
-
 static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   firt_py_loan *loan = firt_py_lend(object);
   if (!loan) return NULL;
@@ -154,7 +157,8 @@ static firt_py_loan *lend(PyObject *object, bool is_new, firt_tensor **tensor) {
   firt_stream *stream = NULL;
   if (read_layout(object, &loan->layout, &loan->data) && check_not_negated(object, &loan->layout) &&
       check(torch_stream(loan->layout.device, &stream))) {
-    if (!is_new && loan->layout.dtype == FIRT_F32) loan->loan.lse_base = loan->lent_base = base_of(object);
+    if (!is_new && loan->layout.dtype == FIRT_F32)
+      loan->loan.lse_base = loan->noted_base = firt_py_base_of(object);
     if (check(firt_tensor_borrow(&loan->layout, loan->data, stream, &loan->loan, tensor))) return loan;
   }
   loan->loan.release(&loan->loan);
@@ -244,16 +248,26 @@ static PyObject *export(firt_tensor *tensor) {
   return exchange->managed_tensor_to_py_object_no_sync(managed, &object) == 0 ? object : NULL;
 }
 
-PyObject *firt_py_from_tensor(firt_tensor *tensor) {
-  if (!check(firt_tensor_validate(tensor, "a result"))) return NULL;
-  const firt_layout *layout = firt_tensor_layout(tensor);
-  const firt_py_loan *loan = (firt_py_loan *)firt_tensor_loan(tensor);
-  if (!loan || layout->dtype != loan->layout.dtype) return export(tensor);
-  const char *data = firt_tensor_data(tensor);
-  if (is_whole_loan(loan, layout, data)) return Py_NewRef(loan->object);
+static PyObject *view_of(const firt_py_loan *loan, const firt_layout *layout, const char *data) {
   long long offset = (data - (const char *)loan->data) / firt_dtype_size(layout->dtype);
   return PyObject_CallFunction(firt_py.view, "ONNL", loan->object, tuple_of(layout->dims, layout->shape),
                                tuple_of(layout->dims, layout->strides), offset);
+}
+
+PyObject *firt_py_from_tensor(firt_tensor *tensor) {
+  if (!check(firt_tensor_validate(tensor, "a result"))) return NULL;
+  const firt_layout *layout = firt_tensor_layout(tensor);
+  firt_py_loan *loan = (firt_py_loan *)firt_tensor_loan(tensor);
+  bool is_torchs = loan && layout->dtype == loan->layout.dtype;
+  const char *data = firt_tensor_data(tensor);
+  if (is_torchs && is_whole_loan(loan, layout, data)) {
+    firt_py_note_base(loan);
+    return Py_NewRef(loan->object);
+  }
+  PyObject *made = is_torchs ? view_of(loan, layout, data) : export(tensor);
+  char base = firt_tensor_lse_base(tensor);
+  if (made && base) firt_py_set_base(made, base);
+  return made;
 }
 
 // Results

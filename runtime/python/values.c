@@ -201,6 +201,7 @@ static bool push(firt_call *call, PyObject *object, int depth) {
     lua_pushnumber(L, PyFloat_AsDouble(object));
   } else if (PyObject_TypeCheck(object, firt_py_value_type)) {
     lua_rawgeti(L, LUA_REGISTRYINDEX, ((firt_py_value *)object)->reference);
+    firt_py_current.has_objects = true;
   } else if (PyBytes_Check(object)) {
     lua_pushlstring(L, PyBytes_AsString(object), (size_t)PyBytes_Size(object));
   } else if (PyObject_TypeCheck(object, (PyTypeObject *)firt_py.Stream)) {

@@ -15,9 +15,6 @@ local ON_DEVICE = { on_device = true }
 -- With more rows for each KV head, attention takes much longer than a copy of its keys.
 local PREFILL_ROWS = 64
 
--- Over this, a v that is part of k is loaded only once.
-local WIDEST_PLAIN_HEAD = 256
-
 ---@class fi.flash_attn.Options those of FlashAttention-3's forward pass, and then some of fi.attention's
 ---@field causal? boolean
 ---@field window_left? integer
@@ -310,7 +307,6 @@ local function plan_for_device(foldings, q, k, v, o, options, is_latent)
   else
     options.kv_indptr = { 0, 0 }
   end
-  is_latent = is_latent and k.shape[#k.shape] > WIDEST_PLAIN_HEAD
   if not o.qv then return fi.plan(q, k, is_latent and k:narrow(#k.shape, 1, v.shape[#v.shape]) or v, options) end
   options.q_rope, options.k_rope = q, k
   return fi.plan(empty_like(o.qv, foldings.qv), v, v, options)

@@ -11,7 +11,7 @@ local cached = {}
 ---@param v fi.Tensor
 ---@param options table of tensors, numbers and booleans; one that was filled in another order may give another key
 ---@return string
----@return boolean is_latent whether v starts where k does, with the same strides; the key tells that too
+---@return boolean is_latent whether v is the first channels of k; the key tells that too
 function cached.key(q, k, v, options) end
 
 ---As fi.empty, but never in a framework's memory.

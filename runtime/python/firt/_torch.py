@@ -28,11 +28,12 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CPU = -1
-LSE_BASE = "_firt_lse_is_natural"  # the attribute of a tensor that fi has written LSEs to
+LSE_BASE = "_firt_lse_base"  # the attribute of a tensor that fi has written LSEs to
 
 Tensor = torch.Tensor
 Stream = torch.cuda.Stream
 exchange = torch.Tensor.__dlpack_c_exchange_api__
+forward_ad = vars(torch.autograd.forward_ad)
 is_grad_enabled = torch.is_grad_enabled
 current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # a build without CUDA lacks the first
 
@@ -43,6 +44,16 @@ empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 def empty_on_gpu(shape: tuple[int, ...], dtype: torch.dtype, gpu: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=torch.device("cuda", gpu))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of torch's writes to the tensor's memory. An inference tensor has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def check_no_tangent(tensor: torch.Tensor) -> None:
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError("a tensor has a tangent, but fi has no forward-mode derivative")
 
 
 def default_gpu(default: int) -> int:

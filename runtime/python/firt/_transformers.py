@@ -36,13 +36,25 @@ def _attend_packed(
     options: _ops.Options,
     others: dict[str, Any],
 ) -> Tensor:
-    """Sequences that lie end to end. As for FlashAttention, their offsets and the window stand for the mask."""
+    """Sequences that lie end to end, with no mask. As for FlashAttention, their offsets and the window make one."""
     options.update(cu_seqlens_q=others["cu_seq_lens_q"], cu_seqlens_k=others["cu_seq_lens_k"], causal=causal)
     options.update(max_seqlen_q=int(others["max_length_q"]), max_seqlen_k=int(others["max_length_k"]))
     if window := others.get("sliding_window"):
         options["window_left"] = options["window_right"] = window - 1
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     return _ops.attention(q, k, v, scale, False, options)[0].unflatten(0, (query.shape[0], -1))
+
+
+def _within_sequences(mask: Tensor, query: Tensor, key: Tensor, others: dict[str, Any]) -> Tensor:
+    """A model's mask may hold chunks or a bias, and need not know where the sequences end."""
+
+    def owners(tokens: Tensor, offsets: Tensor) -> Tensor:
+        batch, _, length, _ = tokens.shape
+        places = torch.arange(batch * length, dtype=offsets.dtype, device=offsets.device).view(batch, 1, length)
+        return torch.searchsorted(offsets.contiguous(), places, right=True).to(mask.device)
+
+    same = owners(query, others["cu_seq_lens_q"]).unsqueeze(-1) == owners(key, others["cu_seq_lens_k"]).unsqueeze(-2)
+    return torch.where(same, mask, -torch.inf) if mask.is_floating_point() else mask & same
 
 
 def attention(
@@ -70,7 +82,9 @@ def attention(
     length = query.shape[2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if others.get("cu_seq_lens_q") is not None:
-        return _attend_packed(query, key, value, scaling, causal, options, others), None
+        if attention_mask is None:
+            return _attend_packed(query, key, value, scaling, causal, options, others), None
+        attention_mask = _within_sequences(attention_mask, query, key, others)
     if attention_mask is None:
         if causal and length > 1:
             options["causal"] = True

@@ -1,12 +1,14 @@
 """FlashAttention-3's forward functions, with its arguments, layouts and natural LSE.
 
 `q`, `k` and `v` are [batch, length, heads, D] or, beside their `cu_seqlens`, [tokens, heads, D]. The LSE is
-[batch, heads, length] or [heads, tokens]. No call waits for the GPU, and each can be captured and compiled.
+[batch, heads, length] or [heads, tokens]. Each call can be captured and compiled, and none waits for the GPU unless a
+`max_seqlen` or `window_size` is a tensor there.
 
 `num_splits=0` leaves the splits to the planner. `pack_gqa` and `deterministic` take any value, since heads are always
 packed and the bits never vary. There is no backward pass.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -188,7 +190,8 @@ def flash_attn_with_kvcache(
     options = _options(causal, window_size, attention_chunk, softcap, num_splits, sm_margin)
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-        cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+        length = cache_seqlens if isinstance(cache_seqlens, int | torch.SymInt) else operator.index(cache_seqlens)
+        cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
     if cache_batch_idx is not None:  # a row of a plain cache is one page
         page_table = cache_batch_idx[:, None] if page_table is None else page_table.index_select(0, cache_batch_idx)
 

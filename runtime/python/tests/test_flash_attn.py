@@ -204,6 +204,26 @@ def test_refusals():
             flash_attn_with_kvcache(q, k, k, **options)
 
 
+def test_a_fractional_length_and_a_tangent_are_errors():
+    q, k = random(2, 3, 4, 64), random(2, 5, 2, 64)
+    with pytest.raises(TypeError, match="integer"):
+        flash_attn_with_kvcache(q, k, k, cache_seqlens=2.5)
+    with torch.autograd.forward_ad.dual_level():
+        assert_dense(flash_attn_func(q, k, k), q, k, k)
+        with pytest.raises(NotImplementedError, match="tangent"):
+            flash_attn_func(torch.autograd.forward_ad.make_dual(q, q), k, k)
+
+
+def test_unchecked_lengths_are_harmless():
+    q, k = random(2, 3, 4, 64), random(2, 5, 2, 64)
+    out = flash_attn_with_kvcache(q, k, k, cache_seqlens=indices(3, 3), cache_leftpad=indices(5, 0))
+    assert not out[0].any()
+    assert_dense(out[1:], q[1:], k[1:, :3], k[1:, :3])
+    flat_q, flat_k = q.flatten(0, 1), k.flatten(0, 1)
+    out = flash_attn_varlen_func(flat_q, flat_k, flat_k, indices(0, 3, 6), indices(0, 5, 10), 3, 5, indices(9, -4))
+    assert_dense(out.view(q.shape), q, k, k)
+
+
 def test_bad_length_is_an_error_by_the_next_call():
     q, k = random(2, 1, 4, 64), random(2, 5, 2, 64)
 

@@ -71,6 +71,18 @@ def test_a_script_keeps_what_it_stores(lua, device):
     assert not is_alive()
 
 
+@pytest.mark.parametrize("move", [lambda t: t.resize_(1 << 21), lambda t: t.untyped_storage().resize_(0)])
+def test_a_kept_tensor_whose_memory_moves_is_withdrawn(lua, device, move):
+    (q,), _ = watched(device, 2, 1, 64)
+    whole = torch.zeros(1 << 20, device=device)
+    plan, read = firt.plan(q, q, q, sinks=whole[:1]), lua("local t = ... return function() return t:clone() end", whole)
+    assert plan.run(q, q, q)[0].any() and not read().any()
+    move(whole)
+    for use in (lambda: plan.run(q, q, q), read):
+        with pytest.raises(firt.Error, match="withdrawn"):
+            use()
+
+
 def test_a_dropped_plan_lets_go_at_once(device):
     (q,), _ = watched(device, 2, 1, 64)
     held, is_alive = watched(device, 2, 1, 64)

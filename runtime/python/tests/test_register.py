@@ -101,6 +101,21 @@ def test_packed_sequences():
     )
 
 
+@pytest.mark.parametrize("floats", [False, True])
+def test_packed_sequences_keep_their_mask(device, floats):
+    q, k, v = torch.randn(3, 2, 2, 6, 64, device=device).half()
+    offsets = torch.tensor([0, 2, 6, 12], dtype=torch.int32, device=device)
+    owners = torch.tensor([[0, 0, 1, 1, 1, 1], [2] * 6], device=device)
+    chunks = torch.arange(6, device=device) // 3
+    visible, bias = (chunks[:, None] == chunks).tril().expand(2, 1, 6, 6), torch.randn(6, 6, device=device) * floats
+    mask = torch.where(visible, bias, torch.finfo(torch.float32).min) if floats else visible
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 6, "max_length_k": 6}
+    out, _ = transformers.AttentionInterface()["firt"](torch.nn.Identity(), q, k, v, mask, **packing)
+    whole = torch.where(visible & (owners[:, None, :, None] == owners[:, None, None]), bias, -torch.inf)
+    wanted = scaled_dot_product_attention(q.double(), k.double(), v.double(), whole.double()).transpose(1, 2)
+    torch.testing.assert_close(out.double(), wanted, atol=4e-3, rtol=0)
+
+
 def test_model_with_attention_of_its_own():
     config = transformers.BloomConfig(vocab_size=200, hidden_size=32, n_layer=1, n_head=2)
     eager, ours = twins(transformers.BloomModel, config)

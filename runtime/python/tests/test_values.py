@@ -1,6 +1,7 @@
 """What crosses the bridge, and what comes back."""
 
 import inspect
+import math
 import pickle
 import pydoc
 import re
@@ -223,6 +224,45 @@ def test_a_merge_follows_the_base_of_its_inputs(device):
     firt.attention(q, k[:9], v[:9], lse=parts[1])
     with pytest.raises(firt.Error, match="in base"):
         firt.merge_state(*parts)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "kept = lse return out, lse",
+        "return out, lse:narrow(1, 1, 4)",
+        "return (select(4, ...))(out, lse)",
+        "local s = fi.stream() s:wait(fi.current_stream()) local t = lse:clone { stream = s } s:sync() return out, t",
+    ],
+)
+def test_a_base_survives_a_script(lua, device, ending):
+    attend = lua(f"""local kept return function(...)
+        local q, k, v = ...
+        local out, lse = fi.attention(q, k, v, {{ lse_base = "e" }})
+        {ending} end""")
+    q, k, v = inputs(device)
+
+    def merged_with_itself(out, lse):
+        return out, firt.merge_state(out, lse, out, lse)[1] - math.log(2)
+
+    parts = [x for keys in (slice(9), slice(9, None)) for x in attend(q, k[keys], v[keys], merged_with_itself)]
+    merged = firt.merge_state(*parts, lse_base="e" if "select" in ending else None)[1]
+    torch.testing.assert_close(merged, firt.attention(q, k, v, lse_base="e")[1], atol=1e-3, rtol=0)
+
+
+def test_a_merge_asks_for_the_base_once_torch_has_written(device):
+    q, k, v = inputs(device)
+    out, lse = firt.attention(q, k, v, lse_base="e")
+    lse.mul_(math.log2(math.e))
+    for _ in range(2):
+        with pytest.raises(firt.Error, match="give lse_base"):
+            firt.merge_state(out, lse, out, lse)
+    torch.testing.assert_close(firt.merge_state(out, lse, out, lse, lse_base=2)[1], lse + 1)
+    firt.attention(q, k, v, lse_base="e", lse=lse)
+    torch.testing.assert_close(firt.merge_state(out, lse, out, lse)[1], lse + math.log(2))
+    with torch.inference_mode():
+        out, lse = firt.attention(q, k, v, lse_base="e")
+        torch.testing.assert_close(firt.merge_state(out, lse, out, lse)[1], lse + math.log(2))
 
 
 def test_load_reads_tensors_too(tmp_path, device):
