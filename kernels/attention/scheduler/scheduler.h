@@ -183,7 +183,7 @@ FIRT_SHARED int firt_whole_tiles(const firt_scheduler *r, int keys) {
 // a work tile that has to be cut should take one, since its partial results grow with its heads.
 FIRT_SHARED int firt_heads_at_once(const firt_scheduler *r, long long keys, long long most_keys) {
   if (r->heads) return r->heads;
-  int heads = r->invariant ? 1 : r->teams & -r->teams;
+  int heads = r->invariant ? 1 : r->teams;
   while (heads > 1 && ((r->kv_heads & (heads - 1)) || heads * keys > most_keys)) heads /= 2;
   return heads;
 }

@@ -6,7 +6,6 @@ enum {
   WARP = 32,
   WARP_ROWS = 16,
   KEY_RUN = 8,
-  FP4_TEAMS = 12,
   RESERVED_SHARED = 1024,       // what the system takes from an SM for each block
   MAX_WARPS = 8,                // more would leave a thread under 255 registers
   STREAMING_BYTES = 128 * 1024, // in flight for each SM; more gains nothing
@@ -67,16 +66,6 @@ static firt_status check_tiling(const firt_problem *problem, const firt_tiling *
   return FIRT_OK;
 }
 
-// Widening FP4 keeps decode's warps waiting on their own instructions. With eight rows they need so few
-// registers that half as many again fit.
-static bool suits_more_teams(const firt_problem *problem, firt_workload workload, int parts, firt_tiling t,
-                             int64_t room) {
-  t.teams = FP4_TEAMS;
-  return problem->k.dtype == FIRT_E2M1 && problem->dim + problem->v_dim <= 256 && workload.rows <= 8 &&
-         parts == 1 && t.tile_q == WARP_ROWS && !problem->config.teams && !problem->config.heads &&
-         !problem->config.stages && !FIRT_HAS(problem, BATCH_INVARIANT) && shared_bytes(problem, &t) <= room;
-}
-
 // A block of eight warps has an SM to itself. Two smaller ones of a launch may land on one SM and leave
 // another idle, which costs a long launch 5%. A brief launch gains more by taking half an SM, since its
 // successor then starts beside it.
@@ -105,7 +94,6 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   int64_t room =
       firt_min(device->shared_per_block, device->shared_per_sm / t->blocks_per_sm - RESERVED_SHARED);
   t->stages = 2;
-  if (suits_more_teams(problem, workload, parts, *t, room)) t->teams = FP4_TEAMS;
   while (!config->teams && t->teams > 1 && shared_bytes(problem, t) > room) t->teams /= 2;
   while (!config->tile_kv && t->tile_kv > 32 && shared_bytes(problem, t) > room) t->tile_kv -= 32;
   int64_t stage = (int64_t)t->teams * t->tile_kv * firt_tile_key_bytes(problem, t);
