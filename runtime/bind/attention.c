@@ -25,9 +25,11 @@ static const firt_array_form ARRAY_FORMS[] = {
     [FIRT_TYPE_BOOLS] = {.dtype = FIRT_BOOL},
 };
 
+static const firt_field FIELDS[] = {FIRT_FIELDS(FIRT_FIELD_ROW)};
+
 // The C API takes 0 for "not given", so a count or a length of 0 from a script is refused here.
 static void read_field(firt_call *call, firt_option option, void *owner, firt_device device) {
-  const firt_field *field = &firt_fields[option - FIRT_OPTION_FIRST_FIELD];
+  const firt_field *field = &FIELDS[option - FIRT_OPTION_FIRST_FIELD];
   int index = firt_option_index(call, option);
 #define SET(Type, value) (FIRT_MEMBER(Type, owner, field) = (value))
   switch (field->type) {
@@ -286,7 +288,7 @@ static int plan_explain(firt_call *call) {
 
 static void push_config(lua_State *L, const firt_config *config) {
   lua_newtable(L);
-  for (const firt_field *field = firt_fields; field < firt_fields + FIRT_FIELD_COUNT; field++) {
+  for (const firt_field *field = FIELDS; field < FIELDS + FIRT_FIELD_COUNT; field++) {
     int value = field->owner == FIRT_OWNER_CONFIG ? FIRT_MEMBER(const int, config, field) : 0;
     if (value && field->type == FIRT_TYPE_ENUM)
       firt_set_string(L, field->name, field->words[value - 1]);

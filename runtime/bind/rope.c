@@ -257,7 +257,7 @@ static int fi_append_kv(firt_call *call) {
       .v_block_scales = layer.v_block_scales,
       .k_rope = layer.k_rope,
       .kv_format = (firt_kv_format)firt_option_word(call, FIRT_OPTION_KV_FORMAT,
-                                                    firt_fields[FIRT_FIELD_KV_FORMAT].words),
+                                                    (const char *const[]){FIRT_KV_FORMATS, NULL}),
       .rotation = rope ? &rotation : NULL,
       .q = firt_option_tensor(call, Q),
       .positions = firt_option_indices(call, POSITIONS),

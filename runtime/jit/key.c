@@ -304,7 +304,7 @@ firt_status firt_unit_key(const firt_translation_unit *unit, firt_key *key) {
 }
 
 firt_status firt_unit_portable_key(const firt_translation_unit *unit, firt_key *key) {
-  static const firt_toolchain none;
+  static firt_toolchain none; // const would put its 12 KiB of zeros in the binary
   firt_translation_unit bare = {
       .source = unit->source, .toolchain = &none, .kernel_path = unit->kernel_path, .in_file = unit->in_file};
   return firt_unit_key(&bare, key);

@@ -50,7 +50,7 @@ enum { FIRT_ANY_LENGTH = -1, FIRT_MIXED_LENGTHS = -2 };
 
 // The start of a plan's tables in device memory. Items follow it, then merges, then page ids. Indices of
 // the last two count from here, each in its own size, so that a kernel loads nothing else to find them.
-typedef struct __attribute__((aligned(64))) firt_tables_header {
+typedef struct __attribute__((aligned(16))) firt_tables_header {
   int q_begin, q_end; // other rows of q are padding
   int kv_reach;       // the pages or tokens that k must have; 0 if the host has checked that
   int requests;
@@ -64,6 +64,7 @@ typedef struct __attribute__((aligned(64))) firt_tables_header {
   firt_async_error refusal; // why that update refused its tables, if it did. The rest then means nothing.
   // For each pass and each launch of attention/scheduler/tile_lists.cuh: it has nothing to do.
   int listed[2][2];
+  int padding[4]; // to a multiple of an item
 } firt_tables_header;
 
 // n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.

@@ -8,6 +8,9 @@
 // The kernel families, in the order of firt_family. A later one is preferred where it suits.
 #define FIRT_FAMILIES(X) X(mma) X(wgmma)
 
+// The words of kv_format, in the order of firt_kv_format.
+#define FIRT_KV_FORMATS "fp4", "deepseek-v3.2", "deepseek-v4", "deepseek-v4.1", "deepseek-v4.1-fp4"
+
 // X(id, name in Lua, owner, member of the owner's struct, type, more fields of firt_field...)
 //
 // A layer's rows come first, since each run looks them up. An id says what holds when the member is not zero.
@@ -37,8 +40,7 @@
   X(KV_START,        "kv_start",         TABLES,   kv_start,         POSITIONS)                              \
   X(KV_SKIP,         "kv_skip",          TABLES,   kv_skip,          POSITIONS, .key = "kv_skip", .macro = true) \
   X(KV_STEP,         "kv_step",          PROBLEM,  kv_step,          COUNT)                                  \
-  X(KV_FORMAT,       "kv_format",        PROBLEM,  kv_format,        ENUM, .words = {"fp4", "deepseek-v3.2", \
-                                                                     "deepseek-v4", "deepseek-v4.1", "deepseek-v4.1-fp4"}) \
+  X(KV_FORMAT,       "kv_format",        PROBLEM,  kv_format,        ENUM, .words = {FIRT_KV_FORMATS})     \
   X(CAUSAL,          "causal",           PROBLEM,  causal,           FLAG)                                   \
   X(WINDOW_LEFT,     "window_left",      PROBLEM,  window_left,      WHOLE)                                  \
   X(WINDOW_RIGHT,    "window_right",     PROBLEM,  window_right,     WHOLE)                                  \
@@ -135,7 +137,8 @@ typedef struct firt_field {
    .type = FIRT_TYPE_##__VA_ARGS__},
 
 enum { FIRT_FIELDS(FIRT_FIELD_ID) FIRT_FIELD_COUNT };
-static const firt_field firt_fields[] = {FIRT_FIELDS(FIRT_FIELD_ROW)};
+extern const firt_field
+    firt_fields[FIRT_FIELD_COUNT]; // libfirt does not export it, so the binding makes its own
 
 // The field's member of its owner's struct.
 #define FIRT_MEMBER(Type, owner, field) (*(Type *)((char *)(owner) + (field)->offset))
