@@ -156,6 +156,7 @@ def test_python_runs_while_a_call_waits():
     "loop", ["spin()", "while true do pcall(spin) end", "coroutine.wrap(spin)()", "fi.range('name', spin)"]
 )
 def test_ctrl_c_stops_a_script(lua, loop):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     with pytest.raises(KeyboardInterrupt):
         timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
         lua(f"local function spin() while true do end end (...)() {loop}", timer.start)
