@@ -19,6 +19,7 @@ enum { MOST_PARAMS = 8 };
 static const firt_array_form ARRAY_FORMS[] = {
     [FIRT_TYPE_PER_HEAD] = {.dtype = FIRT_F32, .no_booleans = true},
     [FIRT_TYPE_PER_SCORE] = {.dtype = FIRT_F32, .no_booleans = true},
+    [FIRT_TYPE_PER_QUERY] = {.dtype = FIRT_I32, .no_booleans = true},
     [FIRT_TYPE_INDICES] = {.dtype = FIRT_I64, .no_booleans = true},
     [FIRT_TYPE_ROWS_OF_INDICES] = {.dtype = FIRT_I64, .no_booleans = true, .uneven_rows = true},
     [FIRT_TYPE_POSITIONS] = {.dtype = FIRT_I64, .no_booleans = true},

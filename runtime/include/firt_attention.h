@@ -49,6 +49,9 @@ typedef struct firt_layer {
   // These broadcast to [batch, Hq, Lq, Lk], and are read when the kernels run. The mask is bool or u8, and in
   // a run it takes the place of the tables'.
   firt_tensor *bias, *mask;
+  // The only keys of its request that each row of q sees: i32 [tokens, n] or [tokens, Hkv, n], read when the
+  // kernels run. Entries outside the request are skipped. A run's n may be less than the planned one.
+  firt_tensor *indices;
 } firt_layer;
 
 // What the bytes of a u8 cache hold. With DeepSeek's formats k has everything, and v is NULL.
@@ -101,6 +104,8 @@ typedef struct firt_attention_options {
   int kv_step;                      // from one key's position to the next
   firt_kv_format kv_format;
   int attention_chunk; // a query sees only keys whose positions are in its own chunk of this many
+  int padding;         // never read
+  int index_block;     // the consecutive keys that an entry of `indices` names; 0 is 1
 } firt_attention_options;
 
 typedef struct firt_plan_info {

@@ -44,6 +44,7 @@ local function attend(problem)
   if problem.rope then
     options.q_rope, options.k_rope = queries(problem.rope), cache(problem.rope)
   end
+  options.indices = problem.gathers and fi.empty({ REQUESTS * q_len, problem.gathers }, "i32")
   if problem.scales then
     options.k_block_scales, options.v_block_scales =
       cache(table.unpack(problem.scales)), cache(table.unpack(problem.scales))
@@ -130,6 +131,20 @@ for _, problem in ipairs {
   },
   {
     "128 heads of DeepSeek's V3.2",
+    dim = 576,
+    kv_dtype = "u8",
+    bytes = 656,
+    group = 128,
+    page = 64,
+    options = { kv_format = "deepseek-v3.2" },
+  },
+  { "gathered blocks", gathers = 32, page = 16, options = { index_block = 16 } },
+  { "gathered keys with every score step", gathers = 100, dim = 72, keys = 256, options = EVERY_STEP },
+  { "gathered keys for 128 heads", gathers = 512, group = 128, q_len = 4 },
+  { "gathered latents", gathers = 2048, dim = 576, group = 128, q_len = 4, page = 64 },
+  {
+    "gathered keys of DeepSeek's V3.2",
+    gathers = 2048,
     dim = 576,
     kv_dtype = "u8",
     bytes = 656,

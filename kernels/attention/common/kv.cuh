@@ -1,7 +1,7 @@
 // Where keys and values are, and how a tile of them is copied to shared memory.
 #pragma once
 #include "attention/common/encoding.cuh"
-#include "attention/common/logits.cuh"
+#include "attention/common/gather.cuh"
 #include "ptx/copy.cuh"
 
 // The 16-byte chunks of a panel's row are permuted by its number, so that a column of chunks covers all
@@ -33,15 +33,23 @@ struct Place {
 
 DEVICE const char *head_of(const firt_strided &kv, int head) { return kv.data + offset(head, kv.head); }
 
+DEVICE Place place_of_key(const Params &p, const Item &item, int key) {
+  if constexpr (!PAGED) return {0, int(item.kv_begin) + key};
+  int entry = key / p.page;
+  return {ALL_SLOTS ? entry : p.tables[item.kv_begin + entry], key - entry * p.page.value};
+}
+
+// The place of NO_KEY is never read.
+DEVICE Place place_of_gathered(const Params &p, const Item &item, int key) {
+  return key == NO_KEY ? Place{} : place_of_key(p, item, key);
+}
+
 // Keys past the item's last stand for the last, so that no table is read beyond the request. A loader that
 // does not zero their rows must have the REAL ones, up to the request's end: a hidden key's NaN is looked for
 // only in its own row.
 template <bool REAL = false>
 DEVICE Place place_of(const Params &p, const Item &item, int key) {
-  key = min(key, (REAL ? item.kv_len : Walk::key_limit(item)) - 1);
-  if constexpr (!PAGED) return {0, int(item.kv_begin) + key};
-  int entry = key / p.page;
-  return {p.tables[item.kv_begin + entry], key - entry * p.page.value};
+  return place_of_key(p, item, min(key, (REAL ? item.kv_len : Walk::key_limit(item)) - 1));
 }
 
 // Of the LANES threads that copy a row.
@@ -99,6 +107,7 @@ struct TileCopier {
   int run_row = RUN > 1 ? pinned(u32(row(0))) : 0;
   u32 run_offset = RUN > 1 ? pinned(u32(tile_offset<TILE_KV>(row(0), own_chunk<LANES>()))) : 0;
   Place places[ROUNDS / RUN], scale_places[SCALE_ROUNDS];
+  u32 gathered_rows, gathered_scales; // a bit for each round that has a key
 
   DEVICE TileCopier(const Params &p, int head)
       : k_chunk(pinned(head_of(p.k, head) + own_chunk<LANES>() * CHUNK)),
@@ -119,6 +128,7 @@ struct TileCopier {
 
   // Call it a tile ahead, so that the page ids arrive behind other work.
   DEVICE void locate(const Params &p, const Item &item, int key) {
+    if constexpr (GATHERS) return locate_gathered(p, item, key);
     first_key = key;
 #pragma unroll
     for (int run = 0; run < ROUNDS / RUN; run++) places[run] = place_of(p, item, key + row(run * RUN));
@@ -150,6 +160,29 @@ struct TileCopier {
   }
 
 private:
+  DEVICE void locate_gathered(const Params &p, const Item &item, int first_place) {
+    static_assert(!GATHERS || ROUNDS <= 32, "each round has a bit");
+    Gather gather(p, item, head);
+    auto locate_all = [&](auto &found, auto row_of_round) {
+      constexpr int COUNT = sizeof found / sizeof(Place);
+      int entries[COUNT];
+      u32 reals = 0;
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) entries[i] = gather.entry_at(p, first_place + row_of_round(i));
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) {
+        int key = gather.key_to_load(p, item, entries[i], first_place + row_of_round(i));
+        found[i] = place_of_gathered(p, item, key);
+        reals |= u32(key != NO_KEY) << i;
+      }
+      return reals;
+    };
+    gathered_rows = locate_all(places, [](int round) { return row(round); });
+    if (KPart::SCALES || VPart::SCALES)
+      gathered_scales = locate_all(scale_places, [](int round) { return scale_row(round); });
+    __syncwarp();
+  }
+
   template <class Part, class IsReal>
   DEVICE void copy_rows(const firt_strided &kv, const char *chunk, u32 tile, IsReal is_real,
                         u64 policy) const {
@@ -160,7 +193,10 @@ private:
                        : tile + tile_offset<TILE_KV>(row(round), own_chunk<LANES>());
       copy_row<TILE_KV, Part::BYTES, KV_ALIGNMENT, LANES>(
           to, places[round / RUN].in(kv, chunk) + offset(step, kv.token),
-          RUN > 1 ? is_real(run_row, after) : is_real(row(round)), policy);
+          GATHERS   ? gathered_rows >> round & 1
+          : RUN > 1 ? is_real(run_row, after)
+                    : is_real(row(round)),
+          policy);
     }
   }
 
@@ -177,7 +213,7 @@ private:
       if (TILE_KV % THREADS && row >= TILE_KV) break;
       const char *from = scale_places[round].in(scales, first);
       u32 at = to + row * SCALE_ROW_BYTES<Part>;
-      bool real = is_real(row);
+      bool real = GATHERS ? gathered_scales >> round & 1 : is_real(row);
 #pragma unroll
       for (int byte = 0; byte < BYTES; byte += PIECE)
         if constexpr (PIECE > 1)

@@ -52,8 +52,9 @@ DEVICE float max_or_nan(float x, float y) {
   return x;
 }
 
-// Transforms and masks a warp's 16 rows of S.
-struct Logits {
+// Transforms and masks a warp's 16 rows of S, for a tile of consecutive keys.
+struct TileLogits {
+  static constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
   // Beside 256 channels of O, no registers are free in which mask and bias could wait.
   static constexpr bool READS_LATE = V_DIM > 192;
 
@@ -70,7 +71,7 @@ struct Logits {
   int first_position, last_position; // of the warp's rows
 
   // `first` is the warp's first row in the item, of which only every `step`th counts.
-  DEVICE Logits(const Params &p, const Item &item, int kv_head, int first, int step = 1)
+  DEVICE TileLogits(const Params &p, const Item &item, int kv_head, int first, int step = 1)
       : end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head), first_row(first),
         step(step) {
     if (KV_SKIP) window.skip = uniform(window.skip);
@@ -247,15 +248,21 @@ struct Logits {
             site.q_start};
   }
 
+  DEVICE float scaled(const Params &p, float x, int half) const {
+    return SOFT_CAP ? p.soft_cap * UNIT * tanh_approx(x * (scale[half] * reciprocal_approx(p.soft_cap)))
+                    : x * (scale[half] * UNIT);
+  }
+
+  static DEVICE float with_bias(float x, float bias) {
+    return fmaf(max_or_nan(bias, FIRT_LEAST_BIAS), SCORE_MOD ? 1 : LOG2_E, x);
+  }
+
   template <int N>
   DEVICE void transform(const Params &p, Fragment<N> &S, int key) const {
-    constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
-    float inverse_cap = reciprocal_approx(p.soft_cap);
     for_each(S, [&](float &x, int half, int column) {
-      x = SOFT_CAP ? p.soft_cap * UNIT * tanh_approx(x * (scale[half] * inverse_cap))
-                   : x * (scale[half] * UNIT);
+      x = scaled(p, x, half);
       if (ALIBI) x -= slope[half] * UNIT * fabsf(float(position[half] - key * KV_STEP) - column * KV_STEP);
-      if (BIAS) x = fmaf(max_or_nan(bias.at(half, column), FIRT_LEAST_BIAS), SCORE_MOD ? 1 : LOG2_E, x);
+      if (BIAS) x = with_bias(x, bias.at(half, column));
     });
   }
 

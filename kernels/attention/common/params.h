@@ -126,6 +126,13 @@ FIRT_SHARED int firt_broadcast_fits(const firt_broadcast *t, int requests, int q
 // keys that are to weigh nothing.
 #define FIRT_LEAST_BIAS (-2e38f)
 
+// `indices`, as [tokens, Hkv, n]. Strides are in entries.
+typedef struct firt_index_list {
+  const int *data;
+  long long token, head, entry;
+  int places; // n times index_block
+} firt_index_list;
+
 typedef struct firt_attention_params {
   firt_strided q, k, v, out, lse, sinks, slopes; // sinks.data may be null
   int *tables;
@@ -152,6 +159,7 @@ typedef struct firt_attention_params {
   int scale_rows; // the most requests that those have entries for
   firt_small_divisor chunk;
   firt_broadcast mask, bias;
+  firt_index_list indices;
 } firt_attention_params;
 
 // The driver's description of a tensor for TMA. Those of k and v are [page, head, token, channel].

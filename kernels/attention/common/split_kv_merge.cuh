@@ -77,7 +77,8 @@ DEVICE void merge_vectors(const Params &p, const Item &item, Partials from, int 
 template <int THREADS>
 DEVICE void merge_rows(const Params &p, const Item &item, Partials from, int to_partial, int2 rows,
                        int thread) {
-  if ((rows.y - rows.x) * (V_DIM / 4) > 2 * THREADS || (BATCH_INVARIANT && item.q_len >= FIRT_LEAST_CHUNK))
+  if ((rows.y - rows.x) * (V_DIM / 4) > 2 * THREADS ||
+      (BATCH_INVARIANT && !GATHERS && item.q_len >= FIRT_LEAST_CHUNK))
     merge_vectors<THREADS, 4, 3>(p, item, from, to_partial, rows, thread);
   else
     merge_vectors<THREADS, 1, 8>(p, item, from, to_partial, rows, thread);

@@ -11,7 +11,9 @@
 //   EIGHT_ROWS                       no item has more, so a thread's second row is padding
 //   KEY_WALK                         one of the policies below
 //   PAGED, MLA, SEGMENTS             whether KV is paged; v starts k; a row may pass FIRT_SEGMENT_KEYS
-//   KV_STEP, SCALE_TENSORS           as the option; whether a run may give scales as tensors
+//   ALL_SLOTS                        the pages have no table, and are one request's in order
+//   KV_STEP, INDEX_BLOCK             as the options
+//   SCALE_TENSORS                    whether a run may give scales as tensors
 //   LISTS_TILES                      attention/scheduler/tile_lists.cuh runs first
 // and a flag for each option that runtime/ops/attention/fields.h marks as a macro.
 #pragma once
@@ -107,6 +109,12 @@ struct BlockMaskWalk {
     return {int(entry >> 2), bool(entry & FIRT_TILE_PARTIAL), bool(entry & FIRT_TILE_HAS_UNSEEN)};
   }
   static DEVICE int key_limit(const Item &item) { return item.kv_len; }
+};
+
+// Visits the keys that `indices` names for the item's one query. Its tiles are of places in that list, and
+// attention/common/gather.cuh finds the key at each.
+struct GatherWalk : RangeWalk {
+  static constexpr bool IS_DENSE = false;
 };
 
 using Walk = KEY_WALK;

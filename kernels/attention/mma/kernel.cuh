@@ -150,6 +150,7 @@ DEVICE void epilogue(const Params &p, const Item &item, const Role &role, const 
 DEVICE void mainloop(const Params &p, const Item &item) {
   Role role(item);
   int kv_head = item.first_head + role.head;
+  if (GATHERS) begin_pass(p); // the kernel before may have written the indices
   Pipeline pipeline(p, item, role);
   begin_pass(p); // as late as can be, since a brief launch is a chain of round trips to memory
   Queries Q;

@@ -65,12 +65,18 @@ DEVICE int last_where(int count, Holds holds) {
 }
 
 DEVICE int row_tiles(const firt_scheduler &scheduler, const firt_request &request) {
+  if (scheduler.gathers) return request.q_len * firt_tiles_of_query(&scheduler);
   return firt_quotient(firt_rows_in_pass(&scheduler, &request) + scheduler.tile_q - 1, scheduler.tile_q);
 }
 
 DEVICE firt_work_tile row_tile(const firt_scheduler &scheduler, const firt_request &request, int from_last) {
+  int queries = request.q_len;
+  if (scheduler.gathers) {
+    int each = firt_tiles_of_query(&scheduler), later = firt_quotient(from_last, each);
+    queries -= later, from_last -= later * each;
+  }
   return firt_work_tile_ending_at(&scheduler, &request,
-                                  max(request.q_len * scheduler.group - from_last * scheduler.tile_q, 1));
+                                  max(queries * scheduler.group - from_last * scheduler.tile_q, 1));
 }
 
 // The mean firt_weight of a request's work tiles, from three that are evenly spread among them. It is exact
@@ -130,7 +136,10 @@ struct Balancer {
   float keys_per_ns, share;      // of the time, for each block
   float stretch = 0; // each block's part of the line, if nothing was dealt; `open` and `ends` are then unused
 
-  DEVICE int full_rows() const { return scheduler.reads_once ? scheduler.group : scheduler.tile_q; }
+  DEVICE int full_rows() const {
+    return scheduler.reads_once || scheduler.gathers ? min(scheduler.group, scheduler.tile_q)
+                                                     : scheduler.tile_q;
+  }
   DEVICE float slack() const {
     return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns;
   }

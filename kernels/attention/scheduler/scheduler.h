@@ -40,6 +40,8 @@ typedef struct firt_scheduler {
   int lists_tiles;   // each run leaves out the tiles that its mask hides, which planning cannot know
   float compute_ns;  // for an SM to take one key of one head against a tile of rows
   float bandwidth, sm_bandwidth; // bytes a nanosecond that the card, and one SM, can read
+  int gathers,
+      places; // with indices, a work tile has rows of one query, and its keys count along so many places
 } firt_scheduler;
 
 typedef struct firt_request {
@@ -160,14 +162,23 @@ FIRT_SHARED int firt_rows_in_pass(const firt_scheduler *r, const firt_request *r
   return rows >= r->least_rows && rows <= r->most_rows ? rows : 0;
 }
 
+// With indices: the tiles of rows that a query has for each KV head.
+FIRT_SHARED int firt_tiles_of_query(const firt_scheduler *r) {
+  return firt_quotient(r->group + r->tile_q - 1, r->tile_q);
+}
+
 // Tiles are counted from the last row, so that the partial one is the first, which under a causal mask has
 // the fewest keys to waste time on.
 FIRT_SHARED firt_work_tile firt_work_tile_ending_at(const firt_scheduler *r, const firt_request *request,
                                                     int end_row) {
-  int first_row = (int)firt_max(0, end_row - r->tile_q), start = firt_first_query(request);
-  int end_key = firt_end_key(&r->window, request, firt_quotient(end_row - 1, r->group) + start);
+  int last_query = firt_quotient(end_row - 1, r->group), start = firt_first_query(request);
+  int first_row = (int)firt_max(r->gathers ? last_query * r->group : 0, end_row - r->tile_q);
+  int end_key = firt_end_key(&r->window, request, last_query + start);
   int first_key = firt_first_key(&r->window, request, firt_quotient(first_row, r->group) + start);
-  if (end_key <= first_key) first_key = end_key = 0;
+  if (end_key <= first_key)
+    first_key = end_key = 0;
+  else if (r->gathers)
+    first_key = 0, end_key = r->places;
   first_key = firt_quotient(first_key, r->key_alignment) * r->key_alignment;
   firt_work_tile tile = {first_row, end_row - first_row, 0, 1, first_key, end_key, 0, 0};
   return tile;
@@ -194,7 +205,8 @@ FIRT_SHARED int firt_heads_at_once(const firt_scheduler *r, long long keys, long
 FIRT_SHARED firt_cost firt_key_ns(const firt_scheduler *r, int blocks) {
   firt_cost bandwidth = (firt_cost)r->bandwidth * r->blocks_per_sm / blocks;
   firt_cost reading = r->key_bytes / (bandwidth < r->sm_bandwidth ? bandwidth : r->sm_bandwidth);
-  return r->blocks_per_sm * (r->reads_once && reading > r->compute_ns ? reading : r->compute_ns);
+  return r->blocks_per_sm *
+         ((r->reads_once || r->gathers) && reading > r->compute_ns ? reading : r->compute_ns);
 }
 
 // The time for one head of a work tile, in keys, with its part of an item's fixed cost.
@@ -240,7 +252,9 @@ FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const lon
 // How many splits the options ask for, or 0 if that is for the balance to decide. With batch_invariant
 // only decode is cut, into as many as the root of its length: between too few for one long request and too
 // many for a full batch. A chunk of a prompt is never cut, since its splits would depend on where it ends.
+// With indices a query has the same bits in decode and in a prompt, so neither is.
 FIRT_SHARED int firt_fixed_splits(const firt_scheduler *r, int request_rows, int keys) {
+  if (r->invariant && r->gathers) return r->splits ? r->splits : 1;
   if (r->invariant && request_rows >= FIRT_LEAST_CHUNK * r->group) return 1;
   if (r->splits || !r->invariant) return r->splits;
   if (request_rows > firt_max(16, r->group)) return 1;

@@ -45,7 +45,7 @@ DEVICE int classify(const Params &p, const Item &item, int kv_head, int key, boo
   bool hides = false, has_unseen = true;
 #pragma unroll 1
   for (int first = 0; first < rows && (has_unseen || (MASK && !hides)); first += 16) {
-    Logits logits(p, item, kv_head, first, step);
+    TileLogits logits(p, item, kv_head, first, step);
     KeyTile at = {key, true};
     logits.read(p, item, at);
     logits.arrange(p, item, at);

@@ -1,5 +1,5 @@
-// The converting loader, a producer for all that the widening one cannot take: FP4, block scales and FP8
-// latents.
+// The converting loader, a producer for all that the widening one cannot take: FP4, block scales, FP8
+// latents and gathered keys.
 //
 // A tile goes from global memory through registers, since the GEMMs leave shared memory no bandwidth for a
 // second pass. Registers hold too little to hide the latency of DRAM, so L2 is asked for the next tile.
@@ -57,7 +57,7 @@ DEVICE void convert_part(const Pipeline &pipeline, int offset, const firt_stride
     if (panel == 0) row = rows.in(kv, head, round);
     if (panel == 0 && Part::SCALES) scale_row = rows.in(scales, head, round);
     bool inside = 64 * (panel + 1) <= Part::CHANNELS || channel < Part::CHANNELS;
-    ring[i % BATCH].load(row, scale_row, channel, inside && rows.is_real(own_row() + round * ROWS_AT_ONCE));
+    ring[i % BATCH].load(row, scale_row, channel, inside && rows.is_real(round));
   };
 #pragma unroll
   for (int i = 0; i < BATCH && i < CHUNKS; i++) load(i);
@@ -73,9 +73,13 @@ DEVICE void convert_part(const Pipeline &pipeline, int offset, const firt_stride
 template <int BYTES>
 DEVICE void prefetch_rows(const firt_strided &kv, int head, const WarpRows &rows) {
 #pragma unroll
-  for (Place place : rows.places)
+  for (int i = 0; i < WarpRows::EACH; i++) {
+    if (GATHERS && !(rows.reals[i] >> lane_index() & 1)) continue;
+    const char *row = rows.places[i].in(kv, head_of(kv, head));
 #pragma unroll
-    for (int byte = 0; byte < BYTES; byte += 128) prefetch_line(place.in(kv, head_of(kv, head)) + byte);
+    for (int byte = 0; byte < BYTES; byte += 128) prefetch_line(row + byte);
+    if (GATHERS && BYTES) prefetch_line(row + BYTES - 1); // no neighbour brings the line in which it ends
+  }
 }
 
 DEVICE void prefetch_tile(const Params &p, int head, const WarpRows &rows) {
@@ -84,6 +88,7 @@ DEVICE void prefetch_tile(const Params &p, int head, const WarpRows &rows) {
   prefetch_rows<KTail::BYTES>(p.k_rope, head, rows);
   prefetch_rows<MLA ? 0 : VPart::BYTES>(p.v, head, rows);
   prefetch_rows<MLA ? 0 : VPart::SCALES>(p.v_scales, head, rows);
+  if (GATHERS) __syncwarp();
 }
 
 DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
@@ -91,16 +96,18 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
   KPipeline keys;
   VPipeline values;
   QueryLoader queries;
+  if (GATHERS && item) prefetch_item(p, *item);
   for (; item; item = next_item(p, *item)) {
     int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
     if (first == end) continue;
-    auto rows_at = [&](int place) { return WarpRows(p, *item, Walk::tile_at(p, *item, place).key); };
-    WarpRows rows = rows_at(first), next = rows_at(first + TILE_KV);
+    RowEntries starts[2] = {{p, *item, first}, {p, *item, first + TILE_KV}};
+    WarpRows rows(p, *item, starts[0]), next(p, *item, starts[1]);
     prefetch_tile(p, head, rows);
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
+      RowEntries ahead(p, *item, place + 2 * TILE_KV);
       prefetch_tile(p, head, next);
       convert_part<KPart, QkFormat>(keys, 0, p.k, p.k_scales, head, rows);
       if constexpr (KTail::CHANNELS > 0)
@@ -108,7 +115,8 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
       hand_over(keys);
       if (place == first) queries.load(p, *item);
       __syncwarp();
-      WarpRows after = rows_at(place + 2 * TILE_KV);
+      WarpRows after(p, *item, ahead);
+      prefetch_next_item(p, *item, end - place);
       if (!MLA) convert_part<VPart, PFormat>(values, 0, p.v, p.v_scales, head, rows), hand_over(values);
       rows = next, next = after;
     }

@@ -1,4 +1,4 @@
-// The cp.async loader, a producer for pages of odd sizes.
+// The cp.async loader, a producer for pages of odd sizes and for gathered keys.
 //
 // One warp cannot issue a tile's copies in time, so all four share each tile, and take K, V and Q in the
 // order in which the consumers need them. A tile is handed over a round after its copies began.
@@ -11,8 +11,8 @@ DEVICE void copy_part(u32 tile, const firt_strided &kv, int head, const WarpRows
 #pragma unroll
   for (int round = 0; Part::CHANNELS && round < ROUNDS; round++)
     copy_row<TILE_KV, Part::BYTES>(to + round * ROWS_AT_ONCE * PANEL,
-                                   rows.in(kv, head, round) + own_chunk() * CHUNK,
-                                   rows.is_real(own_row() + round * ROWS_AT_ONCE), cache_policy(false));
+                                   rows.in(kv, head, round) + own_chunk() * CHUNK, rows.is_real(round),
+                                   cache_policy(false));
 }
 
 DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
@@ -21,13 +21,14 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
   VPipeline values;
   QueryLoader queries;
   bool has_started = false;
+  if (GATHERS && item) prefetch_item(p, *item);
   for (; item; item = next_item(p, *item)) {
     int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      WarpRows rows(p, *item, Walk::tile_at(p, *item, place).key);
+      WarpRows rows(p, *item, {p, *item, place});
       if (has_started) wait_for_copies<!MLA>(), hand_over(keys);
       keys.wait_until_empty();
       copy_part<KPart>(keys.tile(), p.k, head, rows);
@@ -41,6 +42,7 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
       }
       if (place == first) queries.load(p, *item);
       __syncwarp();
+      prefetch_next_item(p, *item, end - place);
       has_started = true;
     }
   }

@@ -26,6 +26,7 @@ DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, Logit
                       KeyTile at, OnlineSoftmax &softmax, FragmentP &P) {
   FragmentS S;
   issue_qk(S, Q, keys.tile());
+  if (GATHERS) at = logits.classify(p, item, at);
   wgmma_wait<0>(S);
   release_keys(keys);
   logits.apply(p, item, S, at);
@@ -83,13 +84,15 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     leads ? Q.acquire() : Q.pipeline.wait_until_full();
     Q.scale(logits);
     for (int place = uniform(item->first_key), end = uniform(item->end_key); place < end; place += TILE_KV) {
-      KeyTile at = logits.classify(p, *item, logits.fetch(p, *item, place));
+      KeyTile at = logits.fetch(p, *item, place);
+      if (!GATHERS) at = logits.classify(p, *item, at); // only the leader needs indices, and only later
       FragmentP P;
       if (segments.ends_before(at.key)) share_state(leads, softmax), segments.start_next(at.key, O, softmax);
       k_pipeline.wait_until_full();
       if (leads ? compute_p(p, *item, Q, logits, k_pipeline, at, softmax, P)
                 : receive_p(k_pipeline, softmax, P))
         softmax.rescale(O);
+      if (GATHERS && place + TILE_KV >= end) Q.release(); // short items need the next one early
       if (!MLA) v_pipeline.wait_until_full();
       u32 v_tile = v_pipeline.tile() + first_panel * TILE_KV * PANEL;
       clear_behind_window(p, *item, at.key, v_tile, consumer);
@@ -100,7 +103,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       pv.wait<0>(O, softmax);
       v_pipeline.release();
     }
-    Q.release();
+    if (!GATHERS) Q.release();
     share_state(leads, softmax);
     if (segments.has_carry()) segments.add_carry(O, softmax.states);
     Epilogue(p, *item, first_row, first_panel * 64, softmax.states).write(O);

@@ -71,6 +71,7 @@ local fi = {}
 ---@field sinks? number[]|fi.Tensor f32 [Hq]
 ---@field alibi_slopes? number[]|fi.Tensor f32 [Hq]
 ---@field bias? number[]|number[][]|fi.Tensor added to the scores; it broadcasts to [batch, Hq, Lq, Lk], and -inf hides a key
+---@field indices? integer[][]|integer[][][]|fi.Tensor i32 [tokens, n] or [tokens, Hkv, n]: the only keys of its request that a query sees
 ---@field params? fi.Params a run takes only those that mask_mod does not use
 
 ---Overrides of the planner.
@@ -96,6 +97,7 @@ local fi = {}
 ---@field window_left? integer negative is off
 ---@field window_right? integer negative is off
 ---@field attention_chunk? integer a query sees only the keys in its own chunk of this many positions
+---@field index_block? integer the consecutive keys that an entry of indices names; 1
 ---@field soft_cap? number 0 is off
 ---@field score_mod? string a CUDA expression that gives the new score
 ---@field mask_mod? string a CUDA expression that is true where a key is visible

@@ -60,10 +60,12 @@ typedef struct firt_problem {
   bool mla;                          // a latent cache: V is K's first channels, and is loaded with it
   int window_left, window_right;     // FIRT_MAX_LENGTH if off; causal is a right window of 0
   int kv_step;
-  bool scale_tensors;             // a run may give q_scale, k_scale and v_scale as tensors
-  bool flat_mask;                 // the mask is one of the tables, which the plan copies
-  bool hides_by_head;             // the planned bias or mask differs from head to head
-  uint64_t fields;                // a FIRT_BIT for each row of fields.h whose member is not zero
+  int index_block, places; // with indices: the keys that an entry names, and that a query's entries do
+  bool all_slots;          // with indices, pages came with no tables: their slots are one request's keys
+  bool scale_tensors;      // a run may give q_scale, k_scale and v_scale as tensors
+  bool flat_mask;          // the mask is one of the tables, which the plan copies
+  bool hides_by_head;      // the planned bias or mask differs from head to head
+  uint64_t fields;         // a FIRT_BIT for each row of fields.h whose member is not zero
   firt_attention_options options; // for its numbers; its pointers last only while planning
   firt_config config;
   firt_mods *mods; // the plan's, or NULL
@@ -76,6 +78,15 @@ _Static_assert(FIRT_FIELD_COUNT <= 64, "a problem's fields are one word");
 // The query heads that share a KV head, as in GQA.
 static inline int firt_group(const firt_problem *problem) { return problem->q_heads / problem->kv_heads; }
 
+// The most rows that read the same keys, and the most keys that they walk over. With indices, a query's keys
+// are its own.
+static inline int64_t firt_sharing_rows(const firt_problem *problem, const firt_capacity *capacity) {
+  return (FIRT_HAS(problem, GATHERS) ? 1 : firt_max(1, capacity->q_len)) * firt_group(problem);
+}
+static inline int64_t firt_most_keys(const firt_problem *problem, const firt_capacity *capacity) {
+  return FIRT_HAS(problem, GATHERS) ? problem->places : capacity->kv_len;
+}
+
 // No two positions are so far apart that a chunk longer than FIRT_MAX_LENGTH would differ from it.
 static inline firt_window firt_window_of(const firt_problem *problem) {
   return (firt_window){problem->window_left, problem->window_right,
@@ -85,6 +96,14 @@ static inline firt_window firt_window_of(const firt_problem *problem) {
 // Whether the tables hold a firt_position for each request.
 static inline bool firt_has_positions(const firt_problem *problem) {
   return FIRT_HAS(problem, Q_START) || FIRT_HAS(problem, KV_SKIP);
+}
+
+// What tables count k's first dimension in: pages of so many tokens, or with 0 tokens.
+static inline int firt_table_page(const firt_problem *problem) {
+  return problem->all_slots ? 0 : problem->page;
+}
+static inline int64_t firt_kv_size(const firt_problem *problem, const firt_tensor *k) {
+  return k->layout.shape[0] * (problem->all_slots ? problem->page : 1);
 }
 
 // Whether a tensor may hide any key.
@@ -159,11 +178,13 @@ firt_status firt_choose_bounds(const firt_problem *problem, const firt_bounds *n
 firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_operands *operands);
 // Whether the layer's bias and mask broadcast to the batch.
 firt_status firt_check_scores(const firt_problem *problem, const firt_layer *layer, const firt_batch *batch);
+// The layer's indices, which firt_check_run() or firt_check_problem() has passed.
+firt_index_list firt_view_indices(const firt_problem *problem, const firt_tensor *indices);
 // Sets the views from the tensors.
 firt_status firt_view_operands(const firt_problem *problem, firt_operands *operands);
 
 // All the tensors that a run reads, but for its params. Those of its layer come first, and any may be NULL.
-enum { FIRT_LAYER_TENSORS = 11, FIRT_INPUTS = FIRT_LAYER_TENSORS + 3 };
+enum { FIRT_LAYER_TENSORS = 12, FIRT_INPUTS = FIRT_LAYER_TENSORS + 3 };
 typedef struct firt_inputs {
   firt_named each[FIRT_INPUTS];
 } firt_inputs;

@@ -8,7 +8,7 @@
 #include "ops/attention/attention.h"
 #include "ops/op.h"
 
-enum { MAX_HEADS = 65535, MAX_KV_STEP = 65536, DIM_STEP = 8 };
+enum { MAX_HEADS = 65535, MAX_KV_STEP = 65536, MAX_INDEX_BLOCK = 65536, DIM_STEP = 8 };
 
 static int64_t channels_of(const firt_tensor *tensor) {
   return tensor->layout.dims ? tensor->layout.shape[tensor->layout.dims - 1] : 1;
@@ -264,6 +264,44 @@ firt_status firt_check_scores(const firt_problem *problem, const firt_layer *lay
   return firt_check_broadcast("mask", layer->mask, shape);
 }
 
+static firt_status check_indices(const firt_problem *problem, const firt_operands *o) {
+  const firt_tensor *indices = o->layer.indices;
+  FIRT_TRY(firt_check_handle("indices", indices, FIRT_TENSOR));
+  FIRT_TRY(check_device("indices", indices, problem->device));
+  const firt_layout *layout = &indices->layout;
+  int64_t tokens = o->q->layout.shape[0];
+  bool has_form = layout->dims == 2 || (layout->dims == 3 && layout->shape[1] == problem->kv_heads);
+  if (layout->dtype != FIRT_I32 || !has_form || layout->shape[0] != tokens)
+    return firt_refuse("indices is %s %s, but for q and k it must be i32 [%" PRId64 ", n] or [%" PRId64
+                       ", %d, n]",
+                       firt_dtype_name(layout->dtype), FIRT_SHAPE(layout), tokens, tokens, problem->kv_heads);
+  if (channels_of(indices) <= problem->places / problem->index_block) return FIRT_OK;
+  return firt_refuse("indices has %" PRId64 " entries for a query, but the plan takes at most %d",
+                     channels_of(indices), problem->places / problem->index_block);
+}
+
+firt_index_list firt_view_indices(const firt_problem *problem, const firt_tensor *indices) {
+  const firt_layout *layout = &indices->layout;
+  return (firt_index_list){(const int *)indices->data, layout->strides[0],
+                           layout->dims == 3 ? layout->strides[1] : 0, layout->strides[layout->dims - 1],
+                           (int)channels_of(indices) * problem->index_block};
+}
+
+static firt_status read_indices(const firt_operands *o, firt_problem *problem) {
+  if (!FIRT_HAS(problem, GATHERS))
+    return FIRT_HAS(problem, INDEX_BLOCK) ? firt_refuse("index_block is given, but indices is not") : FIRT_OK;
+  if (FIRT_HAS(problem, MASK_MOD))
+    return firt_refuse("mask_mod and indices are both given, but only one may choose the keys to visit; "
+                       "put -1 in indices for the keys to hide");
+  if (problem->index_block > MAX_INDEX_BLOCK)
+    return firt_refuse("index_block is %d, but may be at most %d", problem->index_block, MAX_INDEX_BLOCK);
+  problem->places = FIRT_MAX_LENGTH;
+  FIRT_TRY(check_indices(problem, o));
+  problem->places = firt_view_indices(problem, o->layer.indices).places;
+  problem->all_slots = problem->page && !firt_tables_have_requests(problem->options.tables);
+  return FIRT_OK;
+}
+
 // What a field's type demands of a value that is set.
 static firt_status check_field(const firt_problem *problem, const firt_field *field, const void *owner) {
   const char *name = field->name, *inside = field->owner == FIRT_OWNER_CONFIG ? "config." : "";
@@ -343,6 +381,7 @@ firt_status firt_check_problem(firt_tensor *q, firt_tensor *k, firt_tensor *v,
                             .q_dtype = q->layout.dtype,
                             .out_dtype = options->out_dtype ? options->out_dtype : usual_out,
                             .kv_step = options->kv_step ? options->kv_step : 1,
+                            .index_block = firt_given_or(options->index_block, 1),
                             .window_left = window_of(options->window_left),
                             .window_right = options->causal ? 0 : window_of(options->window_right),
                             .options = *options};
@@ -363,6 +402,7 @@ firt_status firt_check_problem(firt_tensor *q, firt_tensor *k, firt_tensor *v,
   for (int i = 0; i < FIRT_FIELD_COUNT; i++)
     if (problem->fields >> i & 1)
       FIRT_TRY(check_field(problem, &firt_fields[i], owner_of(problem, &firt_fields[i])));
+  FIRT_TRY(read_indices(&operands, problem));
   if (layer->bias) problem->bias_dtype = layer->bias->layout.dtype;
   if (layer->mask) {
     if (FIRT_HAS(problem, MASK)) return firt_refuse("mask is given both in the tables and in the layer");
@@ -393,14 +433,14 @@ firt_status firt_choose_bounds(const firt_problem *problem, const firt_bounds *n
                                firt_bounds *bounds) {
   const firt_capacity *declared = &problem->options.capacity;
   firt_capacity capacity = complete(*declared, &needs->capacity, q_rows);
-  *bounds = (firt_bounds){
-      .capacity = capacity,
-      .pages =
-          problem->page ? capacity.requests * ((capacity.kv_len + problem->page - 1) / problem->page) : 0,
-      .mask_bytes = problem->flat_mask ? capacity.q_tokens * capacity.kv_len : 0,
-      .declared = FIRT_HAS(problem, CAPACITY),
-      .spare_rows =
-          declared->q_tokens ? FIRT_MAX_LENGTH : capacity.requests * firt_max(declared->q_len - 1, 0)};
+  int page = firt_table_page(problem);
+  *bounds =
+      (firt_bounds){.capacity = capacity,
+                    .pages = page ? capacity.requests * firt_divide_up(capacity.kv_len, page) : 0,
+                    .mask_bytes = problem->flat_mask ? capacity.q_tokens * capacity.kv_len : 0,
+                    .declared = FIRT_HAS(problem, CAPACITY),
+                    .spare_rows = declared->q_tokens ? FIRT_MAX_LENGTH
+                                                     : capacity.requests * firt_max(declared->q_len - 1, 0)};
   if (!declared->kv_len &&
       !FIRT_HAS(problem, DEVICE_UPDATES)) { // which give each request the room of the longest
     bounds->pages = firt_min(bounds->pages, firt_max(needs->pages, DEFAULT_PAGES));
@@ -496,8 +536,8 @@ firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_
       if (was_planned && is_operand) FIRT_TRY(check_left_out(plan, field, operands));
       continue;
     }
-    if (!was_planned &&
-        (is_operand || field->type == FIRT_TYPE_PER_HEAD || field->type == FIRT_TYPE_PER_SCORE))
+    if (!was_planned && (is_operand || field->type == FIRT_TYPE_PER_HEAD ||
+                         field->type == FIRT_TYPE_PER_SCORE || field->type == FIRT_TYPE_PER_QUERY))
       return refuse_unplanned(field->name);
     FIRT_TRY(check_field(problem, field, given));
     memcpy((char *)&operands->layer + field->offset, (const char *)given + field->offset, field->size);
@@ -508,6 +548,7 @@ firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_
     FIRT_TRY(FIRT_HAS(problem, MASK) ? check_layer_mask(problem, given->mask) : refuse_unplanned("mask"));
     operands->layer.mask = given->mask;
   }
+  if (FIRT_HAS(problem, GATHERS)) FIRT_TRY(check_indices(problem, operands));
   FIRT_TRY(firt_view_operands(problem, operands));
   FIRT_TRY(check_encodings(problem, operands));
   return resolve_scales(problem, operands);
@@ -526,6 +567,7 @@ firt_inputs firt_list_inputs(const firt_operands *o) {
                         {"v_block_scales", l->v_block_scales},
                         {"bias", l->bias},
                         {"mask", l->mask},
+                        {"indices", l->indices},
                         {"q", o->q},
                         {"k", o->k},
                         {"v", o->v}}};

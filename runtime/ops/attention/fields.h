@@ -27,6 +27,7 @@
   X(ALIBI,           "alibi_slopes",     LAYER,    alibi_slopes,     PER_HEAD, .key = "alibi", .macro = true) \
   X(SINKS,           "sinks",            LAYER,    sinks,            PER_HEAD, .key = "sinks")               \
   X(BIAS,            "bias",             LAYER,    bias,             PER_SCORE, .key = "bias", .macro = true) \
+  X(GATHERS,         "indices",          LAYER,    indices,          PER_QUERY, .key = "indices", .macro = true) \
   X(PARAMS,          "params",           LAYER,    params,           NESTED)                                 \
   X(NO_PDL,          "pdl",              LAYER,    no_pdl,           OPT_OUT, .key = "no_pdl")               \
   X(QO_INDPTR,       "qo_indptr",        TABLES,   qo_indptr,        INDICES)                                \
@@ -45,6 +46,7 @@
   X(WINDOW_LEFT,     "window_left",      PROBLEM,  window_left,      WHOLE)                                  \
   X(WINDOW_RIGHT,    "window_right",     PROBLEM,  window_right,     WHOLE)                                  \
   X(ATTENTION_CHUNK, "attention_chunk",  PROBLEM,  attention_chunk,  COUNT, .macro = true)                   \
+  X(INDEX_BLOCK,     "index_block",      PROBLEM,  index_block,      COUNT)                                  \
   X(SOFT_CAP,        "soft_cap",         PROBLEM,  soft_cap,         POSITIVE, .key = "soft_cap", .macro = true) \
   X(SCORE_MOD,       "score_mod",        PROBLEM,  score_mod,        TEXT, .key = "score_mod", .macro = true) \
   X(MASK_MOD,        "mask_mod",         PROBLEM,  mask_mod,         TEXT, .key = "mask_mod", .macro = true) \
@@ -105,8 +107,9 @@ typedef enum firt_field_type {
   FIRT_TYPE_DTYPE,
   FIRT_TYPE_TEXT,
   FIRT_TYPE_TENSOR,
-  FIRT_TYPE_PER_HEAD, // these six are tensors that Lua may give as arrays
+  FIRT_TYPE_PER_HEAD, // these seven are tensors that Lua may give as arrays
   FIRT_TYPE_PER_SCORE,
+  FIRT_TYPE_PER_QUERY,
   FIRT_TYPE_INDICES,
   FIRT_TYPE_ROWS_OF_INDICES,
   FIRT_TYPE_BOOLS,

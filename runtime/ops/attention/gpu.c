@@ -116,6 +116,8 @@ static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
                  {"CONVERTS", t->converts},
                  {"LANDINGS", t->landings},
                  {"KV_STEP", problem->kv_step},
+                 {"INDEX_BLOCK", problem->index_block},
+                 {"ALL_SLOTS", problem->all_slots},
                  {"SCALE_TENSORS", problem->scale_tensors},
                  {"PACKED", firt_is_packed(format)},
                  {"KV_ALIGNMENT", firt_kv_alignment(format, problem->page)}};
@@ -130,7 +132,9 @@ static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
     if (firt_fields[i].macro)
       firt_text_add(&source, "#define %s %d\n", firt_fields[i].id, (int)(problem->fields >> i & 1));
   firt_text_add(&source, "#define KEY_WALK %s\n",
-                FIRT_HAS(problem, MASK_MOD) || t->lists_tiles ? "BlockMaskWalk" : "RangeWalk");
+                FIRT_HAS(problem, GATHERS)                      ? "GatherWalk"
+                : FIRT_HAS(problem, MASK_MOD) || t->lists_tiles ? "BlockMaskWalk"
+                                                                : "RangeWalk");
   firt_text_add(&source, "#define BIAS_TYPE %s\n", firt_element_type(firt_bias_operand(problem)));
   return source;
 }
@@ -152,6 +156,7 @@ static char *tile_lists_stub(const firt_problem *problem, const firt_tiling *t) 
                               .k = any,
                               .v = any,
                               .kv_step = problem->kv_step,
+                              .index_block = 1,
                               .fields =
                                   problem->fields & (FIRT_BIT(MASK) | FIRT_BIT(BIAS) | FIRT_BIT(Q_START) |
                                                      FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK))};

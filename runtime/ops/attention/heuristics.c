@@ -55,7 +55,7 @@ static int key_alignment(const firt_problem *problem, const firt_tiling *tiling)
 }
 
 static firt_scheduler scheduler_for(const firt_problem *problem, const firt_device_info *device,
-                                    const firt_tiling *tiling, int64_t rows) {
+                                    const firt_tiling *tiling, bool reads_once) {
   double rate = tiling->family->flops_per_clock * device->clock;
   return (firt_scheduler){
       .group = firt_group(problem),
@@ -73,7 +73,9 @@ static firt_scheduler scheduler_for(const firt_problem *problem, const firt_devi
       .key_alignment = key_alignment(problem, tiling),
       .least_rows = 1,
       .most_rows = INT32_MAX,
-      .reads_once = rows <= tiling->tile_q,
+      .reads_once = reads_once,
+      .gathers = FIRT_HAS(problem, GATHERS),
+      .places = problem->places,
       .compute_ns = (float)(2e9 * tiling->tile_q * (problem->dim + problem->v_dim) / rate),
       .bandwidth = (float)(READ_EFFICIENCY * device->bandwidth / 1e9),
       .sm_bandwidth = (float)(SM_BYTES_PER_CLOCK * device->clock / 1e9),
@@ -85,7 +87,7 @@ static firt_scheduler scheduler_for(const firt_problem *problem, const firt_devi
 static void choose_lists(const firt_problem *problem, const firt_capacity *capacity, firt_pass *pass) {
   enum { USUAL_SMS = 128, LEAST_SM_BYTES = 1 << 20, MOST_ENTRIES = 1 << 26 };
   firt_scheduler *scheduler = &pass->scheduler;
-  if (!firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD)) return;
+  if (!firt_has_mask_or_bias(problem) || FIRT_HAS(problem, MASK_MOD) || scheduler->gathers) return;
   pass->lists = firt_list_number(scheduler, capacity->requests, capacity->q_tokens * scheduler->group) *
                 (problem->hides_by_head ? problem->kv_heads : 1);
   pass->list_length =
@@ -102,28 +104,32 @@ static void choose_lists(const firt_problem *problem, const firt_capacity *capac
 static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds,
                             const firt_device_info *device, int64_t rows, firt_passes *passes) {
   firt_pass *pass = &passes->each[passes->count++];
-  double keys = (double)bounds->capacity.requests * (double)bounds->capacity.kv_len * problem->kv_heads;
+  bool gathers = FIRT_HAS(problem, GATHERS);
+  int64_t most_keys = firt_most_keys(problem, &bounds->capacity);
+  double keys = (double)(gathers ? bounds->capacity.q_tokens : bounds->capacity.requests) *
+                (double)most_keys * problem->kv_heads;
   bool is_brief = !FIRT_HAS(problem, BATCH_INVARIANT) && keys * key_bytes(problem) < BRIEF_BYTES;
   int chunk = firt_given_or(problem->options.attention_chunk, FIRT_MAX_LENGTH);
-  bool is_long = !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.kv_len >= 2048 &&
+  bool is_long = !FIRT_HAS(problem, BATCH_INVARIANT) && most_keys >= 2048 &&
                  firt_min(problem->window_left, chunk / 2) >= 512;
   bool is_small =
       !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.q_tokens * problem->q_heads < SMALL_ROWS;
   FIRT_TRY(
       firt_choose_tiling(problem, device, (firt_workload){rows, is_long, is_small, is_brief}, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
+  int64_t span = firt_min(chunk, (int64_t)problem->window_left + problem->window_right);
   pass->tiling.segments = tiling->p != FIRT_E4M3 && // whose sums have two levels anyway
-                          firt_min(firt_min(bounds->capacity.kv_len, chunk),
-                                   (int64_t)problem->window_left + problem->window_right) > FIRT_SEGMENT_KEYS;
+                          (gathers ? most_keys : firt_min(most_keys, span)) > FIRT_SEGMENT_KEYS;
   int heads = problem->config.heads;
   if (heads && (tiling->teams % heads || problem->kv_heads % heads))
     return firt_refuse("config.heads is %d, but must divide the %d KV heads and the %d teams", heads,
                        problem->kv_heads, tiling->teams);
-  pass->scheduler = scheduler_for(problem, device, tiling, rows);
+  pass->scheduler = scheduler_for(problem, device, tiling,
+                                  rows <= tiling->tile_q && !(gathers && bounds->capacity.q_len > 1));
   pass->scheduler.item_keys = (int)(FIRT_ITEM_NS / firt_key_ns(&pass->scheduler, 1) / tiling->teams);
   choose_lists(problem, &bounds->capacity, pass);
   pass->blocks = passes->sms * tiling->blocks_per_sm;
-  pass->partial_rows = (int)(firt_min(bounds->capacity.q_len * firt_group(problem), tiling->tile_q) *
+  pass->partial_rows = (int)(firt_min(firt_sharing_rows(problem, &bounds->capacity), tiling->tile_q) *
                              firt_heads_at_once(&pass->scheduler, 0, 0));
   if (passes->count == 2) {
     pass->scheduler.most_rows = tiling->tile_q;
@@ -159,10 +165,11 @@ static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *
 }
 
 // With batch_invariant a request's kernel must not depend on the capacity, so there are just two: one
-// for decode, and one for all the rest.
+// for decode, and one for all the rest. With indices, every query is like one of decode.
 static firt_status add_passes(const firt_problem *problem, const firt_bounds *bounds, const firt_batch *batch,
                               const firt_device_info *device, firt_passes *passes) {
-  int64_t rows = firt_max(1, bounds->capacity.q_len) * firt_group(problem);
+  int64_t rows = firt_sharing_rows(problem, &bounds->capacity);
+  if (FIRT_HAS(problem, GATHERS)) return add_pass(problem, bounds, device, rows, passes);
   bool is_short = rows <= firt_decode_rows(problem);
   if (FIRT_HAS(problem, BATCH_INVARIANT) &&
       (bounds->capacity.q_len > 1 || !is_short || !may_decode(problem))) {

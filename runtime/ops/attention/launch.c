@@ -85,12 +85,13 @@ static firt_status complete_params(const firt_problem *problem, const firt_opera
   if (o->k->layout.shape[0] > INT32_MAX)
     return firt_fail(FIRT_UNSUPPORTED, "k has more than the 2^31 tokens or pages that a GPU takes");
   p->q_tokens = (int)o->q->layout.shape[0];
-  p->kv_size = (int)o->k->layout.shape[0];
+  p->kv_size = (int)firt_kv_size(problem, o->k);
   p->scale_rows = (int)firt_scale_rows(layer);
   p->scale = (float)(o->scale * M_LOG2E);
   p->v_scale = (float)o->v_scale;
   FIRT_TRY(locate_broadcast("bias", layer->bias, &p->bias));
   FIRT_TRY(locate_broadcast("mask", layer->mask, &p->mask));
+  if (layer->indices) p->indices = firt_view_indices(problem, layer->indices);
   if (o->params) memcpy(p->given, o->params->values, sizeof p->given);
   return FIRT_OK;
 }

@@ -107,7 +107,8 @@ static firt_status choose(const firt_problem *problem, const firt_device_info *d
   t->shared = (int)shared_bytes(problem, t);
   // Decode with block scales is bound by instructions, which makes these two worth a kernel of their own.
   if (problem->k.block && team_warps == 1) {
-    t->box_keys = t->tile_kv % WARP == 0 && problem->page % KEY_RUN == 0 ? KEY_RUN : 0;
+    t->box_keys =
+        t->tile_kv % WARP == 0 && problem->page % KEY_RUN == 0 && !FIRT_HAS(problem, GATHERS) ? KEY_RUN : 0;
     t->eight_rows = workload.rows <= 8 && !FIRT_HAS(problem, BATCH_INVARIANT);
   }
   return FIRT_OK;

@@ -103,7 +103,7 @@ static firt_status settle_mask(firt_plan *plan, firt_tensor *mask, firt_stream *
 static firt_status read_first_batch(firt_plan *plan, int64_t q_rows, int64_t kv_size,
                                     const firt_attention_options *options, bool fixed, firt_stream *stream) {
   FIRT_TRY(check_plan(plan, stream));
-  plan->limits = (firt_table_limits){.page = plan->problem.page,
+  plan->limits = (firt_table_limits){.page = firt_table_page(&plan->problem),
                                      .window = firt_window_of(&plan->problem),
                                      .q = {q_rows, "q"},
                                      .kv = {kv_size, plan->problem.page ? "the cache" : "k"}};
@@ -187,8 +187,8 @@ static firt_status create(firt_tensor *q, firt_tensor *k, firt_tensor *v, const 
   firt_param_values params = {0};
   firt_status status = firt_mods_create(&options, problem.device, &plan->problem.mods, &params);
   if (status == FIRT_OK)
-    status =
-        read_first_batch(plan, q->layout.shape[0], k->layout.shape[0], &options, why == TO_RUN_ONCE, stream);
+    status = read_first_batch(plan, q->layout.shape[0], firt_kv_size(&problem, k), &options,
+                              why == TO_RUN_ONCE, stream);
   if (status == FIRT_OK && why != TO_MEASURE) status = start(plan, &options, &params, stream);
   if (status == FIRT_OK)
     *created = plan;
@@ -260,7 +260,7 @@ static firt_status check_kv_size(firt_plan *plan, int64_t kv_size) {
 }
 
 static firt_status check_batch_fits(firt_plan *plan, const firt_operands *o) {
-  int64_t q_rows = o->q->layout.shape[0], kv_size = o->k->layout.shape[0];
+  int64_t q_rows = o->q->layout.shape[0], kv_size = firt_kv_size(&plan->problem, o->k);
   if (firt_scale_rows(&o->layer) < plan->current.batch.count)
     return firt_refuse("q_scale, k_scale or v_scale has %" PRId64 " rows, but the plan's tables need %d",
                        firt_scale_rows(&o->layer), plan->current.batch.count);
@@ -272,7 +272,7 @@ static firt_status check_batch_fits(firt_plan *plan, const firt_operands *o) {
 
 // Where the host cannot know the batch that a run will meet, the run itself checks that it fits.
 static firt_status check_sizes(firt_plan *plan, const firt_operands *o, const firt_stream *stream) {
-  int64_t q_rows = o->q->layout.shape[0], kv_size = o->k->layout.shape[0];
+  int64_t q_rows = o->q->layout.shape[0], kv_size = firt_kv_size(&plan->problem, o->k);
   const firt_batch *batch = &plan->current.batch;
   if (plan->whole && (q_rows != batch->q_end || kv_size != batch->requests[0].kv_len))
     return firt_refuse("q and k have %" PRId64 " and %" PRId64
@@ -321,7 +321,7 @@ static firt_status queue_run(firt_plan *plan, const firt_operands *o, firt_strea
 
 static firt_status run(firt_plan *plan, const firt_layer *layer, firt_operands *operands,
                        firt_stream *stream) {
-  int64_t q_rows = operands->q->layout.shape[0], kv_size = operands->k->layout.shape[0];
+  int64_t q_rows = operands->q->layout.shape[0], kv_size = firt_kv_size(&plan->problem, operands->k);
   FIRT_TRY(check_sizes(plan, operands, stream));
   FIRT_TRY(firt_check_results(&plan->problem, operands, stream));
   firt_param_values params;
@@ -360,6 +360,9 @@ firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_
 // Updates by the host
 
 static firt_status check_form(const firt_plan *plan, const firt_tables *tables) {
+  if (plan->problem.all_slots && firt_tables_have_requests(tables))
+    return firt_refuse(
+        "the tables have requests, but the plan was made for pages with none; give them there too");
   if (!plan->problem.page && !plan->whole && !tables->kv_indptr)
     return firt_refuse("kv_indptr is missing, but the plan is for ragged KV, which needs it at each update");
   if (tables->mask && plan->layer.mask)

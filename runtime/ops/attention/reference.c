@@ -7,7 +7,7 @@
 #include "ops/attention/attention.h"
 
 typedef struct visible_key {
-  int index;
+  int row; // of the reference's values
   double score;
 } visible_key;
 
@@ -16,9 +16,10 @@ typedef struct reference {
   const firt_batch *batch;
   const firt_operands *operands;
   firt_broadcast bias, mask; // of the layer
-  double *keys, *values;     // [kv_len, D] and [kv_len, Dv] of one request and KV head
+  int count, *listed;        // the keys of one request, or with indices of one query
+  double *keys, *values;     // [count, D] and [count, Dv] of those, for one KV head
   double scale, v_scale;     // likewise of those
-  visible_key *visible;      // [kv_len], for one query
+  visible_key *visible;      // [count], for one query
 } reference;
 
 static double load(const firt_tensor *tensor, int64_t index) {
@@ -42,13 +43,31 @@ static double load_scale(const firt_tensor *scale, int request, int kv_head) {
 
 static void gather(const reference *r, const firt_kv_view *kv, const firt_request *request, int head,
                    int channels, double *rows) {
-  const firt_problem *problem = r->problem;
-  int page = problem->page;
-  firt_window window = firt_window_of(problem);
-  int first = firt_first_key(&window, request, firt_first_query(request));
-  for (int64_t j = first; j < request->kv_len; j++)
-    firt_kv_load(kv, page ? r->batch->pages[request->kv_begin + j / page] : 0,
-                 page ? j % page : request->kv_begin + j, head, channels, rows + j * channels);
+  int page = r->problem->page;
+  for (int64_t n = 0; n < r->count; n++) {
+    int64_t j = r->listed[n], id = page ? j / page : 0;
+    if (firt_table_page(r->problem)) id = r->batch->pages[request->kv_begin + id];
+    firt_kv_load(kv, id, page ? j % page : request->kv_begin + j, head, channels, rows + n * channels);
+  }
+}
+
+// Loads the keys that query `i` of the request may see. Without indices they serve the later queries too.
+static void load_keys(reference *r, const firt_request *request, int i, int kv_head) {
+  const firt_tensor *indices = r->operands->layer.indices;
+  firt_index_list list =
+      indices ? firt_view_indices(r->problem, indices) : (firt_index_list){.places = request->kv_len};
+  firt_window window = firt_window_of(r->problem);
+  int first = firt_first_key(&window, request, firt_first_query(request) + i),
+      block = r->problem->index_block;
+  int64_t row = (request->q_begin + i) * list.token + kv_head * list.head;
+  r->count = 0;
+  for (int place = 0; place < list.places; place++) {
+    int64_t j =
+        indices ? (int64_t)list.data[row + place / block * list.entry] * block + place % block : place;
+    if (j >= first && j < request->kv_len) r->listed[r->count++] = (int)j;
+  }
+  gather(r, &r->operands->k_view, request, kv_head, r->problem->dim, r->keys);
+  gather(r, &r->operands->v_view, request, kv_head, r->problem->v_dim, r->values);
 }
 
 static void load_query(const firt_tensor *q, int64_t row, int head, double *query) {
@@ -78,19 +97,19 @@ static int score_keys(const reference *r, const firt_request *request, int i, in
 
   int position = request->at.kv_start + firt_first_query(request) + i, skip = request->at.skip;
   double chunk = problem->options.attention_chunk;
-  for (int j = skip; j < request->kv_len; j++) {
-    int behind = firt_first_query(request) + i - j * problem->kv_step;
+  for (int n = 0; n < r->count; n++) {
+    int j = r->listed[n], behind = firt_first_query(request) + i - j * problem->kv_step;
     if (chunk && floor(position / chunk) != floor((position - behind) / chunk)) continue;
     if (behind > problem->window_left || -behind > problem->window_right) continue;
     if (flat && !flat->data[request->mask_begin + (int64_t)i * firt_kept_keys(request) + j - skip]) continue;
     if (mask && !load_entry(mask, &r->mask, index, head, i, j - skip)) continue;
     double added = bias ? load_entry(bias, &r->bias, index, head, i, j - skip) : 0, dot = 0;
     if ((float)added == -INFINITY) continue;
-    for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)j * dim + c];
+    for (int c = 0; c < dim; c++) dot += query[c] * r->keys[(int64_t)n * dim + c];
     double score = r->scale * dot;
     if (cap > 0) score = cap * tanh(score / cap);
     r->visible[count++] =
-        (visible_key){j, score - slope * abs(behind) + (added < FIRT_LEAST_BIAS ? FIRT_LEAST_BIAS : added)};
+        (visible_key){n, score - slope * abs(behind) + (added < FIRT_LEAST_BIAS ? FIRT_LEAST_BIAS : added)};
   }
   return count;
 }
@@ -118,7 +137,7 @@ static void attend(const reference *r, int64_t row, int head, int count) {
   double sum = exp(sink - peak);
   for (int n = 0; n < count; n++) {
     double weight = exp(r->visible[n].score - peak);
-    const double *value = r->values + (int64_t)r->visible[n].index * v_dim;
+    const double *value = r->values + (int64_t)r->visible[n].row * v_dim;
     for (int c = 0; c < v_dim; c++) mean[c] += weight * value[c];
     sum += weight;
   }
@@ -134,11 +153,11 @@ static void attend_request(reference *r, int index) {
     r->scale = o->scale * load_scale(o->layer.q_scales, index, kv_head) *
                load_scale(o->layer.k_scales, index, kv_head);
     r->v_scale = o->v_scale * load_scale(o->layer.v_scales, index, kv_head);
-    gather(r, &o->k_view, request, kv_head, r->problem->dim, r->keys);
-    gather(r, &o->v_view, request, kv_head, r->problem->v_dim, r->values);
-    for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-      for (int i = 0; i < request->q_len; i++)
+    for (int i = 0; i < request->q_len; i++) {
+      if (i == 0 || o->layer.indices) load_keys(r, request, i, kv_head);
+      for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
         attend(r, request->q_begin + i, head, score_keys(r, request, i, head));
+    }
   }
 }
 
@@ -154,20 +173,22 @@ static void attend_batch(reference *r) {
 
 firt_status firt_attention_reference(const firt_problem *problem, const firt_batch *batch,
                                      const firt_operands *operands) {
-  int longest = 1;
-  for (int i = 0; i < batch->count; i++)
+  int longest = (int)firt_max(1, problem->places);
+  for (int i = 0; !operands->layer.indices && i < batch->count; i++)
     if (batch->requests[i].q_len > 0 && batch->requests[i].kv_len > longest)
       longest = batch->requests[i].kv_len;
   reference r = {.problem = problem,
                  .batch = batch,
                  .operands = operands,
+                 .listed = calloc(longest, sizeof(int)),
                  .keys = calloc(longest, problem->dim * sizeof(double)),
                  .values = calloc(longest, problem->v_dim * sizeof(double)),
                  .visible = calloc(longest, sizeof(visible_key))};
   if (operands->layer.bias) r.bias = firt_view_broadcast(operands->layer.bias);
   if (operands->layer.mask) r.mask = firt_view_broadcast(operands->layer.mask);
-  bool allocated = r.keys && r.values && r.visible;
+  bool allocated = r.listed && r.keys && r.values && r.visible;
   if (allocated) attend_batch(&r);
+  free(r.listed);
   free(r.keys);
   free(r.values);
   free(r.visible);

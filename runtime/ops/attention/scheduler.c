@@ -21,6 +21,9 @@ enum {
 enum { SECTION_BYTES = 20 << 20 };
 
 int64_t firt_work_tile_limit(const firt_scheduler *scheduler, const firt_capacity *capacity) {
+  if (scheduler->gathers)
+    return firt_min(capacity->q_tokens, capacity->requests * capacity->q_len) *
+           firt_tiles_of_query(scheduler) * scheduler->kv_heads;
   int64_t each =
       scheduler->reads_once ? 1 : firt_divide_up(capacity->q_len * scheduler->group, scheduler->tile_q);
   int64_t in_all = capacity->q_tokens * scheduler->group / scheduler->tile_q + capacity->requests;
@@ -31,8 +34,9 @@ int64_t firt_work_tile_limit(const firt_scheduler *scheduler, const firt_capacit
 static int64_t total_weight(const firt_scheduler *scheduler, const firt_batch *batch) {
   int64_t weight = 0;
   for (const firt_request *request = batch->requests; request < batch->requests + batch->count; request++)
-    for (int row = firt_rows_in_pass(scheduler, request); row > 0; row -= scheduler->tile_q) {
+    for (int row = firt_rows_in_pass(scheduler, request); row > 0;) {
       firt_work_tile tile = firt_work_tile_ending_at(scheduler, request, row);
+      row = tile.first_row;
       weight += firt_weight(scheduler, &tile);
     }
   return weight * scheduler->kv_heads;
@@ -80,8 +84,9 @@ static int list_work_tiles(const firt_scheduler *scheduler, const firt_batch *ba
   for (int i = 0; i < requests; i++) {
     int index = (int)(uint32_t)order[i];
     const firt_request *request = &batch->requests[index];
-    for (int row = firt_rows_in_pass(scheduler, request); row > 0; row -= scheduler->tile_q) {
+    for (int row = firt_rows_in_pass(scheduler, request); row > 0;) {
       firt_work_tile tile = firt_work_tile_ending_at(scheduler, request, row);
+      row = tile.first_row;
       tile.request = index;
       tile.heads = firt_heads_at_once(scheduler, firt_keys(&tile), most_keys);
       for (; tile.first_head < scheduler->kv_heads; tile.first_head += tile.heads) {
@@ -110,12 +115,12 @@ static int partials_for(int splits) {
 
 static int64_t partial_limit(const firt_pass *pass, const firt_capacity *capacity) {
   const firt_scheduler *scheduler = &pass->scheduler;
-  int64_t splits =
-      firt_fixed_splits(scheduler, (int)firt_max(scheduler->least_rows, scheduler->group),
-                        firt_whole_tiles(scheduler, (int)capacity->kv_len)); // as mask_mod counts keys
+  int keys = scheduler->gathers ? scheduler->places : (int)capacity->kv_len;
+  int64_t splits = firt_fixed_splits(scheduler, (int)firt_max(scheduler->least_rows, scheduler->group),
+                                     firt_whole_tiles(scheduler, keys)); // as mask_mod counts keys
   if (splits == 0)
     return 5 * (int64_t)pass->blocks / 2; // a cut fills a block and leaves a rest; trees add a few
-  splits = firt_min(splits, firt_divide_up(capacity->kv_len, scheduler->tile_kv));
+  splits = firt_min(splits, firt_divide_up(keys, scheduler->tile_kv));
   int64_t tiles = scheduler->splits ? firt_work_tile_limit(scheduler, capacity)
                                     : capacity->requests * scheduler->kv_heads *
                                           firt_divide_up(scheduler->group, scheduler->tile_q);

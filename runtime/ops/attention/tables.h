@@ -67,6 +67,11 @@ typedef struct firt_table_list {
 extern const char *const firt_table_names[FIRT_TABLES + 1];
 firt_table_list firt_list_tables(const firt_tables *tables);
 
+// Whether any table says where requests lie.
+static inline bool firt_tables_have_requests(const firt_tables *t) {
+  return t->qo_indptr || t->kv_indptr || t->kv_indices || t->kv_last_page_len || t->block_table || t->kv_lens;
+}
+
 // Without lengths, q and k are one request, whole.
 bool firt_tables_have_lengths(const firt_tables *tables);
 static inline bool firt_tables_have_row_each(const firt_tables *tables) {

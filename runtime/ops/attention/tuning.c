@@ -60,6 +60,8 @@ static void write_plan_key(const firt_problem *p, const firt_bounds *bounds, fir
   if (p->k.block) firt_text_add(key, " k_block=%d/%s", p->k.block, firt_dtype_name(p->k.scale_dtype));
   if (p->v.block) firt_text_add(key, " v_block=%d/%s", p->v.block, firt_dtype_name(p->v.scale_dtype));
   if (p->kv_step > 1) firt_text_add(key, " kv_step=%d", p->kv_step);
+  if (FIRT_HAS(p, GATHERS)) firt_text_add(key, " gathered=%lld/%d", rounded(p->places), p->index_block);
+  if (p->all_slots) firt_text_add(key, " all_slots");
   if (p->mla) firt_text_add(key, " mla");
   for (int i = 0; i < FIRT_FIELD_COUNT; i++)
     if (firt_fields[i].key && p->fields >> i & 1) firt_text_add(key, " %s", firt_fields[i].key);
@@ -95,10 +97,13 @@ static tally count_work(const firt_gpu_plan *gpu, int index) {
 static void explain_choice(const firt_plan *plan, int index, firt_text *text) {
   const firt_problem *problem = &plan->problem;
   const firt_pass *pass = &plan->gpu->passes.each[index];
-  int64_t rows = firt_min(plan->bounds.capacity.q_len * firt_group(problem), pass->scheduler.most_rows);
+  int64_t rows = firt_min(firt_sharing_rows(problem, &plan->bounds.capacity), pass->scheduler.most_rows);
   firt_text_add(text, "  why      ");
   if (problem->config.family || problem->config.tile_q)
     firt_text_add(text, "%s asks for it", plan->tuned ? "a tuning result" : "config");
+  else if (FIRT_HAS(problem, GATHERS))
+    firt_text_add(text, "each query gathers up to %d keys for the %d heads of a group", problem->places,
+                  firt_group(problem));
   else
     firt_text_add(text, "requests have up to %lld rows (queries x %d heads of a group), so %s bounds them",
                   (long long)rows, firt_group(problem),
@@ -206,8 +211,9 @@ static void add_schedules(listing *list) {
   const firt_pass *pass = &list->plan->gpu->passes.each[0];
   const firt_capacity *capacity = &list->plan->bounds.capacity;
   int64_t tiles = firt_max(1, firt_work_tile_limit(&pass->scheduler, capacity));
-  int64_t most = firt_min(firt_divide_up(capacity->kv_len, pass->scheduler.tile_kv),
-                          firt_max(1, 8 * (int64_t)pass->blocks / tiles));
+  int64_t most =
+      firt_min(firt_divide_up(firt_most_keys(&list->plan->problem, capacity), pass->scheduler.tile_kv),
+               firt_max(1, 8 * (int64_t)pass->blocks / tiles));
   for (int splits = 1; splits <= most; splits *= 2) add_if_legal(list, (firt_config){.splits = splits});
   for (int heads = 1; pass->scheduler.teams > 1 && heads <= pass->scheduler.teams; heads *= 2)
     add_if_legal(list, (firt_config){.heads = heads});
@@ -220,7 +226,7 @@ firt_status firt_plan_configs(firt_plan *plan, firt_config *configs, int capacit
   listing list = {plan, configs, capacity, 0};
   pthread_mutex_lock(&plan->mutex);
   if (plan->gpu) {
-    int64_t rows = firt_max(1, plan->bounds.capacity.q_len) * firt_group(&plan->problem);
+    int64_t rows = firt_sharing_rows(&plan->problem, &plan->bounds.capacity);
     const firt_kernel_family *const *family = firt_families;
     while (*family) family++;
     while (family > firt_families) (*--family)->list_configs(&plan->problem, rows, add_if_legal, &list);

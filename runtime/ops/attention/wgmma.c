@@ -45,7 +45,7 @@ static bool fits(const firt_problem *problem, const firt_device_info *device, co
 }
 
 static int box_keys(const firt_problem *problem, int tile_kv) {
-  int keys = tile_kv;
+  int keys = FIRT_HAS(problem, GATHERS) ? 0 : tile_kv;
   while (keys && (problem->page % keys || tile_kv % keys)) keys -= LEAST_BOX_KEYS;
   return keys;
 }
@@ -71,7 +71,8 @@ static bool is_plain_fp8(const firt_kv_encoding *e) {
 
 // The widening loader is the quicker of the two that convert, but needs room for the bytes to land in.
 static bool may_land(const firt_problem *problem, const firt_tiling *t) {
-  return t->converts && !problem->mla && is_plain_fp8(&problem->k) && is_plain_fp8(&problem->v);
+  return t->converts && !problem->mla && !FIRT_HAS(problem, GATHERS) && is_plain_fp8(&problem->k) &&
+         is_plain_fp8(&problem->v);
 }
 
 // wgmma reads K and V from shared memory, in the format of the other operand.
@@ -184,6 +185,8 @@ static void explain(const firt_problem *problem, const firt_tiling *tiling, firt
     firt_text_add(text, "; FP8 tensor cores");
   else if (tiling->converts)
     firt_text_add(text, "; K and V are widened to 16 bits as they are loaded");
+  else if (FIRT_HAS(problem, GATHERS))
+    firt_text_add(text, "; cp.async loads them");
   else if (!tiling->box_keys)
     firt_text_add(text, "; pages of %d do not suit TMA, so cp.async loads them", problem->page);
 }
