@@ -7,6 +7,9 @@ local function plain(value) return type(value) == "userdata" and value:totable()
 -- Lists of one request's rows of `kv`, each [Hkv][channels].
 local function rows_of(kv, o, request)
   if not o.kv_indices and not o.block_table then
+    if type(kv[1] and kv[1][1][1]) == "table" then -- pages with no tables
+      return common.list(#kv * #kv[1], function(n) return kv[(n - 1) // #kv[1] + 1][(n - 1) % #kv[1] + 1] end)
+    end
     if not o.kv_indptr then return kv end
     local before = o.kv_indptr[request]
     return table.move(kv, before + 1, o.kv_lens and before + o.kv_lens[request] or o.kv_indptr[request + 1], 1, {})
@@ -42,6 +45,15 @@ local function score(o, query, key, head, distance)
   local x = (o.scale or 1 / math.sqrt(#query)) * o.factor * dot
   if (o.soft_cap or 0) > 0 then x = o.soft_cap * (1 - 2 / (math.exp(2 * x / o.soft_cap) + 1)) end
   return x - (o.alibi_slopes and o.alibi_slopes[head] or 0) * distance
+end
+
+local function is_named(o, row, kv_head, j)
+  if not o.indices then return true end
+  local entries = o.indices[row]
+  for _, named in ipairs(type(entries[1]) == "table" and entries[kv_head] or entries) do
+    if named == j // (o.index_block or 1) then return true end
+  end
+  return false
 end
 
 local function in_windows(o, p, j)
@@ -107,6 +119,7 @@ return function(q, k, v, options)
           local bias = o.bias and broadcast(o.bias, request, head, i + 1, j + 1) or 0
           local allowed = bias ~= -math.huge and (not o.mask or o.mask[masked + j + 1] or not is_flat)
           if allowed and o.mask and not is_flat then allowed = broadcast(o.mask, request, head, i + 1, j + 1) end
+          allowed = is_named(o, row, kv_head, j) and allowed
           at.kv_pos = entry(o.kv_start, request, nil, 0) + j * (o.kv_step or 1)
           if allowed and allowed ~= 0 and in_windows(o, p, at.kv_pos) and (not o.mask_mod or o.mask_mod(at)) then
             local x = score(o, q[row][head], keys[j + 1][kv_head], head, math.abs(p - at.kv_pos)) + bias

@@ -16,6 +16,9 @@
 --   bias, broadcast_mask  { over =, dtype =, value =, layout = }. `over` has a letter of "bhqk" for each dimension
 --                   that is not 1, and value(request, head, i, j) counts from 0. Its layout may be "transposed", or
 --                   "odd" for rows that are not aligned.
+--   indices         { count =, by_head =, choose = }: so many entries for each query, and each KV head if by_head. They
+--                   are choose(request, i, kv_head), with the last two from 0, or by default random, with some that
+--                   are to be skipped. A key that none of them names is unused.
 --   query           the value of all of q; by default random
 --   key, value      function(j, kv_head, request), the value of all of a row; by default random
 --   first_row, rows where the requests start in q, and how many rows q has
@@ -34,7 +37,7 @@ local problems = {
 }
 
 local defaults = {
-  form = "paged", -- FlashInfer's; "block" is vLLM's
+  form = "paged", -- FlashInfer's; "block" is vLLM's, and "slots" has pages but no tables
   kv_lens = { 4 },
   dtype = "f16",
   q_heads = 1,
@@ -99,12 +102,57 @@ local function place_pages(d, lengths)
   return tables, pool, slot_of
 end
 
+local function place_slots(d, lengths)
+  return {}, lengths[1] // d.page, function(_, j) return j end
+end
+
+local function random_entries(draw, count, blocks)
+  local entries, taken = {}, {}
+  local skipped = draw:pick { 0, 0, 0.2, 0.9 }
+  for n = 1, count do
+    local entry = draw:between(0, blocks - 1)
+    for _ = 1, 8 do
+      if taken[entry] then entry = (entry + 1) % math.max(blocks, 1) end
+    end
+    if taken[entry] or draw:chance(skipped) then
+      entry = draw:pick { -1, -1, -7, blocks, (1 << 31) - 1, -(1 << 31), 1 << 28 }
+    end
+    entries[n], taken[entry] = entry, true
+  end
+  return entries
+end
+
+-- Also notes in `d.named` the entries that each request has.
+local function make_indices(d, device, qo_indptr)
+  local draw, form, entries = random(d.seed + 2), d.indices, {}
+  local heads, block = form.by_head and d.kv_heads or 1, d.options and d.options.index_block or 1
+  local rows = d.rows or qo_indptr[#qo_indptr]
+  d.named = list(#d.kv_lens, function() return {} end)
+  for at = 1, rows * heads * form.count do
+    entries[at] = 0
+  end
+  for request, kv_len in ipairs(d.kv_lens) do
+    for n = 0, d.q_lens[request] * heads - 1 do
+      local own = form.choose and form.choose(request, n // heads, n % heads)
+        or random_entries(draw, form.count, (kv_len + block - 1) // block)
+      table.move(own, 1, form.count, (qo_indptr[request] * heads + n) * form.count + 1, entries)
+      for _, entry in ipairs(own) do
+        d.named[request][entry] = true
+      end
+    end
+  end
+  local shape = form.by_head and { rows, heads, form.count } or { rows, form.count }
+  return fi.tensor(entries, "i32", { device = device }):view(shape)
+end
+
 local function slot_owners(d, slot_of)
-  local requests, keys = {}, {}
+  local requests, keys, block = {}, {}, d.options and d.options.index_block or 1
   for request, length in ipairs(d.kv_lens) do
     for j = 0, length - 1 do
       local slot = slot_of(request, j) + 1
-      requests[slot], keys[slot] = request, j
+      if not d.named or d.named[request][j // block] then
+        requests[slot], keys[slot] = request, j
+      end
     end
   end
   return requests, keys
@@ -230,7 +278,7 @@ end
 
 local function complete(description)
   local d = merge(defaults, description)
-  d.paged = d.form == "paged" or d.form == "block"
+  d.paged = d.form == "paged" or d.form == "block" or d.form == "slots"
   d.q_lens = d.q_lens or list(#d.kv_lens, 1)
   d.first_row = d.first_row or 0
   d.kv_dtype = d.kv_dtype or d.dtype
@@ -246,15 +294,19 @@ Problem.__index = Problem
 -- A problem has q, k, v, `tables` (a flat mask among them), the other `options`, and its completed description.
 function problems.build(target, description)
   local d, device = complete(description), target.device
-  local lists, pool, stored_slot = (d.paged and place_pages or place_tokens)(d, sums(d.kv_lens, d.kv_skip))
+  local place = d.form == "slots" and place_slots or d.paged and place_pages or place_tokens
+  local lists, pool, stored_slot = place(d, sums(d.kv_lens, d.kv_skip))
   local function slot_of(request, j) return stored_slot(request, j + (d.kv_skip and d.kv_skip[request] or 0)) end
   local qo_indptr = running_sums(d.q_lens, d.first_row)
-  if d.form ~= "single" and (description.q_lens or d.first_row > 0) then lists.qo_indptr = qo_indptr end
+  if d.form ~= "single" and d.form ~= "slots" and (description.q_lens or d.first_row > 0) then
+    lists.qo_indptr = qo_indptr
+  end
   lists.q_start, lists.kv_start, lists.kv_skip = d.q_start, d.kv_start, d.kv_skip
   local tables = { mask = d.mask and make_mask(d, d.index_device or device) or nil }
   for name, entries in pairs(lists) do
     tables[name] = d.index_dtype and fi.tensor(entries, d.index_dtype, { device = d.index_device or device }) or entries
   end
+  local indices = d.indices and make_indices(d, device, qo_indptr)
   local k, v, extras = make_cache(d, function(part) return make_part(d, device, pool, slot_of, part) end)
   extras.q_rope = d.rope and make_q(d, device, qo_indptr, d.rope)
   return setmetatable({
@@ -266,7 +318,7 @@ function problems.build(target, description)
     k = k,
     v = v,
     tables = tables,
-    options = merge(make_options(d, device), extras),
+    options = merge(make_options(d, device), extras, { indices = indices }),
   }, Problem)
 end
 

@@ -6,7 +6,7 @@ local random = require "spec.support.random"
 local verify = require "spec.support.verify"
 
 -- Consecutive seeds, from 0, share what is compiled into a kernel.
-local sweep = { SEEDS_PER_VARIANT = 8, FIRST_ENCODED = 1 << 20, FIRST_RESTRICTED = 1 << 21 }
+local sweep = { SEEDS_PER_VARIANT = 8, FIRST_ENCODED = 1 << 20, FIRST_RESTRICTED = 1 << 21, FIRST_GATHERED = 1 << 22 }
 
 -- These lists are cycled through. Their lengths are coprime, so every entry comes up, in changing company.
 -- stylua: ignore
@@ -66,6 +66,18 @@ local restrictions = {
   { bias = "f16", skip = true },
 }
 
+-- Seeds from FIRST_GATHERED on have indices, and take these in turn. After the first round they also take what
+-- the seeds from FIRST_RESTRICTED do, and the entries here give only the group and the index_block.
+local gatherings = {
+  { group = 4, index_block = 16, dim = 128, paged = true },
+  { group = 72, dim = 576, dtype = "bf16", kv_dtype = "bf16", paged = true },
+  { group = 20, index_block = 3, dim = 64, kv_dtype = "e4m3", chunk = true, skip = true, kv_step = 3 },
+  { group = 130, dim = 64, dtype = "f16", kv_dtype = "f16", kv_step = 1 },
+  { group = 1, index_block = 64, dim = 80, soft_cap = true, skip = true },
+}
+
+sweep.GATHERED_SEEDS = #gatherings * sweep.SEEDS_PER_VARIANT -- which take each once
+
 local function draw_variant(index)
   local draw, sizes, types = random(~index), head_sizes[index % #head_sizes + 1], dtypes[index % #dtypes + 1]
   local variant = {
@@ -95,6 +107,18 @@ local function draw_variant(index)
   end
   variant.qk_accum, variant.kv_step = nil, draw:chance(0.6) and draw:pick { 1, 1, 3, 4 } or nil
   return variant
+end
+
+local function variant_of(seed)
+  local turn = (seed - sweep.FIRST_GATHERED) // sweep.SEEDS_PER_VARIANT
+  if turn < 0 then return draw_variant(seed // sweep.SEEDS_PER_VARIANT) end
+  local own = gatherings[turn % #gatherings + 1]
+  if turn < #gatherings then
+    local usual = { dtype = "bf16", kv_dtype = "bf16", v_dim = math.min(own.dim, 512), is_restricted = true }
+    return common.merge(usual, own)
+  end
+  local restricted = draw_variant(sweep.FIRST_RESTRICTED // sweep.SEEDS_PER_VARIANT + turn)
+  return common.merge(restricted, { group = own.group, index_block = own.index_block })
 end
 
 local function draw_positions(draw, d, kv_step)
@@ -213,20 +237,35 @@ local function draw_restrictions(draw, d, variant, longest)
   d.options.attention_chunk = variant.chunk and 1 + draw_length(draw, longest // 2) or nil
 end
 
+-- Entries are rationed, since Lua draws each.
+local function draw_indices(draw, d, variant, small)
+  local by_head, queries = draw:chance(0.5), 0
+  for request = 1, #d.kv_lens do
+    queries = queries + (d.q_lens and d.q_lens[request] or 1)
+  end
+  local most = math.min((small and 70 or 2100) // (variant.index_block or 1), 100000 // (queries * d.kv_heads + 1))
+  d.indices = { count = math.max(draw_length(draw, most), 1), by_head = by_head }
+  d.options.index_block = variant.index_block
+  d.options.batch_invariant = nil -- it would double the kernels, and has specs of its own
+  if d.options.config then d.options.config.splits = math.min(d.options.config.splits, 3) end
+end
+
 -- A description for problems.build. A small one is within reach of the Lua formulas.
 function sweep.describe(seed, small)
-  local variant, draw = draw_variant(seed // sweep.SEEDS_PER_VARIANT), random(seed)
+  local variant, draw = variant_of(seed), random(seed)
   local d =
     { seed = seed, dim = variant.dim, v_dim = variant.v_dim, dtype = variant.dtype, kv_dtype = variant.kv_dtype }
   d = common.merge(d, variant.encoding)
   d.form = draw:pick(variant.paged and { "paged", "block" } or { "single", "ragged", "ragged" })
   d.kv_heads = (variant.dim == 576 or variant.is_packed) and 1 or draw:pick(small and { 1, 2 } or { 1, 1, 2, 3, 4, 8 })
   d.q_heads = d.kv_heads * draw:pick(small and { 1, 2, 3 } or { 1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 16, 20, 33 })
+  if variant.group and not small then d.q_heads = d.kv_heads * variant.group end
   if variant.paged then
     d.page = draw:pick(small and { 1, 3, 16 } or { 1, 2, 5, 16, 16, 16, 32, 48, 64, 100, 128, 256 })
     d.layout = draw:chance(0.3) and "HND" or nil
   end
   local batch = draw:pick(small and small_batches or batches)
+  if variant.group then batch = common.merge(batch, { q_len = math.min(batch.q_len, 40), square = false }) end
   draw_lengths(draw, d, batch, variant.mask)
   if variant.bias or variant.broadcast_mask then draw_broadcasts(draw, d, variant) end
   d.options = draw_options(draw, variant, batch.kv_len)
@@ -246,6 +285,7 @@ function sweep.describe(seed, small)
     end
   end
   if variant.is_restricted then draw_restrictions(draw, d, variant, batch.kv_len) end
+  if variant.group then draw_indices(draw, d, variant, small) end
   return d
 end
 

@@ -72,7 +72,10 @@ function verify.by_formulas(problem, out, lse)
 end
 
 -- For each query head; reading a row into Lua counts too.
-local function row_cost(d, request) return d.kv_lens[request] * (d.dim + d.v_dim) + 100 * d.v_dim end
+local function row_cost(d, request)
+  local named = d.indices and d.indices.count * (d.options and d.options.index_block or 1) or math.huge
+  return math.min(d.kv_lens[request], named) * (d.dim + d.v_dim) + 100 * d.v_dim
+end
 
 -- Chooses KV heads, and then the share of rows, that fit the budget.
 local function choose_sample(d, draw)
@@ -132,6 +135,7 @@ function verify.by_reference(problem, out, lse)
   for name, form in pairs { bias = d.bias, mask = d.broadcast_mask } do
     if form.over:find "h" then options[name] = query_heads(options[name], 2) end
   end
+  if d.indices and d.indices.by_head then options.indices = options.indices:narrow(2, first, count) end
   local k = kv_heads(problem.k)
   local v = problem.v and (d.latent and k:narrow(#k.shape, 1, problem.v.shape[#k.shape]) or kv_heads(problem.v))
   if share < 1 and not d.broadcast_mask then

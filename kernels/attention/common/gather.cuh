@@ -10,6 +10,7 @@ constexpr int NO_KEY = -1;
 struct Gather {
   const int *entries;
   int kv_head, end_place;
+  int skip;               // entries count from the first key that kv_skip keeps
   int first_key, end_key; // that the query sees by its position
 
   DEVICE Gather(const Params &p, const Item &item, int kv_head)
@@ -17,6 +18,7 @@ struct Gather {
     int query = item.first_row / p.group, position = first_query(p, item) + query;
     Window window(p, item);
     entries = p.indices.data + (item.q_begin + query) * p.indices.token + kv_head * p.indices.head;
+    skip = window.skip;
     first_key = max(key_from(window.first(p, position)), 0);
     end_key = max(min(key_from(window.last(p, position) + 1), item.kv_len), 0);
   }
@@ -31,7 +33,7 @@ struct Gather {
   }
 
   DEVICE int key_of(int entry, int place) const {
-    int key = u32(entry) * INDEX_BLOCK + u32(place) % INDEX_BLOCK;
+    int key = u32(entry) * INDEX_BLOCK + u32(place) % INDEX_BLOCK + skip;
     bool is_inside = INDEX_BLOCK == 1 || u32(entry) <= u32(end_key) / INDEX_BLOCK; // so `key` has not wrapped
     return is_inside && key >= first_key && key < end_key ? key : NO_KEY;
   }

@@ -64,6 +64,7 @@ static void load_keys(reference *r, const firt_request *request, int i, int kv_h
   for (int place = 0; place < list.places; place++) {
     int64_t j =
         indices ? (int64_t)list.data[row + place / block * list.entry] * block + place % block : place;
+    if (indices) j += request->at.skip;
     if (j >= first && j < request->kv_len) r->listed[r->count++] = (int)j;
   }
   gather(r, &r->operands->k_view, request, kv_head, r->problem->dim, r->keys);

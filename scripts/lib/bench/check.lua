@@ -40,6 +40,20 @@ local function gather(cache, pages, request, head, first, last)
   return dense:to("cpu"):view({ count * page_size, 1, dim }):narrow(1, first - skipped * page_size, last - first + 1)
 end
 
+---A request's pages in order, as a CPU tensor whose slots are its keys.
+---@param cache fi.Tensor
+---@param pages integer[]
+---@param request bench.Request
+---@return fi.Tensor
+local function gather_pages(cache, pages, request)
+  local count = (request.kv_len - 1) // cache.shape[2] + 1
+  local own = fi.empty({ count, table.unpack(cache.shape, 2) }, cache.dtype)
+  for i = 1, count do
+    own:select(1, i):copy(cache:select(1, pages[request.first_kv + i] + 1))
+  end
+  return own:to("cpu")
+end
+
 ---@param work bench.Workload
 ---@param tables bench.Tables
 ---@param set bench.Set
@@ -56,18 +70,22 @@ local function compute_sample(work, tables, set, options, place)
 
   local group = work.q_heads // work.kv_heads
   local kv_head = (head - 1) // group + 1
-  local affordable = math.ceil(SAMPLE_FLOPS / (2 * (last - first + 1) * (work.head_dim + work.v_dim)))
+  local affordable = math.ceil(SAMPLE_FLOPS / (2 * (work.topk or last - first + 1) * (work.head_dim + work.v_dim)))
   local heads = math.min(affordable, group)
   head = math.min(head, kv_head * group - heads + 1)
 
   local function queries(tensor) return tensor:narrow(1, request.first_q + row, 1):narrow(2, head, heads):to("cpu") end
-  local function keys(tensor) return gather(tensor, tables.kv_indices, request, kv_head, first, last) end
+  local function keys(tensor)
+    if work.topk then return gather_pages(tensor:narrow(3, kv_head, 1), tables.kv_indices, request) end
+    return gather(tensor, tables.kv_indices, request, kv_head, first, last)
+  end
   local q, k = queries(set.q), keys(set.k)
-  local v = work.mla and k:narrow(3, 1, work.v_dim) or keys(set.v)
+  local v = set.v and (work.mla and k:narrow(#k.shape, 1, work.v_dim) or keys(set.v))
   ---@type table<string, any>
-  local own = { scale = work.head_dim ^ -0.5, kv_format = inputs.kv_format(work) }
+  local own = { scale = work.head_dim ^ -0.5, kv_format = work.kv_format }
   for name, tensor in pairs(set.extras) do
-    own[name] = (name == "q_rope" and queries or keys)(tensor)
+    own[name] = name == "indices" and tensor:narrow(1, request.first_q + row, 1):to("cpu")
+      or (name == "q_rope" and queries or keys)(tensor)
   end
   local plan = fi.plan(q, k, v, inputs.merge(own, options, { out_dtype = "f32" }))
   local out, lse = plan:run(q, k, v)

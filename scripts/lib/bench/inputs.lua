@@ -1,11 +1,12 @@
 -- Makes a workload's tensors and tables.
 local fi = require "fi"
 local space = require "fi.tune.space"
+local workload = require "bench.workload"
 
 ---@class bench.Set the tensors of one launch
 ---@field q fi.Tensor
 ---@field k fi.Tensor
----@field v fi.Tensor
+---@field v fi.Tensor? absent in a packed format
 ---@field out fi.Tensor
 ---@field lse fi.Tensor
 ---@field extras table<string, fi.Tensor> the options that go with q, k and v
@@ -24,15 +25,15 @@ local MOST_STORED_BYTES = 16e9 -- under a narrow window, a set is far larger tha
 
 ---@param count integer
 ---@return integer[]
-local function shuffled_pages(count)
+local function shuffled(count)
   math.randomseed(count)
-  local pages = {}
+  local ids = {}
   for i = 1, count do
     local j = math.random(i)
-    pages[i] = pages[j]
-    pages[j] = i - 1
+    ids[i] = ids[j]
+    ids[j] = i - 1
   end
-  return pages
+  return ids
 end
 
 ---@param work bench.Workload
@@ -48,25 +49,38 @@ function inputs.tables(work)
   return {
     qo_indptr = qo_indptr,
     kv_indptr = kv_indptr,
-    kv_indices = work.page_size and shuffled_pages(work.kv_size),
+    kv_indices = work.page_size and shuffled(work.kv_size),
     kv_last_page_len = work.page_size and last_lengths,
   }
 end
 
+---Distinct keys for each query, uniform and in no order: a random sample, which each query rotates by a random step.
 ---@param work bench.Workload
----@return fi.KvFormat?
-function inputs.kv_format(work) return work.kv_dtype == "fp4" and "fp4" or nil end
+---@return fi.Tensor
+local function random_indices(work)
+  local indices, samples = fi.empty({ work.q_tokens, work.topk }, "i32"), {}
+  for _, request in ipairs(work.requests) do
+    local keys, steps = request.kv_len, {}
+    samples[keys] = samples[keys] or fi.tensor(shuffled(keys), "i32"):narrow(1, 1, work.topk)
+    for row = 1, request.q_len do
+      steps[row] = { math.random(keys) }
+    end
+    indices:narrow(1, request.first_q + 1, request.q_len):copy((fi.tensor(steps, "i32") + samples[keys]) % keys)
+  end
+  return indices
+end
 
 ---Quantises normal values into a cache with block scales.
 ---@param work bench.Workload
 ---@param values fi.Tensor [pages, page, heads, channels]
 ---@return fi.Tensor cache
----@return fi.Tensor scales
+---@return fi.Tensor? scales unless the format packs them
 local function quantise(work, values)
   local pages, page, heads, channels = table.unpack(values.shape)
-  local format, slots = inputs.kv_format(work), {}
-  local cache = fi.empty({ pages, page, heads, format and channels // 2 or channels }, format and "u8" or work.kv_dtype)
-  local scales = fi.empty({ pages, page, heads, channels // work.scale_block }, work.scale_dtype)
+  local format, slots = work.kv_format, {}
+  local size = workload.PACKED_BYTES[format] or format and channels // 2 or channels
+  local cache = fi.empty({ pages, page, heads, size }, format and "u8" or work.kv_dtype)
+  local scales = work.scale_block and fi.empty({ pages, page, heads, channels // work.scale_block }, work.scale_dtype)
   for slot = 1, pages * page do
     slots[slot] = slot - 1
   end
@@ -91,7 +105,7 @@ function inputs.set(work, seed)
   local function cache(channels, part)
     local shape = { work.kv_size, work.kv_heads, channels }
     if work.page_size then table.insert(shape, 2, work.page_size) end
-    if work.scale_block then return quantise(work, make(shape, work.dtype, part)) end
+    if work.scale_block or work.kv_format then return quantise(work, make(shape, work.dtype, part)) end
     return make(shape, work.kv_dtype, part)
   end
   local dim, extras = work.head_dim - (work.rope_dim or 0), {}
@@ -103,10 +117,11 @@ function inputs.set(work, seed)
   if work.rope_dim then
     extras.q_rope, extras.k_rope = queries(work.rope_dim, 1 << 20), cache(work.rope_dim, 1 << 21)
   end
+  if work.topk then extras.indices = random_indices(work) end
   return {
     q = queries(dim, 0),
     k = k,
-    v = v or k:narrow(#k.shape, 1, work.v_dim),
+    v = v or not work.kv_format and k:narrow(#k.shape, 1, work.v_dim) or nil,
     extras = extras,
     out = fi.empty({ work.q_tokens, work.q_heads, work.v_dim }, work.dtype),
     lse = fi.empty({ work.q_tokens, work.q_heads }, "f32"),
@@ -135,7 +150,7 @@ inputs.merge = space.merge
 function inputs.options(work, tables, capacity_factor)
   return inputs.merge(tables, {
     scale = work.head_dim ^ -0.5,
-    kv_format = inputs.kv_format(work),
+    kv_format = work.kv_format,
     causal = work.causal,
     window_left = work.window_left,
     capacity = capacity_factor

@@ -21,6 +21,8 @@ local json = require "dkjson"
 ---@field scale_dtype string
 ---@field kv_dtype string with "fp4" for that kv_format
 ---@field page_size integer? absent if the KV is ragged
+---@field kv_format fi.KvFormat?
+---@field topk integer? the keys that indices names for each query
 ---@field causal boolean
 ---@field window_left integer?
 ---@field requests bench.Request[]
@@ -36,11 +38,15 @@ local workload = {}
 
 local MLA_V_DIM = 512
 local KV_BYTES = { bf16 = 2, f16 = 2, e4m3 = 1, e5m2 = 1, fp4 = 0.5 }
+local SPARSE_PAGE = 64
+---A token's bytes in each packed format.
+workload.PACKED_BYTES =
+  { ["deepseek-v3.2"] = 656, ["deepseek-v4"] = 584, ["deepseek-v4.1"] = 528, ["deepseek-v4.1-fp4"] = 288 }
 local SCALE_BYTES = { f32 = 4, e4m3 = 1, e8m0 = 1 }
 -- Decode does 30 operations for each byte or fewer; a batch with any prefill in it does about 100 or more.
 local MEMORY_BOUND_INTENSITY = 64
 local FIELDS = " name kind q_heads kv_heads head_dim requests dtype kv_dtype page_size causal window_left "
-  .. "q_dtype v_dim rope_dim scale_block scale_dtype "
+  .. "q_dtype v_dim rope_dim scale_block scale_dtype topk kv_format "
 
 ---@param path string
 ---@return table
@@ -92,16 +98,21 @@ local function add_requests(work, groups)
     end
     for row = 1, q_len do
       local first, last = workload.visible_keys(work, work.requests[#work.requests], row)
-      pairs_seen = pairs_seen + count * math.max(0, last - first + 1)
+      pairs_seen = pairs_seen + count * (work.topk or math.max(0, last - first + 1))
     end
     kv_tokens = kv_tokens + count * kv_len
-    seen_tokens = seen_tokens + count * (kv_len - workload.visible_keys(work, work.requests[#work.requests], 1) + 1)
+    if work.topk and work.topk > kv_len then
+      error(("topk is %d, but a request has %d keys"):format(work.topk, kv_len), 0)
+    end
+    local seen = kv_len - workload.visible_keys(work, work.requests[#work.requests], 1) + 1
+    seen_tokens = seen_tokens + count * math.min(seen, work.topk and q_len * work.topk or seen)
   end
 
   local rows, kv_dim = work.q_tokens * work.q_heads, work.head_dim + (work.mla and 0 or work.v_dim)
   local scale_bytes = work.scale_block and kv_dim // work.scale_block * SCALE_BYTES[work.scale_dtype] or 0
   local q_bytes = rows * work.head_dim * KV_BYTES[work.q_dtype]
-  local token_bytes = work.kv_heads * (math.floor(kv_dim * KV_BYTES[work.kv_dtype]) + scale_bytes)
+  local token_bytes = workload.PACKED_BYTES[work.kv_format]
+    or work.kv_heads * (math.floor(kv_dim * KV_BYTES[work.kv_dtype]) + scale_bytes)
   work.input_bytes, work.stored_bytes = q_bytes + seen_tokens * token_bytes, q_bytes + kv_tokens * token_bytes
   work.bytes = work.input_bytes + rows * work.v_dim * 2
   work.flops = 2 * pairs_seen * work.q_heads * (work.head_dim + work.v_dim)
@@ -135,6 +146,15 @@ function workload.parse(row)
   if type(row.causal or false) ~= "boolean" then
     error(("causal is %s, but must be true or false"):format(json.encode(row.causal)), 0)
   end
+  local is_sparse = row.kind == "sparse"
+  if (row.topk or row.kv_format) and not is_sparse then error("topk and kv_format need the kind sparse", 0) end
+  if is_sparse and (row.causal or row.window_left or row.scale_block) then
+    error("the kind sparse takes no causal, window_left or scale_block", 0)
+  end
+  if row.kv_format and not workload.PACKED_BYTES[row.kv_format] then
+    error(("kv_format is %s, but must be one of DeepSeek's"):format(json.encode(row.kv_format)), 0)
+  end
+  local is_latent = is_sparse or row.kind == "mla"
   local head_dim = integer(row.head_dim, "head_dim", 1)
   local window_left = integer(row.window_left or -1, "window_left", -1)
 
@@ -144,15 +164,17 @@ function workload.parse(row)
     q_heads = integer(row.q_heads, "q_heads", 1),
     kv_heads = integer(row.kv_heads, "kv_heads", 1),
     head_dim = head_dim,
-    v_dim = integer(row.v_dim or row.kind == "mla" and MLA_V_DIM or head_dim, "v_dim", 1),
+    v_dim = integer(row.v_dim or is_latent and MLA_V_DIM or head_dim, "v_dim", 1),
     rope_dim = row.rope_dim and integer(row.rope_dim, "rope_dim", 1),
-    mla = row.kind == "mla",
+    mla = is_latent,
+    kv_format = row.kv_format or kv_dtype == "fp4" and "fp4" or nil,
+    topk = is_sparse and integer(row.topk, "topk", 1) or nil,
     dtype = dtype,
     q_dtype = q_dtype,
     kv_dtype = kv_dtype,
     scale_block = row.scale_block and integer(row.scale_block, "scale_block", 1),
     scale_dtype = scale_dtype,
-    page_size = row.page_size and integer(row.page_size, "page_size", 1),
+    page_size = row.page_size and integer(row.page_size, "page_size", 1) or is_sparse and SPARSE_PAGE or nil,
     causal = row.causal == true,
     window_left = window_left >= 0 and window_left or nil,
     requests = {},

@@ -94,5 +94,22 @@ return {
   ),
   wgmma_wide = case(prefill, { family = "wgmma" }, { dim = 512, q_start = { 100, 0, 5 }, options = { sms = 2 } }),
   wgmma_latent = case(prefill, { family = "wgmma" }, { dim = 256, rope = 64, latent = true, options = { sms = 2 } }),
+  gathered_blocks = case(
+    prefill,
+    {},
+    { indices = { count = 9, by_head = true }, options = { index_block = 16 } },
+    ON_DEVICE
+  ),
+  gathered_packed = case(
+    mla,
+    { family = "mma" },
+    { dtype = "bf16", kv_format = "deepseek-v3.2", indices = { count = 70 } }
+  ),
+  wgmma_gathered = case(mla, { splits = 2 }, { indices = { count = 400 }, options = { sms = 2 } }),
+  wgmma_gathered_packed = case(
+    mla,
+    {},
+    { dtype = "bf16", kv_format = "deepseek-v3.2", indices = { count = 200 }, options = { sms = 2 } }
+  ),
   wgmma_mla = case(mla, { family = "wgmma", splits = 2 }, { options = { sms = 2 } }),
 }

@@ -125,6 +125,7 @@ static void each_item(const trial *t, visitor *visit, void *context) {
 // Sums of these telescope to that of the whole range only if the ranges tile it.
 static uint64_t range_print(const trial *t, const firt_request *request, int query, int first, int end) {
   int position = query + request->kv_len - request->q_len;
+  if (FIRT_HAS(&t->problem, GATHERS)) return mix((uint64_t)end) - mix((uint64_t)first);
   first = (int)firt_max(first, position - t->problem.window_left);
   end = (int)firt_min(end, position + t->problem.window_right + 1);
   return first < end ? mix((uint64_t)end) - mix((uint64_t)first) : 0;
@@ -153,7 +154,9 @@ static void record_rows(const trial *t, int pass, int block, const firt_item *it
   CHECK(item->rows <= own->tiling.tile_q && item->rows * item->heads <= own->partial_rows);
   CHECK(own->tiling.teams % item->heads == 0 && item->first_head + item->heads <= t->problem.kv_heads);
   CHECK(item->first_row >= 0 && item->first_row + item->rows <= request->q_len * group);
-  CHECK(0 <= item->first_key && item->first_key <= item->end_key && item->end_key <= request->kv_len);
+  CHECK(0 <= item->first_key && item->first_key <= item->end_key &&
+        item->end_key <= (own->scheduler.gathers ? t->problem.places : request->kv_len));
+  CHECK(!own->scheduler.gathers || item->first_row / group == (item->first_row + item->rows - 1) / group);
   for (int head = item->first_head; head < item->first_head + item->heads; head++)
     for (int row = item->first_row; row < item->first_row + item->rows; row++) {
       row_record *record = (row_record *)records +
@@ -173,7 +176,8 @@ static bool covers_once(const trial *t) {
   for (const firt_request *request = t->requests; request < t->requests + t->batch.count; request++)
     for (int i = 0; i < request->q_len * t->problem.q_heads; i++, record++)
       right &= record->writes == 1 &&
-               record->print == range_print(t, request, i / t->problem.q_heads, 0, request->kv_len);
+               record->print == range_print(t, request, i / t->problem.q_heads, 0,
+                                            firt_given_or(t->problem.places, request->kv_len));
   free(records);
   return right;
 }
@@ -234,6 +238,20 @@ TEST(each_visible_pair_is_covered_exactly_once) {
       CHECK_EQUAL(firt_schedule_batch(&t.schedule, &t.passes, &t.batch, NULL, NULL), FIRT_OK);
     }
     for (int i = 0; i < t.passes.count; i++) CHECK(t.passes.each[i].tiling.shared <= card->shared_per_block);
+    firt_schedule_free(&t.schedule);
+  }
+}
+
+TEST(each_place_of_each_query_is_covered_exactly_once) {
+  for (int round = 0; round < 500; round++) {
+    trial t = {.problem = random_problem()};
+    t.problem.fields |= FIRT_BIT(GATHERS);
+    t.problem.places = 1 + draw(PICK(10, 2048, 40000));
+    int longest_q = PICK(1, 4, 30);
+    for (int n = PICK(1, 2, 5, 40); n > 0; n--) add_requests(&t, 1, draw(longest_q + 1), 30 + draw(3000));
+    plan(&t, &CARDS[draw(3)]);
+    if (!covers_once(&t)) FAIL("round %d leaves a place out, or counts one twice", round);
+    check_merges(&t);
     firt_schedule_free(&t.schedule);
   }
 }

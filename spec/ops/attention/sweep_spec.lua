@@ -17,5 +17,8 @@ describe("attention on random problems", function()
     for first = (shard - 1) * step, RESTRICTED_SEEDS - 1, shards * step do
       sweep.declare(it, { device = device }, sweep.FIRST_RESTRICTED + first, step)
     end
+    for first = (shard - 1) * step, sweep.GATHERED_SEEDS - 1, shards * step do
+      sweep.declare(it, { device = device }, sweep.FIRST_GATHERED + first, step)
+    end
   end)
 end)
