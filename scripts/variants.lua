@@ -125,7 +125,7 @@ local function compare_documents()
   end
   local work = describe(requests, { causal = true })
   local tables, sets = inputs.tables(work), inputs.sets(work)
-  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local q, k, v = sets[1].q, sets[1].k, assert(sets[1].v)
   local ragged = fi.plan(q, k, v, inputs.options(work, tables))
   local packed = fi.plan(q, k, v, {
     causal = true,
@@ -150,7 +150,7 @@ local function compare_block_diagonal(each_run)
   local blocks, q_len, kv_len = 8, 256, 2048
   local work = describe({ { blocks, q_len, kv_len } }, {})
   local tables, sets = inputs.tables(work), inputs.sets(work)
-  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local q, k, v = sets[1].q, sets[1].k, assert(sets[1].v)
   local mask = fi.zeros({ 1, 1, blocks * q_len, blocks * kv_len }, "bool")
   for block = 0, blocks - 1 do
     mask:narrow(3, block * q_len + 1, q_len):narrow(4, block * kv_len + 1, kv_len):fill(1)
@@ -200,7 +200,7 @@ local function compare_cascade()
     table.move(own.block_table[i], 1, own_pages, request.first_kv + prefix_pages + 1, tables.kv_indices)
   end
 
-  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local q, k, v = sets[1].q, sets[1].k, assert(sets[1].v)
   local plain = fi.plan(q, k, v, inputs.options(work, tables))
   local cascade = fi.cascade(q, k, v, merge(own, { prefix = { block_table = { prefix }, kv_lens = { PREFIX_KEYS } } }))
   local sampled, lse = by_reference(work, tables, sets[1], {}), select(2, plain:run(q, k, v))

@@ -6,7 +6,7 @@
 #pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
-constexpr int LOADING_REGISTERS = PRODUCER_REGISTERS - 40;
+constexpr int LOADING_REGISTERS = PRODUCER_REGISTERS - (GATHERS ? 44 : 40);
 
 // Eight channels as they are stored, which become one chunk of the tile.
 template <class Part>
@@ -102,21 +102,29 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
     if (first == end) continue;
-    RowEntries starts[2] = {{p, *item, first}, {p, *item, first + TILE_KV}};
-    WarpRows rows(p, *item, starts[0]), next(p, *item, starts[1]);
+    auto entries_at = [&](int place) { return RowEntries(p, *item, place); };
+    RowEntries starts[2] = {entries_at(first), entries_at(first + TILE_KV)},
+               ahead = entries_at(first + 2 * TILE_KV);
+    WarpRows rows(p, *item, starts[0]), next(p, *item, starts[1]), after = next;
     prefetch_tile(p, head, rows);
+    if (GATHERS) prefetch_tile(p, head, next);
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      RowEntries ahead(p, *item, place + 2 * TILE_KV);
-      prefetch_tile(p, head, next);
+      // A gathered row's index, and then its page, each load while a tile is converted.
+      if (GATHERS)
+        after = {p, *item, ahead}, ahead = entries_at(place + 3 * TILE_KV);
+      else
+        prefetch_tile(p, head, next);
       convert_part<KPart, QkFormat>(keys, 0, p.k, p.k_scales, head, rows);
       if constexpr (KTail::CHANNELS > 0)
         convert_part<KTail, QkFormat>(keys, TAIL_OFFSET, p.k_rope, p.k_scales, head, rows);
       hand_over(keys);
       if (place == first) queries.load(p, *item);
       __syncwarp();
-      WarpRows after(p, *item, ahead);
-      prefetch_next_item(p, *item, end - place);
+      if (GATHERS)
+        prefetch_tile(p, head, after), prefetch_next_item(p, *item, end - place);
+      else
+        after = {p, *item, entries_at(place + 2 * TILE_KV)};
       if (!MLA) convert_part<VPart, PFormat>(values, 0, p.v, p.v_scales, head, rows), hand_over(values);
       rows = next, next = after;
     }

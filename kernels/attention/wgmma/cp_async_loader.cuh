@@ -26,10 +26,16 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
     int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
+    RowEntries entries;
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      WarpRows rows(p, *item, {p, *item, place});
-      if (has_started) wait_for_copies<!MLA>(), hand_over(keys);
+      // Finding gathered rows takes several loads in turn, for which a tile that has landed must not wait.
+      if (GATHERS && has_started) wait_for_copies<!MLA>(), hand_over(keys);
+      if (!GATHERS || place == first) entries = {p, *item, place};
+      WarpRows rows(p, *item, entries);
+      entries = {p, *item, place + TILE_KV};
+      prefetch_next_item(p, *item, end - place);
+      if (!GATHERS && has_started) wait_for_copies<!MLA>(), hand_over(keys);
       keys.wait_until_empty();
       copy_part<KPart>(keys.tile(), p.k, head, rows);
       copy_part<KTail>(keys.tile() + TAIL_OFFSET, p.k_rope, head, rows);
@@ -42,7 +48,6 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
       }
       if (place == first) queries.load(p, *item);
       __syncwarp();
-      prefetch_next_item(p, *item, end - place);
       has_started = true;
     }
   }

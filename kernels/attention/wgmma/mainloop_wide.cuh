@@ -7,6 +7,10 @@
 #pragma once
 #include "attention/wgmma/consumer.cuh"
 
+// The leader starts its P V before it tells the follower of P. The follower's then keeps the tensor cores
+// busy until the leader's next Q K^T.
+constexpr bool STAGGERS = GATHERS;
+
 // P on its way from the leader to the follower. A thread writes to, or reads from, the thread in the same
 // place of the other warpgroup.
 struct PExchange {
@@ -19,6 +23,10 @@ struct PExchange {
   // Both consumers meet before the leader writes, and again before the follower reads.
   static DEVICE void meet() { sync_threads_apart<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER); }
   static DEVICE void receive() { meet(), meet(); }
+
+  // With STAGGERS these take the place of a tile's second meeting.
+  static DEVICE void announce() { signal_threads<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER + 1); }
+  static DEVICE void await() { meet(), sync_threads<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER + 1); }
 };
 
 // compute_p() and receive_p() return whether O must be rescaled.
@@ -26,23 +34,24 @@ DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, Logit
                       KeyTile at, OnlineSoftmax &softmax, FragmentP &P) {
   FragmentS S;
   issue_qk(S, Q, keys.tile());
-  if (GATHERS) at = logits.classify(p, item, at);
+  if (GATHERS) at = logits.classify(p, item, at), logits.fetch(p, item, at.key + TILE_KV);
+  if (STAGGERS) PExchange::meet();
   wgmma_wait<0>(S);
   release_keys(keys);
   logits.apply(p, item, S, at);
   bool must_rescale = false;
   softmax.update(logits, S, P, [&] { must_rescale = true; });
-  PExchange::meet();
+  if (!STAGGERS) PExchange::meet();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++) PExchange::cell(i) = {P[i][0], P[i][1], P[i][2], P[i][3]};
   PExchange::note() = {softmax.correction[0], softmax.correction[1], float(must_rescale)};
-  PExchange::meet();
+  if (!STAGGERS) PExchange::meet();
   return must_rescale;
 }
 
 DEVICE bool receive_p(KPipeline &keys, OnlineSoftmax &softmax, FragmentP &P) {
   release_keys(keys);
-  PExchange::receive();
+  STAGGERS ? PExchange::await() : PExchange::receive();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++) {
     uint4 cell = PExchange::cell(i);
@@ -81,11 +90,11 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     FragmentO O = {};
     Carry<OUT_COLUMNS / 8> carry;
     Segments<OUT_COLUMNS / 8> segments(carry, Walk::IS_DENSE ? uniform(item->first_key) : 0);
+    if (GATHERS) logits.fetch(p, *item, item->first_key); // the leader then stays a tile ahead
     leads ? Q.acquire() : Q.pipeline.wait_until_full();
     Q.scale(logits);
     for (int place = uniform(item->first_key), end = uniform(item->end_key); place < end; place += TILE_KV) {
-      KeyTile at = logits.fetch(p, *item, place);
-      if (!GATHERS) at = logits.classify(p, *item, at); // only the leader needs indices, and only later
+      KeyTile at = GATHERS ? KeyTile{place} : logits.classify(p, *item, logits.fetch(p, *item, place));
       FragmentP P;
       if (segments.ends_before(at.key)) share_state(leads, softmax), segments.start_next(at.key, O, softmax);
       k_pipeline.wait_until_full();
@@ -100,6 +109,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       clear_masked(p, *item, logits, at, v_tile, consumer);
       if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
       pv.issue(O, P, v_tile);
+      if (STAGGERS && leads) PExchange::announce();
       pv.wait<0>(O, softmax);
       v_pipeline.release();
     }

@@ -18,6 +18,7 @@ struct RowEntries {
     return index / WARP_ROWS * ROWS_AT_ONCE + threadIdx.x / WARP * WARP_ROWS + index % WARP_ROWS;
   }
 
+  RowEntries() = default;
   DEVICE RowEntries(const Params &p, const Item &item, int place) : place(place) {
     if (!GATHERS) return;
     Gather gather(p, item, item.first_head);
@@ -87,10 +88,12 @@ DEVICE void prefetch_item(const Params &p, const Item &item) {
   __syncwarp();
 }
 
-// Call it at each tile, with the places that the item has left. It acts at the last tile but two.
+// Call it at each tile, with the places that the item has left. L2 is asked for the next item itself at the
+// last tile but two, and a tile later for what that item reads.
 DEVICE void prefetch_next_item(const Params &p, const Item &item, int left) {
-  if (!GATHERS || divide_up(left, TILE_KV) != 3) return;
-  if (const Item *next = next_item(p, item)) prefetch_item(p, *next);
+  int tiles = divide_up(left, TILE_KV);
+  const Item *next = GATHERS && (tiles == 3 || tiles == 2) ? next_item(p, item) : nullptr;
+  if (next) tiles == 3 ? prefetch_line(next) : prefetch_item(p, *next);
 }
 
 // Tells the consumers that a warp's rows of the tile are in shared memory.

@@ -67,7 +67,7 @@ end
 return function(arguments)
   common.edit(arguments.scratch .. common.EXPONENTIAL.file, common.EXPONENTIAL.marker, FAULT)
   local work, options, sets = common.problem(ROW)
-  local q, k, v = sets[1].q, sets[1].k, sets[1].v
+  local q, k, v = sets[1].q, sets[1].k, assert(sets[1].v)
   local began, before = fi.now(), fi.jit_counts().compiled
   local search = {
     space = choose_configs(q, k, v, options),
