@@ -31,7 +31,8 @@ local parser = argparse("sweep.lua", "Checks random attention problems on the de
 parser
   :option(
     "--first",
-    "The first seed. From 1048576 on they cover wide heads, positions and formats, and from 2097152 on kv_skip, chunks, bias and masks.",
+    "The first seed. From 1048576 on they cover wide heads, positions and formats, from 2097152 on kv_skip, "
+      .. "chunks, bias and masks, and from 4194304 on indices.",
     "0"
   )
   :convert(whole_number)

@@ -4,7 +4,8 @@ Each function of the Lua module `fi` is here, with keywords for its options:
 
     out, lse = firt.attention(q, k, v, causal=True)
 
-`firt.flash_attn` has FlashAttention-3's functions, and `firt.register()` offers fi to transformers and to SDPA.
+`firt.flash_attn` has FlashAttention-3's functions, and `firt.flash_mla` FlashMLA's. `firt.register()` offers fi to
+transformers and to SDPA.
 """
 
 import importlib as _importlib
@@ -37,6 +38,6 @@ def load(path: str | _os.PathLike[str], *args: _Any, **options: _Any) -> _Any:
 def __getattr__(name: str) -> _Any:
     if name == "register":
         return _importlib.import_module("firt._register").register
-    if name == "flash_attn":
-        return _importlib.import_module("firt.flash_attn")
+    if name in ("flash_attn", "flash_mla"):
+        return _importlib.import_module(f"firt.{name}")
     raise AttributeError(f"module 'firt' has no attribute {name!r}")

@@ -124,6 +124,42 @@ def attention(
     return results[0], results[-1]
 
 
+# Sparse attention
+
+
+def _run_gather(
+    q: Tensor, k: Tensor, indices: Tensor, scale: float, v_dim: int, kv_format: str | None, batch_invariant: bool
+) -> tuple[Tensor, Tensor]:
+    v = None if kv_format else k.narrow(-1, 0, v_dim)
+    options: Options = {"indices": indices, "scale": scale, "kv_format": kv_format, "batch_invariant": batch_invariant}
+    state: tuple[Tensor, Tensor] = firt.attention(q, k, v, lse_base="e", **options)
+    return state
+
+
+def _fake_gather(
+    q: Tensor, _k: Tensor, _indices: Tensor, _scale: float, v_dim: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], v_dim), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+_GATHER = _define(
+    "gather(Tensor q, Tensor k, Tensor indices, float scale, int v_dim, str? kv_format, bool batch_invariant",
+    {},
+    "(Tensor, Tensor)",
+    _run_gather,
+    _fake_gather,
+)
+
+
+def gather(
+    q: Tensor, k: Tensor, indices: Tensor, scale: float, v_dim: int, kv_format: str | None, batch_invariant: bool
+) -> tuple[Tensor, Tensor]:
+    """Attention to the latents that `indices` names. Gives `out`, and the natural LSE as [tokens, heads]."""
+    run = _GATHER if _is_traced(q) else _run_gather
+    state: tuple[Tensor, Tensor] = run(q, k, indices, scale, v_dim, kv_format, batch_invariant)
+    return state
+
+
 # Appends and rotations
 
 _APPEND = _define(
