@@ -41,6 +41,12 @@ DEVICE float tanh_approx(float x) {
   return x;
 }
 
+// max(x, 0), which unlike fmaxf lets NaN through.
+DEVICE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
 // Hides where a value came from, so that it stays in a register and is not recomputed inside a loop.
 DEVICE u32 pinned(u32 value) {
   asm volatile("" : "+r"(value));

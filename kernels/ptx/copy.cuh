@@ -42,6 +42,15 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// For bytes that no other warp of the SM will want.
+DEVICE uint4 load_past_l1(const uint4 *from) {
+  uint4 x;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(from));
+  return x;
+}
+
 // L2 is coherent, so this is harmless even while another kernel writes the bytes. Both arguments are
 // multiples of 16.
 DEVICE void prefetch_to_l2(const void *from, int bytes) {

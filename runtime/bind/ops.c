@@ -1,4 +1,4 @@
-// The ops that need little converting: LSE merges, norms, gates, gathers, matmul, softmax and sampling.
+// The ops that need little converting: LSE merges, norms, gates, gathers, matmul, sampling and the indexer.
 //
 // Each reads its options and tensors, picks a stream, pushes its results, and makes one call of the C API.
 #include "bind/bind.h"
@@ -222,6 +222,45 @@ static int fi_logsumexp(firt_call *call) {
   return 1;
 }
 
+// The indexer
+
+#define SCORING                                                                                              \
+  (FIRT_OP_OPTIONS | FIRT_RANGE(QO_INDPTR, KV_LENS) | FIRT_ONLY(CAUSAL) | FIRT_ONLY(K_BLOCK_SCALES) |        \
+   FIRT_ONLY(LAYOUT))
+
+static int fi_index_scores(firt_call *call) {
+  firt_tensor *q = firt_arg_tensor(call, 1, "q"), *k = firt_arg_tensor(call, 2, "k");
+  firt_tensor *weights = firt_arg_tensor(call, 3, "weights");
+  firt_stream *stream = firt_call_stream(call, firt_tensor_layout(q)->device);
+  firt_tables tables = firt_option_tables(call);
+  firt_index_scores_options options = {.size = sizeof options,
+                                       .tables = &tables,
+                                       .k_block_scales = firt_option_tensor(call, FIRT_OPTION_K_BLOCK_SCALES),
+                                       .causal = firt_option_boolean(call, FIRT_OPTION_CAUSAL, false),
+                                       .heads_first =
+                                           firt_option_either(call, FIRT_OPTION_LAYOUT, "NHD", "HND") == 2,
+                                       .no_pdl = firt_option_no_pdl(call)};
+  firt_tensor **out = firt_option_push_result(call, FIRT_OPTION_OUT);
+  FIRT_CALL(call, firt_index_scores(q, k, weights, &options, stream, out));
+  return 1;
+}
+
+enum { SORTED, IDS };
+static const firt_own_options selecting = {[SORTED] = "sorted", [IDS] = "ids"};
+
+static int fi_topk(firt_call *call) {
+  firt_topk_options options = {.size = sizeof options,
+                               .sorted = firt_option_boolean(call, SORTED, false),
+                               .no_pdl = firt_option_no_pdl(call)};
+  firt_tensor *x = firt_arg_tensor(call, 1, "x");
+  int64_t k = firt_arg_integer(call, 2, "k", INT64_MIN, INT64_MAX);
+  firt_stream *stream = firt_call_stream(call, firt_tensor_layout(x)->device);
+  firt_tensor **values = firt_option_push_result(call, FIRT_OPTION_OUT);
+  firt_tensor **ids = firt_option_push_result(call, IDS);
+  FIRT_CALL(call, firt_topk(x, k, &options, stream, values, ids));
+  return 2;
+}
+
 void firt_open_ops(lua_State *L) {
   static const firt_binding functions[] = {
       {"merge_state", fi_merge_state, .arguments = 5, .options = MERGING},
@@ -237,6 +276,8 @@ void firt_open_ops(lua_State *L) {
       {"sample", fi_sample, .arguments = 2, .options = FIRT_OP_OPTIONS | FIRT_ONLY(SEED), .own = sampling},
       {"softmax", fi_softmax, .arguments = 2, .options = FIRT_OP_OPTIONS | FIRT_ONLY(OUT_DTYPE)},
       {"logsumexp", fi_logsumexp, .arguments = 2, .options = FIRT_OP_OPTIONS | FIRT_ONLY(LSE_BASE)},
+      {"index_scores", fi_index_scores, .arguments = 4, .options = SCORING},
+      {"topk", fi_topk, .arguments = 3, .options = FIRT_OP_OPTIONS, .own = selecting},
       {0},
   };
   firt_register(L, functions);

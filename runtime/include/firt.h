@@ -27,6 +27,7 @@
 #include "firt_attention.h"
 #include "firt_core.h"
 #include "firt_fault.h"
+#include "firt_indexer.h"
 #include "firt_jit.h"
 #include "firt_kernel.h"
 #include "firt_layers.h"

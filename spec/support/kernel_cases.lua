@@ -207,6 +207,27 @@ for_floats("sampling and softmax", function(make)
   fi.logsumexp(make())
 end)
 
+for_floats("top-k", function(make)
+  for _, length in ipairs { 100, 1 << 17, 1 << 20 } do
+    fi.topk(fi.empty({ 2, length }, make().dtype), 2048, { sorted = true })
+  end
+end)
+
+for name, p in pairs {
+  ["FP8 prefill"] = { q = "e4m3", k = "e4m3", tokens = 64, blocks = 1 },
+  ["FP8 decode"] = { q = "e4m3", k = "e4m3", tokens = 1, blocks = 1, page = 64 },
+  ["bf16 prefill"] = { q = "bf16", k = "bf16", tokens = 64, page = 16 },
+  ["bf16 queries and FP8 keys"] = { q = "bf16", k = "e4m3", tokens = 64, blocks = 1, page = 64 },
+  ["several scales for a key"] = { q = "f16", k = "e4m3", tokens = 1, blocks = 4 },
+} do
+  case("index scores: " .. name, function()
+    local function cache(size, dtype) return fi.empty(p.page and { 1, p.page, 1, size } or { 64, 1, size }, dtype) end
+    local options = p.page and { qo_indptr = { 0, p.tokens }, block_table = { { 0 } }, kv_lens = { p.page } } or {}
+    options.k_block_scales = p.blocks and cache(p.blocks, "f32")
+    fi.index_scores(fi.empty({ p.tokens, 64, 128 }, p.q), cache(128, p.k), fi.empty { p.tokens, 64 }, options)
+  end)
+end
+
 for _, dtype in ipairs { "e4m3", "e5m2", "f16", "bf16", "f32", "f64", "i32", "i64", "u8", "bool" } do
   case("maps and reductions of " .. dtype, function()
     local x = fi.empty({ 4, 64 }, dtype)

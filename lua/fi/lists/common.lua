@@ -124,3 +124,14 @@ for _, dtype in ipairs(FLOATS) do
   fi.softmax(logits, { out_dtype = "f32" })
   fi.logsumexp(logits)
 end
+
+-- DeepSeek V3.2's indexer, in decode and prefill, and the choice among short and long rows of its scores.
+for _, tokens in ipairs { 1, 2, 64 } do
+  local options = { qo_indptr = { 0, tokens }, block_table = { { 0 } }, kv_lens = { 64 } }
+  options.k_block_scales = fi.empty { 1, 64, 1, 1 }
+  local q, k = fi.empty({ tokens, 64, 128 }, "e4m3"), fi.empty({ 1, 64, 1, 128 }, "e4m3")
+  fi.index_scores(q, k, fi.empty { tokens, 64 }, options)
+end
+for _, length in ipairs { 2048, 1 << 17 } do
+  fi.topk(fi.empty { 1, length }, 2048)
+end

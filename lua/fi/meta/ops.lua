@@ -245,3 +245,41 @@ function fi.softmax(x, options) end
 ---@param options? fi.LogsumexpOptions
 ---@return fi.Tensor
 function fi.logsumexp(x, options) end
+
+-- The indexer of sparse attention
+
+---@class fi.IndexScoresOptions: fi.OutOptions, fi.LaunchOptions
+---@field qo_indptr? fi.Indices as in attention, like the other tables
+---@field kv_indptr? fi.Indices
+---@field kv_indices? fi.Indices
+---@field kv_last_page_len? fi.Indices
+---@field block_table? integer[][]|fi.Tensor
+---@field kv_lens? fi.Indices
+---@field causal? boolean aligned bottom-right
+---@field k_block_scales? fi.Tensor k's shape, ending in the number of scales for a key
+---@field layout? "NHD"|"HND" of a page
+
+---For each query t and each key j of its request, the sum over h of weights[t, h] * max(0, dot(q[t, h], k[j])).
+---
+---    local q, k = fi.randn({ 2, 64, 128 }, "e4m3"), fi.randn({ 5, 1, 128 }, "e4m3")
+---    print(fi.index_scores(q, k, fi.randn { 2, 64 }, { causal = true }))
+---@param q fi.Tensor [tokens, heads, D], e4m3, f16 or bf16
+---@param k fi.Tensor with one head, in any KV form and any of those dtypes
+---@param weights fi.Tensor [tokens, heads]
+---@param options? fi.IndexScoresOptions
+---@return fi.Tensor scores f32 [tokens, the longest Lk], or as wide as `out`; -inf for a hidden or absent key
+function fi.index_scores(q, k, weights, options) end
+
+---@class fi.TopkOptions: fi.OutOptions, fi.LaunchOptions
+---@field ids? fi.Tensor i32, to write into; `out` takes the values
+---@field sorted? boolean from the largest, and not in rising order of id
+
+---The k largest along the last dimension, exactly. Ties go to the lower id, and NaN is above every number.
+---
+---    print(fi.topk(fi.tensor { 2.5, 7, 5, 9 }, 2))
+---@param x fi.Tensor f16, bf16 or f32
+---@param k integer
+---@param options? fi.TopkOptions
+---@return fi.Tensor values
+---@return fi.Tensor ids i32, from 0; -inf is never chosen, so a row that runs out ends in -inf and -1
+function fi.topk(x, k, options) end

@@ -60,22 +60,26 @@ static firt_status place_batch(const slot_mapping *mapping, const firt_batch *ba
   return FIRT_OK;
 }
 
-// The tables are read through views of their own, since a graph may replay this after their handles are gone.
-static firt_status follow_tables(const slot_mapping *mapping, firt_stream *stream, int64_t *slots) {
-  firt_tables views = {.origin = mapping->tables.origin};
+firt_status firt_read_kept_tables(const firt_tables *tables, const firt_table_limits *limits,
+                                  firt_stream *stream, firt_owned_batch *owned) {
+  firt_tables views = {.origin = tables->origin};
   firt_tensor **fields[FIRT_Q_START] = {&views.qo_indptr,        &views.kv_indptr,   &views.kv_indices,
                                         &views.kv_last_page_len, &views.block_table, &views.kv_lens};
-  firt_table_list list = firt_list_tables(&mapping->tables);
+  firt_table_list list = firt_list_tables(tables);
   firt_status status = FIRT_OK;
   for (int i = 0; i < FIRT_Q_START && status == FIRT_OK; i++)
     if (list.tensors[i]) status = firt_tensor_alias(list.tensors[i], 0, &list.tensors[i]->layout, fields[i]);
+  if (status == FIRT_OK) status = firt_read_tables(&views, limits, stream, owned);
+  for (int i = 0; i < FIRT_Q_START; i++) firt_tensor_release(*fields[i]);
+  return status;
+}
 
+static firt_status follow_tables(const slot_mapping *mapping, firt_stream *stream, int64_t *slots) {
   firt_table_limits limits = limits_of(mapping);
   firt_owned_batch owned = {0};
-  if (status == FIRT_OK) status = firt_read_tables(&views, &limits, stream, &owned);
+  firt_status status = firt_read_kept_tables(&mapping->tables, &limits, stream, &owned);
   if (status == FIRT_OK) status = place_batch(mapping, &owned.batch, slots);
   firt_batch_free(&owned);
-  for (int i = 0; i < FIRT_Q_START; i++) firt_tensor_release(*fields[i]);
   return status;
 }
 

@@ -5,6 +5,7 @@
 
 #include "layers/arguments.h"
 #include "ops/attention/cache.h"
+#include "ops/attention/tables.h"
 #include "ops/op.h"
 
 // rows.c
@@ -109,5 +110,11 @@ firt_status firt_check_quantised(firt_quantised *quantised, firt_named x, firt_k
                                  bool heads_first);
 void firt_quantise_reference(const firt_quantised *quantised, const int64_t *slots, int64_t page);
 firt_status firt_launch_quantise(firt_op *op, const firt_quantised *quantised, const firt_paging *paging);
+
+// append_kv.c
+
+// firt_read_tables() through views of their own, since a graph may replay it after the handles are gone.
+firt_status firt_read_kept_tables(const firt_tables *tables, const firt_table_limits *limits,
+                                  firt_stream *stream, firt_owned_batch *owned);
 
 #endif

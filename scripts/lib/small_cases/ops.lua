@@ -65,6 +65,20 @@ return {
     return { q, cache }
   end, { 128, 12 }),
 
+  topk = case(function(random, width)
+    local x = random("f32", 3, width)
+    return { fi.topk(x, 5000, { sorted = true }), (fi.topk(x, 9000)), fi.topk(x, 70, { sorted = true }) }
+  end, { 1000, 40001 }),
+
+  index_scores = case(function(random, width)
+    local k, weights = random("e4m3", 4, 40, 1, width), random("f32", 7, 32) / 1000
+    local options =
+      { qo_indptr = { 0, 6, 7 }, block_table = { { 3, 1, 2 }, { 0 } }, kv_lens = { 101, 4 }, causal = true }
+    options.k_block_scales = random("f32", 4, 40, 1, 1)
+    local function scores(dtype) return fi.index_scores(random(dtype, 7, 32, width), k, weights, options) end
+    return { scores "e4m3", scores "bf16" }
+  end, { 128, 24 }),
+
   sampling = case(function(random, width)
     local logits = random("f32", 3, width)
     local greedy = fi.sample(logits, { temperature = 0 })

@@ -148,6 +148,9 @@ function scenarios.sampling()
   result(fi.sample, logits, { temperature = { 0.7, 1 }, top_k = 2, top_p = 0.9, seed = 1 })
   result(fi.softmax, logits)
   result(fi.logsumexp, logits)
+  result(fi.topk, logits, 3, { sorted = true })
+  local tables = { block_table = { { 1, 0 }, { 0 } }, kv_lens = { 3, 2 } }
+  result(fi.index_scores, input({ 2, 16, 16 }, "f16"), input({ 2, 2, 1, 16 }, "f16"), logits, tables)
 end
 
 -- Attention

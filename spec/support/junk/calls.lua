@@ -115,6 +115,11 @@ local examples = {
   ["tensor:__div tensor:__pow tensor:__idiv tensor:__mod"] = function() return matrix(), 2 end,
   ["softmax logsumexp tensor:clone tensor:abs"] = function() return matrix(), {} end,
   ["tensor:sum tensor:max tensor:argmax tensor:fill"] = function() return matrix(), 2, {} end,
+  topk = function() return matrix(), 3, { sorted = true } end,
+  index_scores = function()
+    local q, k, _, options = paged { causal = true }
+    return q, k, zeros("f32", 2, 2), options
+  end,
   ["tensor:to"] = function() return matrix(), "f16", "cpu", {} end,
   ["tensor:item"] = function() return zeros("f32", 1) end,
   ["tensor:view"] = function() return matrix(), { 2, -1, 4 } end,
