@@ -14,7 +14,12 @@ local OLDEST_NVRTC = real_path ".deps/oldest-cuda/lib" -- from `scripts/setup.sh
 
 -- `kib` is the most shared memory of a block. The lists have patterns of the cases' names, for each NVRTC.
 local TARGETS = {
-  { 80, kib = 163, newest = { "RoPE.* f16", "maps.* e4m3" }, oldest = { "decode of e4m3", "RoPE.* bf16" } },
+  {
+    80,
+    kib = 163,
+    newest = { "RoPE.* f16", "maps.* e4m3" },
+    oldest = { "decode of e4m3", "gathered blocks", "RoPE.* bf16" },
+  },
   { 86, kib = 99, newest = { "MLA of 16", "sampling.* bf16" }, oldest = { "merges.* bf16", "fills" } },
   { 87, kib = 163, newest = { "brief decode", "norms.* f16" }, oldest = { "norms.* bf16" } },
   { 89, kib = 99, newest = { "RoPE.* bf16", "merges.* f16" }, oldest = { "e5m2 pages", "sampling.* f16" } },
@@ -22,7 +27,15 @@ local TARGETS = {
     90,
     kib = 227,
     newest = { "norms.* f32", "RoPE.* f32" },
-    oldest = { "MLA of 128", "prefill of e4m3", "prefill with mods", "device updates", "maps.* e5m2", "CUB" },
+    oldest = {
+      "MLA of 128",
+      "gathered latents",
+      "prefill of e4m3",
+      "prefill with mods",
+      "device updates",
+      "maps.* e5m2",
+      "CUB",
+    },
   },
   { 100, kib = 227, newest = { "norms.* bf16", "RoPE.* f16", "sampling.* f32" } },
   { 103, kib = 227, newest = { "device updates", "merges.* f32" } },

@@ -128,7 +128,11 @@ struct TileCopier {
 
   // Call it a tile ahead, so that the page ids arrive behind other work.
   DEVICE void locate(const Params &p, const Item &item, int key) {
-    if constexpr (GATHERS) return locate_gathered(p, item, key);
+    if constexpr (GATHERS) {
+      gathered_rows = locate_gathered<false>(p, item, key, places);
+      if (KPart::SCALES || VPart::SCALES) gathered_scales = locate_gathered<true>(p, item, key, scale_places);
+      return;
+    }
     first_key = key;
 #pragma unroll
     for (int run = 0; run < ROUNDS / RUN; run++) places[run] = place_of(p, item, key + row(run * RUN));
@@ -160,27 +164,25 @@ struct TileCopier {
   }
 
 private:
-  DEVICE void locate_gathered(const Params &p, const Item &item, int first_place) {
-    static_assert(!GATHERS || ROUNDS <= 32, "each round has a bit");
+  // Returns a bit for each round that has a key.
+  template <bool SCALES, int COUNT>
+  DEVICE u32 locate_gathered(const Params &p, const Item &item, int first_place,
+                             Place (&found)[COUNT]) const {
+    static_assert(COUNT <= 32, "each round has a bit");
+    auto place = [&](int round) { return first_place + (SCALES ? scale_row(round) : row(round)); };
     Gather gather(p, item, head);
-    auto locate_all = [&](auto &found, auto row_of_round) {
-      constexpr int COUNT = sizeof found / sizeof(Place);
-      int entries[COUNT];
-      u32 reals = 0;
+    int entries[COUNT];
+    u32 reals = 0;
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) entries[i] = gather.entry_at(p, first_place + row_of_round(i));
+    for (int i = 0; i < COUNT; i++) entries[i] = gather.entry_at(p, place(i));
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        int key = gather.key_to_load(p, item, entries[i], first_place + row_of_round(i));
-        found[i] = place_of_gathered(p, item, key);
-        reals |= u32(key != NO_KEY) << i;
-      }
-      return reals;
-    };
-    gathered_rows = locate_all(places, [](int round) { return row(round); });
-    if (KPart::SCALES || VPart::SCALES)
-      gathered_scales = locate_all(scale_places, [](int round) { return scale_row(round); });
+    for (int i = 0; i < COUNT; i++) {
+      int key = gather.key_to_load(p, item, entries[i], place(i));
+      found[i] = place_of_gathered(p, item, key);
+      reals |= u32(key != NO_KEY) << i;
+    }
     __syncwarp();
+    return reals;
   }
 
   template <class Part, class IsReal>

@@ -37,7 +37,7 @@ static firt_problem completed(firt_problem problem) {
   problem.k.channels = problem.dim;
   problem.v = problem.k;
   problem.v.channels = problem.v_dim;
-  problem.kv_step = 1;
+  problem.kv_step = problem.index_block = 1;
   problem.out_dtype = firt_wide_dtype(&problem);
   problem.window_left = FIRT_MAX_LENGTH;
   return problem;
