@@ -77,6 +77,8 @@ describe("the examples", function()
       { "examples/shared_prefix.lua", "the cascade on " .. device .. " matches" },
       { "examples/tune_attention.lua", "a new plan takes the winner", on_cpu = "nothing to tune" },
       { "examples/kv_shards.lua", "4 shards on " .. device .. " match" },
+      { "examples/deepseek_layer.lua", "8 replays on " .. device .. ": the last matches" },
+      { "examples/block_selection.lua", "on " .. device .. " the bounds beat chance" },
     } do
       it(
         example[1] .. " checks its own result",
