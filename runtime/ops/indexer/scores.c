@@ -235,13 +235,14 @@ static firt_status check_keys(scores_call *call, firt_tensor *k, const firt_inde
   FIRT_TRY(check_operand((firt_named){"k", k}, call->q));
   const firt_layout *layout = &k->layout;
   bool heads_first = options->heads_first, is_paged = layout->dims == 4;
+  if (heads_first && layout->dims == 3)
+    return firt_refuse("layout is HND, which is for pages, but k has 3 dimensions, not 4");
   int64_t dim = call->q->layout.shape[2];
   if ((layout->dims != 3 && !is_paged) || layout->shape[is_paged + !heads_first] != 1 ||
       layout->shape[layout->dims - 1] != dim)
-    return firt_refuse("k is %s, but must have one head of q's size: [%s, %" PRId64
+    return firt_refuse("k is %s, but must have one head of q's size: [tokens, 1, %" PRId64
                        "] or [pages, %s, %" PRId64 "]",
-                       FIRT_SHAPE(layout), heads_first ? "1, tokens" : "tokens, 1", dim,
-                       heads_first ? "1, page" : "page, 1", dim);
+                       FIRT_SHAPE(layout), dim, heads_first ? "1, page" : "page, 1", dim);
   int64_t tokens = layout->shape[is_paged + heads_first];
   if (is_paged && (tokens < 1 || tokens > FIRT_MAX_LENGTH))
     return firt_refuse("k has pages of %" PRId64 " tokens, but they must have 1 to %d", tokens,

@@ -176,6 +176,7 @@ devices.each(function(device)
       refuses("no page table", fi.index_scores, q, k:view { 1, 5, 1, 16 }, w)
       refuses("give qo_indptr", fi.index_scores, q, k, w, { kv_indptr = { 0, 5 } })
       refuses("5 keys, but out has 4 columns", fi.index_scores, q, k, w, { out = fi.zeros({ 2, 4 }, "f32", on) })
+      refuses("layout is HND, which is for pages", fi.index_scores, q, k, w, { layout = "HND" })
       refuses("window_left", fi.index_scores, q, k, w, { window_left = 1 })
     end)
 
@@ -212,6 +213,29 @@ devices.each(function(device)
       options.qo_indptr, options.kv_indptr = nil, nil
       check(want, all, true)
       assert.same(all:totable(), fi.index_scores(q:narrow(1, 596, 5), k, weights:narrow(1, 596, 5), options):totable())
+    end)
+
+    it("chooses keys for 8,192 queries over 131,072, in chunks that share 512 MiB of scores", function()
+      local tokens, keys, chunk = 8192, 131072, 1024
+      local q, k = fi.randn({ tokens, 64, 128 }, "e4m3", on), fi.randn({ keys, 1, 128 }, "e4m3", on)
+      local weights, scales = fi.randn({ tokens, 64 }, "f32", on), fi.full({ keys, 1, 1 }, 0.5, "f32", on)
+      local scores, ids = fi.empty({ chunk, keys }, "f32", on), fi.empty({ tokens, 2048 }, "i32", on)
+      local function score(first, count, out)
+        local seen = keys - tokens + first + count - 1
+        local options = { causal = true, k_block_scales = scales:narrow(1, 1, seen), out = out }
+        return fi.index_scores(
+          q:narrow(1, first, count),
+          k:narrow(1, 1, seen),
+          weights:narrow(1, first, count),
+          options
+        )
+      end
+      for first = 1, tokens, chunk do
+        fi.topk(score(first, chunk, scores), 2048, { ids = ids:narrow(1, first, chunk) })
+      end
+      for _, first in ipairs { 1, 3070, tokens - 4 } do
+        assert.same(select(2, fi.topk(score(first, 5):to "cpu", 2048)):totable(), ids:narrow(1, first, 5):totable())
+      end
     end)
 
     it("asks for out in a capture that cannot read the tables", function()
