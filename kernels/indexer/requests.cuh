@@ -6,6 +6,7 @@
 #include "attention/scheduler/check_tables.cuh"
 #include "common/types.cuh"
 #include "indexer/arguments.h"
+#include "ptx/copy.cuh"
 
 using Arguments = firt_score_arguments;
 constexpr int THREADS = FIRT_SCORE_THREADS;
@@ -19,11 +20,22 @@ DEVICE float &score_at(const Arguments &a, int token, int key) {
   return *reinterpret_cast<float *>(a.out.data + token * a.out.token + key * a.out.channel);
 }
 
-// The last request that starts at or before the token. In a batch of equal lengths the first guess is right.
+// Right in a batch of equal lengths.
+DEVICE int guess_request(const Arguments &a, int token) { return token / max(a.tokens / a.requests, 1); }
+
+// A request's entries are read one after another, so L2 fetches them all first.
+DEVICE void prefetch_tables(const Arguments &a, int token) {
+  if (threadIdx.x >= FIRT_Q_START || a.requests == 0) return;
+  const firt_table &table = a.tables[threadIdx.x];
+  i64 row = guess_request(a, token);
+  if (table.data && row < table.count) prefetch_line(table.data + row * table.step);
+}
+
+// The last request that starts at or before the token.
 DEVICE int request_of(const Arguments &a, int token) {
   const firt_table &starts = a.tables[FIRT_QO_INDPTR];
   if (!starts.data) return token;
-  int low = token / max(a.tokens / a.requests, 1);
+  int low = guess_request(a, token);
   if (low < a.requests && (entry_of(starts, low) <= token) & (token < entry_of(starts, low + 1))) return low;
   low = 0;
 #pragma unroll 1

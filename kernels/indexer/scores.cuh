@@ -236,10 +236,11 @@ DEVICE void score_request(const Arguments &a, const Request &request, int first_
       Fragments fragments;
       float scale = keys.take(a, fragments);
       Dots dots[PARTS];
-      if (USES_WGMMA) multiply(dots, fragments, queries);
-      keys.load(a, request, key + STAGES * stride, last);
-      keys.look_up(request, key + 2 * STAGES * stride, last);
-      if (!USES_WGMMA) multiply(dots, fragments, queries);
+      if (tile + STAGES * stride <= last) { // without a branch, ptxas delays the loads to save registers
+        keys.load(a, request, key + STAGES * stride, last);
+        keys.look_up(request, key + 2 * STAGES * stride, last);
+      }
+      multiply(dots, fragments, queries);
       Sums sums = {};
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
@@ -267,6 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __shared__ __align__(1024) char queries[(STEPS + 3) / 4 * COLUMNS * PANEL];
   static_assert(sizeof queries <= FIRT_SCORE_Q_BYTES && TOKENS * PADDED_HEADS <= COLUMNS, "too many columns");
   int first_token = blockIdx.x / a.splits * TOKENS, end_token = min(first_token + TOKENS, a.tokens);
+  prefetch_tables(a, first_token);
   wait_for_predecessor();
   release_successor();
   Weights weights(a, first_token);
