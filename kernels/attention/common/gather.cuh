@@ -9,18 +9,27 @@ constexpr int NO_KEY = -1;
 
 struct Gather {
   const int *entries;
+  unsigned kv_begin;
   int kv_head, end_place;
   int skip;               // entries count from the first key that kv_skip keeps
   int first_key, end_key; // that the query sees by its position
 
   DEVICE Gather(const Params &p, const Item &item, int kv_head)
-      : kv_head(kv_head), end_place(min(item.end_key, p.indices.places)) {
+      : kv_begin(item.kv_begin), kv_head(kv_head), end_place(min(item.end_key, p.indices.places)) {
     int query = item.first_row / p.group, position = first_query(p, item) + query;
     Window window(p, item);
     entries = p.indices.data + (item.q_begin + query) * p.indices.token + kv_head * p.indices.head;
     skip = window.skip;
     first_key = max(key_from(window.first(p, position)), 0);
     end_key = max(min(key_from(window.last(p, position) + 1), item.kv_len), 0);
+  }
+
+  DEVICE Gather made_uniform() const {
+    Gather same = *this;
+    same.entries = reinterpret_cast<const int *>(__shfl_sync(ALL_LANES, u64(entries), 0));
+    same.kv_begin = uniform(kv_begin), same.end_place = uniform(end_place);
+    same.first_key = uniform(first_key), same.end_key = uniform(end_key);
+    return same;
   }
 
   DEVICE const int *address_of(const Params &p, int place) const {

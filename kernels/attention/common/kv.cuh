@@ -33,15 +33,15 @@ struct Place {
 
 DEVICE const char *head_of(const firt_strided &kv, int head) { return kv.data + offset(head, kv.head); }
 
-DEVICE Place place_of_key(const Params &p, const Item &item, int key) {
-  if constexpr (!PAGED) return {0, int(item.kv_begin) + key};
+DEVICE Place place_of_key(const Params &p, const unsigned &kv_begin, int key) {
+  if constexpr (!PAGED) return {0, int(kv_begin) + key};
   int entry = key / p.page;
-  return {ALL_SLOTS ? entry : p.tables[item.kv_begin + entry], key - entry * p.page.value};
+  return {ALL_SLOTS ? entry : p.tables[kv_begin + entry], key - entry * p.page.value};
 }
 
 // The place of NO_KEY is never read.
-DEVICE Place place_of_gathered(const Params &p, const Item &item, int key) {
-  return key == NO_KEY ? Place{} : place_of_key(p, item, key);
+DEVICE Place place_of_gathered(const Params &p, const Gather &gather, int key) {
+  return key == NO_KEY ? Place{} : place_of_key(p, gather.kv_begin, key);
 }
 
 // Keys past the item's last stand for the last, so that no table is read beyond the request. A loader that
@@ -49,7 +49,7 @@ DEVICE Place place_of_gathered(const Params &p, const Item &item, int key) {
 // only in its own row.
 template <bool REAL = false>
 DEVICE Place place_of(const Params &p, const Item &item, int key) {
-  return place_of_key(p, item, min(key, (REAL ? item.kv_len : Walk::key_limit(item)) - 1));
+  return place_of_key(p, item.kv_begin, min(key, (REAL ? item.kv_len : Walk::key_limit(item)) - 1));
 }
 
 // Of the LANES threads that copy a row.
@@ -178,7 +178,7 @@ private:
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       int key = gather.key_to_load(p, item, entries[i], place(i));
-      found[i] = place_of_gathered(p, item, key);
+      found[i] = place_of_gathered(p, gather, key);
       reals |= u32(key != NO_KEY) << i;
     }
     __syncwarp();

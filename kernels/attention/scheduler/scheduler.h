@@ -218,9 +218,11 @@ FIRT_SHARED long long firt_partial_bytes(const firt_scheduler *r, long long rows
   return rows * r->v_dim * 4;
 }
 
-// The least keys, all heads counted, that are worth a split of their own.
+// The least keys, all heads counted, that are worth a split of their own. A gathered key takes far longer
+// than its bytes do.
 FIRT_SHARED firt_cost firt_least_split(const firt_scheduler *r, long long rows) {
-  return (firt_cost)firt_max(FIRT_MIN_SPLIT_BYTES, 2 * firt_partial_bytes(r, rows)) / r->key_bytes;
+  long long partial = firt_partial_bytes(r, rows);
+  return (firt_cost)firt_max(FIRT_MIN_SPLIT_BYTES, r->gathers ? partial / 2 : 2 * partial) / r->key_bytes;
 }
 
 // By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream

@@ -2,7 +2,6 @@
 #pragma once
 #include "attention/common/split_kv_merge.cuh"
 #include "attention/wgmma/pipeline.cuh"
-#include "ptx/mma.cuh"
 
 // The channels of V that one consumer takes, rounded up to a width that ptx/wgmma.cuh has.
 constexpr int OUT_PANELS = divide_up(V_DIM, 64 * DEPTH), OUT_COLUMNS = DEPTH == 1 && V_DIM > 64 && V_DIM <= 96
@@ -24,29 +23,18 @@ DEVICE int step_offset(int step) {
   return step / 4 * ROWS * PANEL + step % 4 * 32;
 }
 
-// Against a tile of 64 keys, reading Q from shared memory takes longer than its products. So the leader of
-// wide heads holds as many steps as its registers allow.
-constexpr int HELD_STEPS = GATHERS && DEPTH > 1 && !CONVERTS && !SEGMENTS && STEPS_OF<KPart> >= 6 ? 6 : 0;
-
-// The rest of Q stays in shared memory. In registers it gains 2% on long requests, and a wider tile of keys,
-// for which there would then be no room, gains 4%.
+// Q stays in shared memory. In registers it gains 2% on long requests, and a wider tile of keys, for which
+// there would then be no room, gains 4%.
 struct Queries {
   QPipeline pipeline;
   int first_row;          // of the warpgroup
   float unit[2] = {1, 1}; // of the thread's rows, as the tile holds them
-  u32 held[HELD_STEPS ? HELD_STEPS : 1][4];
 
   DEVICE void acquire() {
     pipeline.wait_until_full();
     if (NARROWS_Q) narrow();
     fence_async_proxy(); // cp.async wrote it, outside the path by which wgmma reads
     if (NARROWS_Q) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + first_row / WARPGROUP_ROWS);
-#pragma unroll
-    for (int step = 0; step < HELD_STEPS; step++) {
-      int row = threadIdx.x % WARPGROUP / WARP * 16 + lane_index() % 16;
-      uint4 block = ldmatrix<false>(pipeline.tile() + tile_offset<TILE_Q>(row, 2 * step + lane_index() / 16));
-      held[step][0] = block.x, held[step][1] = block.y, held[step][2] = block.z, held[step][3] = block.w;
-    }
   }
 
   // A thread that has written to the tile releases it for itself.
@@ -85,16 +73,10 @@ private:
 DEVICE void issue_qk(FragmentS &S, const Queries &Q, u32 k_tile) {
   SharedMatrix q(Q.pipeline.tile() + Q.first_row * PANEL, TILE_Q * PANEL), k(k_tile, TILE_KV * PANEL);
   wgmma_fence();
-  if constexpr (HELD_STEPS > 0)
-    multiply_async<QkFormat, false, false>(S, Q.held[0], k);
-  else
-    multiply_async<QkFormat, false, false>(S, q, k);
+  multiply_async<QkFormat, false, false>(S, q, k);
 #pragma unroll
   for (int step = 1; step < Q_STEPS; step++)
-    if (step < HELD_STEPS)
-      multiply_async<QkFormat, true, false>(S, Q.held[step], k + step_offset<TILE_KV>(step));
-    else
-      multiply_async<QkFormat, true, false>(S, q + step_offset<TILE_Q>(step), k + step_offset<TILE_KV>(step));
+    multiply_async<QkFormat, true, false>(S, q + step_offset<TILE_Q>(step), k + step_offset<TILE_KV>(step));
   wgmma_commit();
 }
 

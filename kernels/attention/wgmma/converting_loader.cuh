@@ -4,127 +4,31 @@
 // A tile goes from global memory through registers, since the GEMMs leave shared memory no bandwidth for a
 // second pass. Registers hold too little to hide the latency of DRAM, so L2 is asked for the next tile.
 #pragma once
-#include "attention/wgmma/warp_rows.cuh"
-
-constexpr int LOADING_REGISTERS = PRODUCER_REGISTERS - (GATHERS ? 44 : 40);
-
-// Eight channels as they are stored, which become one chunk of the tile.
-template <class Part>
-struct Eight {
-  static constexpr int WORDS = 4 / Part::PAIRS;
-  u32 words[WORDS], scale;
-
-  DEVICE void load(const char *row, const char *scales, int channel, bool real) {
-    const char *from = row + channel / 8 * 4 * WORDS;
-    uint4 loaded = {};
-    auto two_at = [&](int index) { return __ldcg(reinterpret_cast<const uint2 *>(from) + index); };
-    if (real && WORDS == 1) loaded = {__ldcg(reinterpret_cast<const u32 *>(from))};
-    if (real && WORDS == 4 && KV_ALIGNMENT == CHUNK) {
-      loaded = __ldcg(reinterpret_cast<const uint4 *>(from));
-    } else if (real && WORDS > 1) {
-      uint2 low = two_at(0), high = WORDS == 4 ? two_at(1) : low;
-      loaded = {low.x, low.y, high.x, high.y};
-    }
-#pragma unroll
-    for (int i = 0; i < WORDS; i++)
-      words[i] = i == 0 ? loaded.x : i == 1 ? loaded.y : i == 2 ? loaded.z : loaded.w;
-    scale = real ? Part::scale_of(scales, channel) : 0;
-  }
-
-  template <class To>
-  DEVICE uint4 convert() const {
-    auto pair = [&](int i) {
-      return Operand<Part, To, false>(words[i / Part::PAIRS], scale, scale).pairs[i % Part::PAIRS];
-    };
-    if (WORDS > 1) return {pair(0), pair(1), pair(2), pair(3)};
-    return {__byte_perm(pair(0), pair(1), 0x5410), __byte_perm(pair(2), pair(3), 0x5410),
-            __byte_perm(pair(0), pair(1), 0x7632), __byte_perm(pair(2), pair(3), 0x7632)};
-  }
-};
-
-// Keeps as many loads in flight as the registers hold. The first loads need no free buffer.
-template <class Part, class To, class Pipeline>
-DEVICE void convert_part(const Pipeline &pipeline, int offset, const firt_strided &kv,
-                         const firt_strided &scales, int head, const WarpRows &rows) {
-  constexpr int PANELS = Part::PANELS, CHUNKS = ROUNDS * PANELS;
-  constexpr int FIT = LOADING_REGISTERS / (Eight<Part>::WORDS + (Part::SCALES > 0)),
-                BATCH = FIT > 2 ? FIT : 2;
-  u32 to = pipeline.tile() + offset + tile_offset<TILE_KV>(own_row(), own_chunk());
-  const char *row, *scale_row = nullptr;
-  Eight<Part> ring[BATCH];
-  auto load = [&](int i) {
-    int round = i / PANELS, panel = i % PANELS, channel = 64 * panel + 8 * own_chunk();
-    if (panel == 0) row = rows.in(kv, head, round);
-    if (panel == 0 && Part::SCALES) scale_row = rows.in(scales, head, round);
-    bool inside = 64 * (panel + 1) <= Part::CHANNELS || channel < Part::CHANNELS;
-    ring[i % BATCH].load(row, scale_row, channel, inside && rows.is_real(round));
-  };
-#pragma unroll
-  for (int i = 0; i < BATCH && i < CHUNKS; i++) load(i);
-  if (offset == 0) pipeline.wait_until_empty();
-#pragma unroll
-  for (int i = 0; i < CHUNKS; i++) {
-    *shared_pointer<uint4>(to + (i % PANELS * TILE_KV + i / PANELS * ROWS_AT_ONCE) * PANEL) =
-        ring[i % BATCH].template convert<To>();
-    if (i + BATCH < CHUNKS) load(i + BATCH);
-  }
-}
-
-template <int BYTES>
-DEVICE void prefetch_rows(const firt_strided &kv, int head, const WarpRows &rows) {
-#pragma unroll
-  for (int i = 0; i < WarpRows::EACH; i++) {
-    if (GATHERS && !(rows.reals[i] >> lane_index() & 1)) continue;
-    const char *row = rows.places[i].in(kv, head_of(kv, head));
-#pragma unroll
-    for (int byte = 0; byte < BYTES; byte += 128) prefetch_line(row + byte);
-    if (GATHERS && BYTES) prefetch_line(row + BYTES - 1); // no neighbour brings the line in which it ends
-  }
-}
-
-DEVICE void prefetch_tile(const Params &p, int head, const WarpRows &rows) {
-  prefetch_rows<KPart::BYTES>(p.k, head, rows);
-  prefetch_rows<KPart::SCALES>(p.k_scales, head, rows);
-  prefetch_rows<KTail::BYTES>(p.k_rope, head, rows);
-  prefetch_rows<MLA ? 0 : VPart::BYTES>(p.v, head, rows);
-  prefetch_rows<MLA ? 0 : VPart::SCALES>(p.v_scales, head, rows);
-  if (GATHERS) __syncwarp();
-}
+#include "attention/wgmma/convert.cuh"
 
 DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
   const Params &p = all.params;
   KPipeline keys;
   VPipeline values;
   QueryLoader queries;
-  if (GATHERS && item) prefetch_item(p, *item);
   for (; item; item = next_item(p, *item)) {
     int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
     if (first == end) continue;
-    auto entries_at = [&](int place) { return RowEntries(p, *item, place); };
-    RowEntries starts[2] = {entries_at(first), entries_at(first + TILE_KV)},
-               ahead = entries_at(first + 2 * TILE_KV);
-    WarpRows rows(p, *item, starts[0]), next(p, *item, starts[1]), after = next;
+    auto rows_at = [&](int place) { return WarpRows::at(p, *item, place); };
+    WarpRows rows = rows_at(first), next = rows_at(first + TILE_KV);
     prefetch_tile(p, head, rows);
-    if (GATHERS) prefetch_tile(p, head, next);
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      // A gathered row's index, and then its page, each load while a tile is converted.
-      if (GATHERS)
-        after = {p, *item, ahead}, ahead = entries_at(place + 3 * TILE_KV);
-      else
-        prefetch_tile(p, head, next);
+      prefetch_tile(p, head, next);
       convert_part<KPart, QkFormat>(keys, 0, p.k, p.k_scales, head, rows);
       if constexpr (KTail::CHANNELS > 0)
         convert_part<KTail, QkFormat>(keys, TAIL_OFFSET, p.k_rope, p.k_scales, head, rows);
       hand_over(keys);
       if (place == first) queries.load(p, *item);
       __syncwarp();
-      if (GATHERS)
-        prefetch_tile(p, head, after), prefetch_next_item(p, *item, end - place);
-      else
-        after = {p, *item, entries_at(place + 2 * TILE_KV)};
+      WarpRows after = rows_at(place + 2 * TILE_KV);
       if (!MLA) convert_part<VPart, PFormat>(values, 0, p.v, p.v_scales, head, rows), hand_over(values);
       rows = next, next = after;
     }

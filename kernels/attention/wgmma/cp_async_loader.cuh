@@ -5,37 +5,20 @@
 #pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
-template <class Part>
-DEVICE void copy_part(u32 tile, const firt_strided &kv, int head, const WarpRows &rows) {
-  u32 to = tile + tile_offset<TILE_KV>(own_row(), own_chunk());
-#pragma unroll
-  for (int round = 0; Part::CHANNELS && round < ROUNDS; round++)
-    copy_row<TILE_KV, Part::BYTES>(to + round * ROWS_AT_ONCE * PANEL,
-                                   rows.in(kv, head, round) + own_chunk() * CHUNK, rows.is_real(round),
-                                   cache_policy(false));
-}
-
 DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
   const Params &p = all.params;
   KPipeline keys;
   VPipeline values;
   QueryLoader queries;
   bool has_started = false;
-  if (GATHERS && item) prefetch_item(p, *item);
   for (; item; item = next_item(p, *item)) {
     int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
     if (first == end) queries.write_empty_rows(p, *item);
     __syncwarp(); // else the compiler takes all that follows for divergent
-    RowEntries entries;
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      // Finding gathered rows takes several loads in turn, for which a tile that has landed must not wait.
-      if (GATHERS && has_started) wait_for_copies<!MLA>(), hand_over(keys);
-      if (!GATHERS || place == first) entries = {p, *item, place};
-      WarpRows rows(p, *item, entries);
-      entries = {p, *item, place + TILE_KV};
-      prefetch_next_item(p, *item, end - place);
-      if (!GATHERS && has_started) wait_for_copies<!MLA>(), hand_over(keys);
+      WarpRows rows = WarpRows::at(p, *item, place);
+      if (has_started) wait_for_copies<!MLA>(), hand_over(keys);
       keys.wait_until_empty();
       copy_part<KPart>(keys.tile(), p.k, head, rows);
       copy_part<KTail>(keys.tile() + TAIL_OFFSET, p.k_rope, head, rows);

@@ -8,7 +8,9 @@
 #include "attention/wgmma/mainloop.cuh"
 #endif
 
-#if LANDINGS
+#if LATENT_LOADER
+#include "attention/wgmma/latent_loader.cuh"
+#elif LANDINGS
 #include "attention/wgmma/widening_loader.cuh"
 #elif BOX_KEYS
 #include "attention/wgmma/tma_loader.cuh"

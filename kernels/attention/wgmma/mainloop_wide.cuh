@@ -98,6 +98,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       FragmentP P;
       if (segments.ends_before(at.key)) share_state(leads, softmax), segments.start_next(at.key, O, softmax);
       k_pipeline.wait_until_full();
+      if (KEYS_ARRIVE_UNFENCED) fence_async_proxy();
       if (leads ? compute_p(p, *item, Q, logits, k_pipeline, at, softmax, P)
                 : receive_p(k_pipeline, softmax, P))
         softmax.rescale(O);

@@ -7,9 +7,13 @@
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
+#define LATENT_LOADER (GATHERS && MLA && DEPTH > 1 && (!CONVERTS || PACKED))
+
 static_assert(!HALF_SCORES, "f16 scores belong to the mma family");
 
 constexpr bool FP8_GEMMS = IS_FP8<QkFormat>, TMA_LOADER = BOX_KEYS && !CONVERTS;
+// Each thread's cp.async arrives for itself, which leaves the fence to the consumers.
+constexpr bool KEYS_ARRIVE_UNFENCED = LATENT_LOADER && !CONVERTS;
 
 constexpr int WARPGROUP_ROWS = 64;
 constexpr int CONSUMERS = TILE_Q / WARPGROUP_ROWS * DEPTH, CONSUMER_THREADS = CONSUMERS * WARPGROUP;
@@ -76,7 +80,7 @@ using LandingPipeline =
 DEVICE void release_keys(KPipeline &pipeline) { MLA ? pipeline.advance() : pipeline.release(); }
 
 DEVICE void init_pipelines() {
-  KPipeline().init(TMA_LOADER ? 1 : 4);
+  KPipeline().init(TMA_LOADER ? 1 : KEYS_ARRIVE_UNFENCED ? WARPGROUP : 4);
   if (!MLA) VPipeline().init(FP8_GEMMS ? 2 : TMA_LOADER ? 1 : 4);
   if (FP8_GEMMS) LandingPipeline().init(1, 2);
   QPipeline().init(Q_THREADS, NARROWS_Q ? CONSUMER_THREADS : CONSUMER_THREADS / WARP);
@@ -87,6 +91,7 @@ DEVICE void init_pipelines() {
 // them.
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 3                      ? 160
                                    : TMA_LOADER                        ? 240
+                                   : KEYS_ARRIVE_UNFENCED              ? 224
                                    : !CONVERTS                         ? 232
                                    : DEPTH > 1                         ? 208
                                    : V_DIM / 2 + TILE_KV * 3 / 4 > 160 ? 224

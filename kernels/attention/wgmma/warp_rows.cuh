@@ -8,7 +8,7 @@ static_assert(ROUNDS * ROWS_AT_ONCE == TILE_KV, "the threads must share a tile's
 // A thread's row in the first round.
 DEVICE int own_row() { return threadIdx.x / PANEL_CHUNKS; }
 
-// The first step in finding a warp's rows of a tile: with indices, each lane starts to read that of one row.
+// The first step in finding a warp's gathered rows of a tile: each lane starts to read the index of one.
 struct RowEntries {
   static constexpr int EACH = divide_up(ROUNDS * WARP_ROWS, WARP);
   int place, entries[EACH];
@@ -18,10 +18,7 @@ struct RowEntries {
     return index / WARP_ROWS * ROWS_AT_ONCE + threadIdx.x / WARP * WARP_ROWS + index % WARP_ROWS;
   }
 
-  RowEntries() = default;
-  DEVICE RowEntries(const Params &p, const Item &item, int place) : place(place) {
-    if (!GATHERS) return;
-    Gather gather(p, item, item.first_head);
+  DEVICE RowEntries(const Params &p, const Gather &gather, int place) : place(place) {
 #pragma unroll
     for (int i = 0; i < EACH; i++)
       entries[i] = row(i) < TILE_KV ? gather.entry_at(p, place + row(i)) : NO_KEY;
@@ -36,22 +33,26 @@ struct WarpRows {
   int first_real, end_real; // rows of the tile
   u32 reals[EACH];          // with indices, a bit for each lane instead
 
-  DEVICE WarpRows(const Params &p, const Item &item, const RowEntries &at) {
-    if constexpr (GATHERS) {
-      Gather gather(p, item, item.first_head);
+  DEVICE WarpRows(const Params &p, const Item &item, int key)
+      : first_real(BATCH_INVARIANT ? uniform(window_start(p, item)) - key : 0),
+        end_real(uniform(Walk::key_limit(item)) - key) {
 #pragma unroll
-      for (int i = 0; i < EACH; i++) {
-        int key = gather.key_to_load(p, item, at.entries[i], at.place + at.row(i));
-        reals[i] = __ballot_sync(ALL_LANES, key != NO_KEY);
-        places[i] = place_of_gathered(p, item, key);
-      }
-    } else {
-      int key = Walk::tile_at(p, item, at.place).key;
-      first_real = BATCH_INVARIANT ? uniform(window_start(p, item)) - key : 0;
-      end_real = uniform(Walk::key_limit(item)) - key;
+    for (int i = 0; i < EACH; i++) places[i] = place_of(p, item, key + RowEntries::row(i));
+  }
+
+  DEVICE WarpRows(const Params &p, const Item &item, const Gather &gather, const RowEntries &at) {
 #pragma unroll
-      for (int i = 0; i < EACH; i++) places[i] = place_of(p, item, key + at.row(i));
+    for (int i = 0; i < EACH; i++) {
+      int key = gather.key_to_load(p, item, at.entries[i], at.place + at.row(i));
+      reals[i] = __ballot_sync(ALL_LANES, key != NO_KEY);
+      places[i] = place_of_gathered(p, gather, key);
     }
+  }
+
+  static DEVICE WarpRows at(const Params &p, const Item &item, int place) {
+    if (!GATHERS) return {p, item, Walk::tile_at(p, item, place).key};
+    Gather gather(p, item, item.first_head);
+    return {p, item, gather, {p, gather, place}};
   }
 
   // The lane that looked up the thread's row.
@@ -69,31 +70,14 @@ struct WarpRows {
   }
 };
 
-// Asks L2 for an item's rows of Q and its first indices. Items that gather are short, and would otherwise
-// each start with several trips to DRAM.
-DEVICE void prefetch_item(const Params &p, const Item &item) {
-  auto fetch = [](const char *row, int bytes) {
-    for (int byte = own_chunk() * PANEL; byte < bytes; byte += PANEL_CHUNKS * PANEL)
-      prefetch_line(row + byte);
-  };
-  Gather gather(p, item, item.first_head);
-  int place = item.first_key + threadIdx.x * (PANEL / 4) * INDEX_BLOCK;
-  if (place < gather.end_place) prefetch_line(gather.address_of(p, place));
-#pragma unroll 1
-  for (int i = own_row(); i < item.rows; i += ROWS_AT_ONCE) {
-    Row row = row_of(p, item, item.first_head, i);
-    fetch(row.in<char>(p.q), KPart::CHANNELS * QFormat::BYTES);
-    fetch(row.in<char>(p.q_rope), KTail::CHANNELS * QFormat::BYTES);
-  }
-  __syncwarp();
-}
-
-// Call it at each tile, with the places that the item has left. L2 is asked for the next item itself at the
-// last tile but two, and a tile later for what that item reads.
-DEVICE void prefetch_next_item(const Params &p, const Item &item, int left) {
-  int tiles = divide_up(left, TILE_KV);
-  const Item *next = GATHERS && (tiles == 3 || tiles == 2) ? next_item(p, item) : nullptr;
-  if (next) tiles == 3 ? prefetch_line(next) : prefetch_item(p, *next);
+template <class Part>
+DEVICE void copy_part(u32 tile, const firt_strided &kv, int head, const WarpRows &rows) {
+  u32 to = tile + tile_offset<TILE_KV>(own_row(), own_chunk());
+#pragma unroll
+  for (int round = 0; Part::CHANNELS && round < ROUNDS; round++)
+    copy_row<TILE_KV, Part::BYTES>(to + round * ROWS_AT_ONCE * PANEL,
+                                   rows.in(kv, head, round) + own_chunk() * CHUNK, rows.is_real(round),
+                                   cache_policy(false));
 }
 
 // Tells the consumers that a warp's rows of the tile are in shared memory.

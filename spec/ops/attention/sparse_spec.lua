@@ -129,7 +129,9 @@ describe("attention with indices", function()
         local packed = merge(latent, { kv_format = format, dim = formats.packings[format].dim })
         verify.run(build(packed))
         verify.run(build(packed, { options = { sms = 3 } }))
-        if format == "deepseek-v4" then verify.run(build(packed, { q_heads = 2, page = 3 })) end
+        if format ~= "deepseek-v4" then return end
+        verify.run(build(packed, { q_heads = 2, page = 3 }))
+        verify.run(build(packed, { dtype = "f16", page = 3 }))
       end)
     end
 
