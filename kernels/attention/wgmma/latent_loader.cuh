@@ -62,7 +62,6 @@ struct PackedTile {
     else if constexpr (KTail::CHANNELS > 0)
       convert_part<KTail, QkFormat>(keys, TAIL_OFFSET, p.k_rope, p.k_scales, head, rows);
     held[0].convert(keys.tile(), 0), held[0].load(p, head, rows, 3);
-    prefetch_tile(p, head, next);
     held[1].convert(keys.tile(), 1), held[1].load(p, head, next, 1);
     held[2].convert(keys.tile(), 2);
     held[0].convert(keys.tile(), 3);
@@ -110,7 +109,6 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
     WarpRows rows(p, *item, gather, starts[0]), next(p, *item, gather, starts[1]);
 #if CONVERTS
     PackedTile tile(p, head, rows);
-    prefetch_tile(p, head, rows);
 #endif
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
