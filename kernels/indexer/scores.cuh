@@ -236,7 +236,8 @@ DEVICE void score_request(const Arguments &a, const Request &request, int first_
       Fragments fragments;
       float scale = keys.take(a, fragments);
       Dots dots[PARTS];
-      if (tile + STAGES * stride <= last) { // without a branch, ptxas delays the loads to save registers
+      // With one stage and no branch, ptxas delays the loads to save registers.
+      if (STAGES > 1 || tile + stride <= last) {
         keys.load(a, request, key + STAGES * stride, last);
         keys.look_up(request, key + 2 * STAGES * stride, last);
       }

@@ -103,7 +103,8 @@ private:
   static DEVICE u32 bits_of(Bits bits) { return __float_as_uint(Element<Type>::decode(bits)); }
 };
 
-struct Digit {
+// Padded, since it is loaded as 16 bytes, and racecheck would see a race with its neighbour.
+struct alignas(16) Digit {
   int value;
   int above, count; // keys with a larger digit, and with this one
 };
