@@ -135,10 +135,13 @@ DEVICE void classify_tiles(const Lists &l, const Item &item, int warp, int warps
 
 // A bit for each of the 16 tiles from `first` that is shown.
 DEVICE u32 shown_tiles(const Lists &l, const Stretch &stretch, int first) {
-  if (first >= stretch.tiles) return 0;
-  u32 bits =
-      append_booleans(0, to_booleans(*reinterpret_cast<const uint4 *>(l.classes + stretch.list + first)));
-  return bits & ((1 << min(stretch.tiles - first, VECTOR)) - 1);
+  const u8 *classes = l.classes + stretch.list + first;
+  if (first + VECTOR <= stretch.tiles)
+    return append_booleans(0, to_booleans(*reinterpret_cast<const uint4 *>(classes)));
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < VECTOR - 1; i++) bits |= u32(first + i < stretch.tiles && classes[i] != HIDDEN) << i;
+  return bits;
 }
 
 // One warp's work. The items of heads that share a list may split it differently, so each writes the entries

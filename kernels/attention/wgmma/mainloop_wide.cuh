@@ -23,10 +23,6 @@ struct PExchange {
   // Both consumers meet before the leader writes, and again before the follower reads.
   static DEVICE void meet() { sync_threads_apart<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER); }
   static DEVICE void receive() { meet(), meet(); }
-
-  // With STAGGERS these take the place of a tile's second meeting.
-  static DEVICE void announce() { signal_threads<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER + 1); }
-  static DEVICE void await() { meet(), sync_threads<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER + 1); }
 };
 
 // compute_p() and receive_p() return whether O must be rescaled.
@@ -51,7 +47,7 @@ DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, Logit
 
 DEVICE bool receive_p(KPipeline &keys, OnlineSoftmax &softmax, FragmentP &P) {
   release_keys(keys);
-  STAGGERS ? PExchange::await() : PExchange::receive();
+  PExchange::receive();
 #pragma unroll
   for (int i = 0; i < KEY_STEPS; i++) {
     uint4 cell = PExchange::cell(i);
@@ -110,7 +106,7 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
       clear_masked(p, *item, logits, at, v_tile, consumer);
       if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
       pv.issue(O, P, v_tile);
-      if (STAGGERS && leads) PExchange::announce();
+      if (STAGGERS && leads) PExchange::meet(); // the follower is waiting already
       pv.wait<0>(O, softmax);
       v_pipeline.release();
     }
