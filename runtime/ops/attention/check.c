@@ -266,7 +266,6 @@ firt_status firt_check_scores(const firt_problem *problem, const firt_layer *lay
 
 static firt_status check_indices(const firt_problem *problem, const firt_operands *o) {
   const firt_tensor *indices = o->layer.indices;
-  FIRT_TRY(firt_check_handle("indices", indices, FIRT_TENSOR));
   FIRT_TRY(check_device("indices", indices, problem->device));
   const firt_layout *layout = &indices->layout;
   int64_t tokens = o->q->layout.shape[0];
@@ -295,6 +294,7 @@ static firt_status read_indices(const firt_operands *o, firt_problem *problem) {
                        "put -1 in indices for the keys to hide");
   if (problem->index_block > MAX_INDEX_BLOCK)
     return firt_refuse("index_block is %d, but may be at most %d", problem->index_block, MAX_INDEX_BLOCK);
+  FIRT_TRY(firt_check_handle("indices", o->layer.indices, FIRT_TENSOR));
   problem->places = FIRT_MAX_LENGTH;
   FIRT_TRY(check_indices(problem, o));
   problem->places = firt_view_indices(problem, o->layer.indices).places;
@@ -548,6 +548,7 @@ firt_status firt_check_run(const firt_plan *plan, const firt_layer *given, firt_
     FIRT_TRY(FIRT_HAS(problem, MASK) ? check_layer_mask(problem, given->mask) : refuse_unplanned("mask"));
     operands->layer.mask = given->mask;
   }
+  if (given->indices) FIRT_TRY(firt_check_handle("indices", given->indices, FIRT_TENSOR));
   if (FIRT_HAS(problem, GATHERS)) FIRT_TRY(check_indices(problem, operands));
   FIRT_TRY(firt_view_operands(problem, operands));
   FIRT_TRY(check_encodings(problem, operands));

@@ -174,10 +174,13 @@ static void attend_batch(reference *r) {
 
 firt_status firt_attention_reference(const firt_problem *problem, const firt_batch *batch,
                                      const firt_operands *operands) {
-  int longest = (int)firt_max(1, problem->places);
-  for (int i = 0; !operands->layer.indices && i < batch->count; i++)
+  int longest = 1;
+  for (int i = 0; i < batch->count; i++)
     if (batch->requests[i].q_len > 0 && batch->requests[i].kv_len > longest)
       longest = batch->requests[i].kv_len;
+  if (operands->layer.indices) // a query's keys are then all that is held at once
+    longest =
+        (int)firt_max(1, problem->places / problem->index_block * firt_min(problem->index_block, longest));
   reference r = {.problem = problem,
                  .batch = batch,
                  .operands = operands,

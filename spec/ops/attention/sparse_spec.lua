@@ -61,6 +61,18 @@ describe("attention with indices", function()
       verify.run(build(gqa, { options = { config = not on_cpu and { splits = 3 } or nil } }))
     end)
 
+    it("keeps the planned indices, and takes blocks far longer than the keys", function()
+      local q = fi.zeros({ 1, 1, 8 }, "bf16", { device = device })
+      local kv = fi.zeros({ 4, 1, 8 }, "bf16", { device = device })
+      local plan = fi.plan(q, kv, kv, { indices = { { 3, 0, 9 } } })
+      collectgarbage()
+      assert.near(1, select(2, plan:run(q, kv, kv)):item(), 1e-5)
+      if not on_cpu then return end
+      local indices = fi.full({ 1, 4096 }, -1, "i32", { device = device })
+      indices:narrow(2, 1, 1):fill(0)
+      assert.near(2, select(2, fi.attention(q, kv, kv, { indices = indices, index_block = 65536 })):item(), 1e-5)
+    end)
+
     it("takes no entries at all", function() verify.run(build(gqa, { indices = { count = 0 } })) end)
 
     it("takes indices of any strides", function()
