@@ -1,6 +1,9 @@
 -- Times fi.index_scores and fi.topk, apart and together, and then fi.topk on rows that are hard to select from.
 -- The scores are causal, of e4m3 queries and keys with a scale for each key.
+package.path = (arg[0]:match "(.*)/" or ".") .. "/lib/?.lua;" .. package.path
+
 local fi = require "fi"
+local indices = require "bench.indices"
 
 local DIM, TOP = 128, 2048
 local COLD = 256 << 20 -- bytes of inputs that take turns, far beyond the L2 cache
@@ -19,17 +22,6 @@ local WORKLOADS = {
   { name = "indexer-decode-b64", heads = 64, requests = 64, q_len = 1, kv_len = 32768, page = 64 },
   { name = "indexer-decode-b4", heads = 32, requests = 4, q_len = 2, kv_len = 131072, page = 64 },
 }
-
----@param count integer
----@param entry fun(i: integer): integer from 0
----@return fi.Tensor
-local function indices(count, entry)
-  local list = {}
-  for i = 1, count do
-    list[i] = entry(i - 1)
-  end
-  return fi.tensor(list, "i32")
-end
 
 ---@param w indexer_bench.Workload
 ---@return table inputs

@@ -1,23 +1,16 @@
 -- Prints each layer's share of a copy's bandwidth on large inputs, and its time at one token in a graph.
 -- The shapes are those of Llama 3 8B, in bf16. Bytes count what is read and what is written.
+package.path = (arg[0]:match "(.*)/" or ".") .. "/lib/?.lua;" .. package.path
+
 local Timer = require "fi.bench.timer"
 local fi = require "fi"
+local indices = require "bench.indices"
 
 local HIDDEN, INNER, Q_HEADS, KV_HEADS, DIM, LATENT, PAGE = 4096, 14336, 32, 8, 128, 576, 16
 local LARGE = 1 << 30 -- bytes that a launch moves, far beyond the L2 cache
 local REQUEST = 1024 -- new tokens of each request, on large inputs
 
 local function random(...) return fi.randn({ ... }, "bf16", { seed = 1 }) end
-
----@param count integer
----@param entry fun(i: integer): integer from 0
-local function indices(count, entry)
-  local list = {}
-  for i = 1, count do
-    list[i] = entry(i - 1)
-  end
-  return fi.tensor(list, "i32")
-end
 
 -- Pages are scattered, and one token is a step of decoding. `tokens` is a power of two.
 local function tables_for(tokens)
