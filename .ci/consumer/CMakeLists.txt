@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.13)
 project(consumer C)
 
-find_package(firt 0.1 REQUIRED)
+find_package(firt 0.1 REQUIRED) # a host that asks for an earlier release takes this one
 find_package(Lua 5.4 REQUIRED)
 
 foreach(kind "" _static)

@@ -22,7 +22,7 @@
 #ifndef FIRT_H
 #define FIRT_H
 
-#define FIRT_VERSION "0.1.0"
+#define FIRT_VERSION "0.2.0"
 
 #include "firt_attention.h"
 #include "firt_comm.h"

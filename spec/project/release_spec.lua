@@ -1,5 +1,7 @@
--- What was written or compiled for release 0.1.0 works with this build. spec/release/ has its headers and examples.
+-- What was written or compiled for release 0.1.0 works with this build. spec/release/ has its headers, its examples,
+-- and files that it saved.
 local devices = require "spec.support.devices"
+local fi = require "fi"
 local project = require "spec.support.project"
 local shell = require "spec.support.shell"
 local tiny_llama = require "spec.support.tiny_llama"
@@ -72,6 +74,25 @@ describe("the C interface", function()
     for struct, size in pairs(old.struct) do
       if is_sized(struct) then assert.equal(size[1], tonumber(table_of_sizes:match(struct .. ": (%d+)")), struct) end
     end
+  end)
+end)
+
+describe("the release's saved files", function()
+  it("give the winner of a tuning", function()
+    local source = 'extern "C" __global__ void twice(float *x) { x[0] *= 2; }'
+    local key =
+      { name = "twice", source = source, problem = { n = 4 }, device = "cpu", file = "spec/release/tuning.txt" }
+    assert.same({ BLOCK = 128 }, fi.tune.winner(key))
+  end)
+
+  it("give their tensors and metadata", function()
+    local tensors, metadata = fi.load("spec/release/tensors.safetensors", { device = "cpu" })
+    local values = { { 1, 0, 1 }, { 0, 0, 1 } }
+    for _, dtype in ipairs { "f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i32", "i64", "u8", "bool" } do
+      assert.same({ dtype, values }, { tensors[dtype].dtype, tensors[dtype]:to("i32"):totable() })
+    end
+    assert.same({ layer = "7" }, metadata)
+    assert.same(values, fi.load("spec/release/tensor.npy", { device = "cpu" }):totable())
   end)
 end)
 

@@ -1,5 +1,5 @@
 -- Writes a C program that prints what a compiled host relies on in a folder of public headers, a fact on each line.
--- include/ and examples/ beside this file are those of release 0.1.0, and are never edited.
+-- The headers, examples and saved files beside this one are those of release 0.1.0, and are never edited.
 --
 -- usage: fi layouts.lua HEADER...
 local function declarations(paths)

@@ -1,7 +1,7 @@
 -- `luarocks make` builds the folder that this file is in. `make rockspec URL=...` writes a copy for a git URL.
 rockspec_format = "3.0"
 package = "fi"
-version = "0.1.0-1"
+version = "0.2.0-1"
 source = { url = "git+file://." }
 
 description = {
