@@ -42,6 +42,7 @@ static const char USAGE[] =
     "\n"
     "Environment:\n"
     "  FIRT_DEVICE       cuda makes a missing GPU an error; cpu skips the GPU\n"
+    "  FIRT_ACT_AS       a target such as 80, whose kernels, tiles and shared memory the GPU then uses\n"
     "  FIRT_CACHE_DIR    where compiled kernels are kept; else $XDG_CACHE_HOME/fi or ~/.cache/fi\n"
     "  FIRT_CACHE_LIMIT  the cache's size, such as 500M; 1G by default, and 0 for no limit\n"
     "  FIRT_PROFILE, FIRT_KERNELS, FIRT_RECORD, FIRT_SYNC=1  as the options of those names\n"

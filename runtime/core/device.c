@@ -6,10 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "core/lock.h"
 
-enum { OLDEST_ARCH = 80 };
+enum { OLDEST_ARCH = 80, HOPPER = 90 };
 
 // The description and the context are written under the lock, and read without it once `known` or `started`
 // is set. Only a reset clears a flag.
@@ -18,6 +19,7 @@ typedef struct gpu_state {
   atomic_bool shared; // with the host
   CUdevice handle;
   firt_device_info info;
+  int real_arch; // if `info` is that of another GPU; else 0
   CUcontext context;
   firt_green green; // that the host wants new streams in
   CUstream side;
@@ -97,6 +99,26 @@ static firt_status read_info(CUdevice handle, firt_device_info *info) {
   return FIRT_OK;
 }
 
+// Every choice follows the description, so to change it is to run another GPU's kernels and tiles. Hopper's
+// kernels run nowhere else, and those for later GPUs use nothing that Hopper lacks.
+static firt_status act_as(const char *arch, gpu_state *gpu) {
+  firt_device_info *info = &gpu->info;
+  firt_card card;
+  FIRT_TRY(firt_find_card("FIRT_ACT_AS", arch, &card));
+  if (card.arch == info->arch) return FIRT_OK;
+  bool has_instructions = card.arch != HOPPER && (info->arch >= HOPPER || info->arch > card.arch);
+  if (!has_instructions || card.shared_per_block > info->shared_per_block)
+    return firt_fail(FIRT_UNSUPPORTED, "FIRT_ACT_AS is %s, but %s is sm_%d, and lacks that GPU's %s", arch,
+                     info->name, info->arch, has_instructions ? "shared memory" : "instructions");
+  size_t length = strlen(info->name);
+  (void)snprintf(info->name + length, sizeof info->name - length, " as sm_%s", arch);
+  gpu->real_arch = info->arch;
+  info->arch = card.arch;
+  info->shared_per_block = card.shared_per_block;
+  info->shared_per_sm = card.shared_per_sm;
+  return FIRT_OK;
+}
+
 static firt_status examine(firt_device device) {
   gpu_state *gpu = &states[device];
   FIRT_LOCK(states_lock);
@@ -111,6 +133,8 @@ static firt_status examine(firt_device device) {
   if (gpu->info.arch < OLDEST_ARCH)
     return firt_fail(FIRT_UNSUPPORTED, "cuda:%d (%s) is sm_%d, but sm_%d or later is needed", device,
                      gpu->info.name, gpu->info.arch, OLDEST_ARCH);
+  const char *other = firt_setting("FIRT_ACT_AS");
+  if (other) FIRT_TRY(act_as(other, gpu));
   gpu->known = true;
   return FIRT_OK;
 }
@@ -126,6 +150,8 @@ firt_status firt_device_lookup(firt_device device, const firt_device_info **info
   return FIRT_OK;
 }
 
+int firt_device_real_arch(firt_device device) { return states[device].real_arch; }
+
 firt_status firt_default_device(firt_device *device) {
   static atomic_flag warned = ATOMIC_FLAG_INIT;
   FIRT_REQUIRE(device);
@@ -136,7 +162,9 @@ firt_status firt_default_device(firt_device *device) {
     if (status == FIRT_OK) status = firt_device_lookup(*device, &info);
     return status == FIRT_OK ? FIRT_OK : firt_fail(status, "FIRT_DEVICE: %s", firt_last_error());
   }
-  *device = firt_device_lookup(0, &info) == FIRT_OK ? 0 : FIRT_CPU;
+  firt_status status = firt_device_lookup(0, &info);
+  *device = status == FIRT_OK ? 0 : FIRT_CPU;
+  if (firt_setting("FIRT_ACT_AS")) return status; // or a check of a GPU's kernels would pass on the CPU
   if (*device == FIRT_CPU && !atomic_flag_test_and_set(&warned))
     firt_log(FIRT_LOG_WARNING, "no GPU, so using the CPU (FIRT_DEVICE=cpu skips the search): %s",
              firt_last_error());

@@ -9,6 +9,8 @@
 // A description that lives as long as the process; `free_memory` is 0. Only a GPU's first call asks the
 // driver, and none makes a context. It fails for a GPU that is missing or too old.
 firt_status firt_device_lookup(firt_device device, const firt_device_info **info);
+// The compute capability of a GPU that was looked up, if FIRT_ACT_AS describes it as another; else 0.
+int firt_device_real_arch(firt_device device);
 
 typedef struct firt_scope {
   bool pushed, relaxed;

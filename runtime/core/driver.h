@@ -102,6 +102,14 @@ firt_status firt_driver_open(void);
 // Makes a copy of `driver` the open one, unless it is too late for that.
 firt_status firt_driver_replace(const firt_driver *driver);
 
+// A common card of one of firt_targets().
+typedef struct firt_card {
+  int arch, sms, shared_per_block, shared_per_sm, gigabytes_per_second;
+} firt_card;
+
+// `arch` is such as "80", and `what` names it in the error.
+firt_status firt_find_card(const char *what, const char *arch, firt_card *card);
+
 // Opens the null driver, with a GPU of this arch. The real driver must not have been looked for yet.
 firt_status firt_use_null_driver(int arch);
 // Whether the driver is in this process already, by anyone's doing.

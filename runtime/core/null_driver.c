@@ -16,11 +16,21 @@ enum { KIB = 1024, BUS_BITS = 4096, ALIGNMENT = 512 };
   X(100, 148, 228, 8000) X(103, 160, 228, 8000) X(120, 170, 100, 1790) X(121, 48, 100, 270)
 // clang-format on
 
-typedef struct card {
-  int arch, sms, shared_kib, gigabytes_per_second;
-} card;
+static firt_card chosen;
 
-static card chosen;
+firt_status firt_find_card(const char *what, const char *arch, firt_card *card) {
+#define CARD(arch, sms, kib, rate) {#arch, {arch, sms, ((kib)-1) * KIB, (kib)*KIB, rate}},
+  static const struct {
+    const char *arch;
+    firt_card card;
+  } cards[] = {CARDS(CARD)};
+  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
+    *card = cards[i].card;
+    if (strcmp(cards[i].arch, arch) == 0) return FIRT_OK;
+  }
+#define NAME(arch, ...) " " #arch
+  return firt_refuse("%s is %.64s, but must be one of" CARDS(NAME), what, arch);
+}
 
 const int *firt_targets(void) {
 #define ARCH(arch, ...) arch,
@@ -41,8 +51,8 @@ static CUresult get_attribute(int *value, CUdevice_attribute attribute, CUdevice
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = chosen.arch / 10; break;
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = chosen.arch % 10; break;
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = chosen.sms; break;
-  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = (chosen.shared_kib - 1) * KIB; break;
-  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = chosen.shared_kib * KIB; break;
+  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = chosen.shared_per_block; break;
+  case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = chosen.shared_per_sm; break;
   case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *value = 1800000; break;
   case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
     *value = chosen.gigabytes_per_second * (4000000 / BUS_BITS);
@@ -149,15 +159,12 @@ static firt_driver make_driver(void) {
 }
 
 firt_status firt_use_null_driver(int arch) {
-#define CARD(...) {__VA_ARGS__},
-  static const card cards[] = {CARDS(CARD)};
-#define NAME(arch, ...) " " #arch
-  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
-    if (cards[i].arch != arch) continue;
-    firt_driver driver = make_driver();
-    FIRT_TRY(firt_driver_replace(&driver));
-    chosen = cards[i];
-    return FIRT_OK;
-  }
-  return firt_refuse("arch is %d, but must be one of" CARDS(NAME), arch);
+  char name[16];
+  firt_card card;
+  (void)snprintf(name, sizeof name, "%d", arch);
+  FIRT_TRY(firt_find_card("arch", name, &card));
+  firt_driver driver = make_driver();
+  FIRT_TRY(firt_driver_replace(&driver));
+  chosen = card;
+  return FIRT_OK;
 }

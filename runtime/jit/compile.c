@@ -121,7 +121,7 @@ static firt_status attempt(const firt_translation_unit *unit, const firt_binary 
 
 static firt_status compile(firt_translation_unit *unit, const firt_binary **binary) {
   const firt_source *source = &unit->source;
-  FIRT_TRY(firt_toolchain_get(source->driver, source->arch, &unit->toolchain));
+  FIRT_TRY(firt_toolchain_get(source->driver, firt_machine_arch(source), &unit->toolchain));
   *binary = NULL;
   for (int i = 0; i < ATTEMPTS && !*binary; i++) FIRT_TRY(attempt(unit, binary));
   if (!*binary)

@@ -58,6 +58,7 @@ static void add_toolchain(firt_text *text, int driver) {
   firt_toolchain found = {0};
   const firt_device_info *gpu = NULL;
   int version = 0, arch = firt_device_lookup(0, &gpu) == FIRT_OK ? gpu->arch : 0;
+  if (firt_device_real_arch(0)) arch = firt_device_real_arch(0);
   firt_status status = firt_find_nvrtc(driver, arch, &found);
   if (status == FIRT_OK) status = firt_nvrtc_version(&found, &version);
   if (status == FIRT_OK) status = firt_nvrtc_check_driver(&found, version, driver);

@@ -291,6 +291,7 @@ firt_status firt_unit_key(const firt_translation_unit *unit, firt_key *key) {
   firt_digest_add_number(&scan.key.digest, FORMAT_VERSION);
   if (unit->toolchain->nvrtc.text[0]) firt_digest_add_number(&scan.key.digest, CACHE_VERSION);
   firt_digest_add_number(&scan.key.digest, unit->source.arch);
+  if (unit->source.real_arch) firt_digest_add_number(&scan.key.digest, unit->source.real_arch);
   firt_digest_add_string(&scan.key.digest, unit->source.name);
   for (const char *const *option = unit->source.options; *option; option++)
     firt_digest_add_string(&scan.key.digest, *option);

@@ -113,6 +113,7 @@ static firt_status renew(request *request, firt_device device, firt_source sourc
                      "%s needs %d bytes of shared memory, but a block on %s can have 0 to %d", name, shared,
                      firt_device_name(device), info->shared_per_block);
   source.arch = info->arch;
+  source.real_arch = firt_device_real_arch(device);
   source.driver = firt_cuda.version;
   firt_kernel wanted = {.device = device,
                         .shared = shared,

@@ -254,6 +254,9 @@ static firt_status create_program(const compiler *nvrtc, const firt_translation_
   for (const include *each = inputs.includes; each; each = each->next)
     if (each->is_marked) FIRT_TRY(add_marked_header(&inputs, each));
   const char *text = attribute(unit->source.text, !name && unit->source.file ? unit->source.file : "", arena);
+  if (text && unit->source.real_arch)
+    text = firt_arena_print(arena, "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ %d0\n#line 1\n%s",
+                            unit->source.arch, text);
   if (arena->has_failed) return firt_out_of_host_memory();
   return check(nvrtc, nvrtc->nvrtcCreateProgram(program, text, name ? name : PROGRAM_NAME, inputs.count,
                                                 inputs.texts, inputs.names));
@@ -287,7 +290,10 @@ static nvrtcResult run(const compiler *nvrtc, const firt_translation_unit *unit,
   const firt_source *source = &unit->source;
   size_t most = OWN_WORDS + firt_list_length(source->options) + 2 * firt_list_length(source->folders);
   const char **words = firt_arena_take(arena, most, sizeof *words), **end = words;
-  const char *target = firt_arena_print(arena, "-arch=%s", firt_target_of(source->arch).name);
+  // A GPU that acts as another takes no suffix, so that ptxas refuses a stray wgmma.
+  const char *target = source->real_arch
+                           ? firt_arena_print(arena, "-arch=sm_%d", source->real_arch)
+                           : firt_arena_print(arena, "-arch=%s", firt_target_of(source->arch).name);
   if (!words || !target) return NVRTC_ERROR_OUT_OF_MEMORY;
   if (!firt_target_option(source)) *end++ = target;
   *end++ = "--ptxas-options=-v";
@@ -394,7 +400,7 @@ firt_status firt_nvrtc_compile(const firt_translation_unit *unit, firt_arena *ar
   nvrtcProgram program = NULL;
   FIRT_TRY(get_compiler(unit->toolchain, is_unoptimised(&unit->source), &nvrtc));
   FIRT_TRY(firt_nvrtc_check_driver(unit->toolchain, nvrtc->version, unit->source.driver));
-  FIRT_TRY(check_target(nvrtc, unit->source.arch));
+  FIRT_TRY(check_target(nvrtc, firt_machine_arch(&unit->source)));
   FIRT_TRY(create_program(nvrtc, unit, arena, &program));
   firt_status status = build(nvrtc, unit, program, arena, binary);
   nvrtc->nvrtcDestroyProgram(&program);

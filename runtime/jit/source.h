@@ -12,6 +12,7 @@ typedef struct firt_source {
   const char *text;
   const char *name; // of the kernel: "scale", or "scale<float, 4>"
   int arch;         // compute capability; 90 is compiled as sm_90a
+  int real_arch;    // 0, or that of a GPU that is to run the source's paths for `arch`
   int driver;       // CUDA version of the driver that is to load it, such as 12040; 0 for none
   // Each of these is NULL, or ends with NULL. Headers are looked for in kernels/, CCCL, `folders` and the
   // toolkit, in that order.
@@ -54,6 +55,10 @@ firt_status firt_profile_resolve(firt_profile *profile);
 typedef struct firt_target {
   char name[16];
 } firt_target;
+
+static inline int firt_machine_arch(const firt_source *source) { // of the cubin
+  return source->real_arch ? source->real_arch : source->arch;
+}
 
 firt_target firt_target_of(int arch); // "sm_80", "sm_90a"
 

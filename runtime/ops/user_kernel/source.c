@@ -20,6 +20,7 @@ static firt_status parse_arch(const char *name, firt_source *source, char *chose
   long number = strtol(digits, &suffix, 10);
   if (!isdigit((unsigned char)*digits) || number < OLDEST_ARCH || number > LAST_ARCH)
     return firt_refuse("arch is '%s', but must be a compute capability such as 80, 90a or sm_120", name);
+  if (number / 10 != source->arch / 10 || *suffix) source->real_arch = 0;
   source->arch = (int)number;
   firt_target target = firt_target_of(source->arch);
   if (!*suffix || strcmp(digits, target.name + strlen("sm_")) == 0) return FIRT_OK;
@@ -38,6 +39,7 @@ static firt_status choose_target(firt_device device, const char *arch, firt_sour
     const firt_device_info *info = NULL;
     FIRT_TRY(firt_device_lookup(device, &info));
     source->arch = info->arch;
+    source->real_arch = firt_device_real_arch(device);
     source->driver = firt_cuda.version;
   }
   return arch ? parse_arch(arch, source, suffix) : FIRT_OK;
