@@ -37,6 +37,9 @@ parser
   )
   :convert(whole_number)
 parser:option("--count", "How many seeds to run.", "320"):convert(whole_number)
+parser
+  :option("--variations", "How many more problems to run like each seed's, on mostly the same kernels.", "0")
+  :convert(whole_number)
 parser:option("--config", "Planner overrides, such as family=mma,splits=3."):convert(parse_config)
 parser:flag("--small", "Small problems, checked against the Lua formulas.")
 parser:option("--jobs", "How many processes share the seeds.", "1"):convert(whole_number)
@@ -56,9 +59,11 @@ local function run_share(share, shares)
   local passed = 0
   for seed = args.first, args.first + args.count - 1 do
     if seed // sweep.SEEDS_PER_VARIANT % shares == share then
-      local failure = sweep.try(target, seed, args.small)
-      passed = passed + (failure and 0 or 1)
-      if failure then io.stderr:write(failure, "\n") end
+      for variation = 0, args.variations do
+        local failure = sweep.try(target, seed + variation * sweep.VARIATION, args.small)
+        passed = passed + (failure and 0 or 1)
+        if failure then io.stderr:write(failure, "\n") end
+      end
     end
   end
   return passed
@@ -79,5 +84,6 @@ end
 
 if args.share then return print(run_share(args.share, args.jobs)) end
 local passed = args.jobs > 1 and run_in_parallel() or run_share(0, 1)
-print(("%s: %d passed, %d failed"):format(target.device, passed, args.count - passed))
-os.exit(passed == args.count)
+local total = args.count * (1 + args.variations)
+print(("%s: %d passed, %d failed"):format(target.device, passed, total - passed))
+os.exit(passed == total)

@@ -8,6 +8,10 @@ local verify = require "spec.support.verify"
 -- Consecutive seeds, from 0, share what is compiled into a kernel.
 local sweep = { SEEDS_PER_VARIANT = 8, FIRST_ENCODED = 1 << 20, FIRST_RESTRICTED = 1 << 21, FIRST_GATHERED = 1 << 22 }
 
+-- A seed plus a multiple of this is a variation on it. That has the same heads and nearly the same lengths, and so
+-- shares most kernels, which cost far more than a problem does. Its data and most options are drawn anew.
+sweep.VARIATION = 1 << 32
+
 -- These lists are cycled through. Their lengths are coprime, so every entry comes up, in changing company.
 -- stylua: ignore
 local head_sizes = {
@@ -166,6 +170,16 @@ local function draw_lengths(draw, d, batch, masked)
   d.q_lens = (batch.q_len > 1 or draw:chance(0.3)) and q_lens or nil
 end
 
+-- The most queries of a request stay, since they choose the tiles.
+local function vary_lengths(draw, d)
+  local function shorter(length) return draw:between(length - length // 4, length) end
+  local most = d.q_lens and math.max(table.unpack(d.q_lens))
+  for request, kv_len in ipairs(d.kv_lens) do
+    d.kv_lens[request] = shorter(kv_len)
+    if most and d.q_lens[request] < most then d.q_lens[request] = shorter(d.q_lens[request]) end
+  end
+end
+
 local function draw_options(draw, variant, longest)
   local function sometimes(probability, value) return draw:chance(probability) and value or nil end
   local batch_invariant = sometimes(0.1, true)
@@ -250,9 +264,16 @@ local function draw_indices(draw, d, variant, small)
   if d.options.config then d.options.config.splits = math.min(d.options.config.splits, 3) end
 end
 
+local function keep_kernels(d, theme)
+  d.head_scales, d.options.batch_invariant, d.options.sms =
+    theme.head_scales, theme.options.batch_invariant, theme.options.sms
+  if d.options.batch_invariant then d.options.config = nil end
+end
+
 -- A description for problems.build. A small one is within reach of the Lua formulas.
 function sweep.describe(seed, small)
-  local variant, draw = variant_of(seed), random(seed)
+  local theme = seed % sweep.VARIATION
+  local variant, draw = variant_of(theme), random(theme)
   local d =
     { seed = seed, dim = variant.dim, v_dim = variant.v_dim, dtype = variant.dtype, kv_dtype = variant.kv_dtype }
   d = common.merge(d, variant.encoding)
@@ -267,6 +288,10 @@ function sweep.describe(seed, small)
   local batch = draw:pick(small and small_batches or batches)
   if variant.group then batch = common.merge(batch, { q_len = math.min(batch.q_len, 40), square = false }) end
   draw_lengths(draw, d, batch, variant.mask)
+  if seed ~= theme then
+    draw = random(seed)
+    vary_lengths(draw, d)
+  end
   if variant.bias or variant.broadcast_mask then draw_broadcasts(draw, d, variant) end
   d.options = draw_options(draw, variant, batch.kv_len)
   if variant.kv_step then draw_positions(draw, d, variant.kv_step) end
@@ -286,6 +311,7 @@ function sweep.describe(seed, small)
   end
   if variant.is_restricted then draw_restrictions(draw, d, variant, batch.kv_len) end
   if variant.group then draw_indices(draw, d, variant, small) end
+  if seed ~= theme then keep_kernels(d, sweep.describe(theme, small)) end
   return d
 end
 
