@@ -19,11 +19,11 @@ typedef struct gpu_state {
   atomic_bool shared; // with the host
   CUdevice handle;
   firt_device_info info;
-  int real_arch; // if `info` is that of another GPU; else 0
   CUcontext context;
   firt_green green; // that the host wants new streams in
   CUstream side;
   int resets;
+  int real_arch; // if `info` is that of another GPU; else 0
 } gpu_state;
 
 static gpu_state states[FIRT_MAX_GPUS];
