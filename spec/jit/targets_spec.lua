@@ -1,7 +1,8 @@
 -- Every kernel family compiles for each target, with the oldest NVRTC too, and its launches fit the card. The driver's
 -- test double stands for the cards, and refuses a launch whose threads, registers or shared memory are too many.
 --
--- By default each target takes a few of the cases. With FIRT_EVERY_TARGET=1 it takes all, in two minutes or so.
+-- By default each target takes a few of the cases. With FIRT_EVERY_TARGET=1 it takes all, in some minutes, and they must
+-- reach every kernel that there is.
 local shell = require "spec.support.shell"
 
 local function real_path(path)
@@ -23,11 +24,11 @@ local TARGETS = {
   {
     86,
     kib = 99,
-    newest = { "MLA of 16", "sampling.* bf16", "rule: KDA's prefill" },
+    newest = { "MLA of 16", "sampling.* bf16", "rule: KDA's prefill", "marks" },
     oldest = { "merges.* bf16", "fills" },
   },
   { 87, kib = 163, newest = { "brief decode", "norms.* f16" }, oldest = { "norms.* bf16", "top.k.* f32" } },
-  { 89, kib = 99, newest = { "RoPE.* bf16", "merges.* f16" }, oldest = { "e5m2 pages", "sampling.* f16" } },
+  { 89, kib = 99, newest = { "RoPE.* bf16", "normalizes f16" }, oldest = { "e5m2 pages", "sampling.* f16" } },
   {
     90,
     kib = 227,
@@ -47,7 +48,7 @@ local TARGETS = {
   },
   { 100, kib = 227, newest = { "norms.* bf16", "RoPE.* f16", "sampling.* f32" } },
   { 103, kib = 227, newest = { "device updates", "merges.* f32" } },
-  { 120, kib = 99, newest = { "norms.* f16", "RoPE.* bf16", "sampling.* f16" } },
+  { 120, kib = 99, newest = { "norms.* f16", "decode of NVFP4", "sampling.* f16", "DeltaNet's prefill" } },
   { 121, kib = 99, newest = { "64 rows", "maps.* bf16" } },
 }
 
@@ -67,6 +68,17 @@ local RUN_CASES = [[
   io.write(fi.kernel("__global__ void nothing() {}", "nothing"):info().target)
 ]]
 
+-- But for those whose names the host chooses.
+local function kernel_names()
+  local pipe <close> = assert(io.popen "find kernels -name '*.cuh' ! -path 'kernels/user/*' -exec cat {} +")
+  local names = {}
+  for name in pipe:read("a"):gsub("__launch_bounds__%b()", ""):gmatch "__global__%s+void%s+([%l_]+)%(" do
+    table.insert(names, name)
+  end
+  assert.is_true(#names > 30)
+  return names
+end
+
 local function check(target, patterns, env)
   local folder, arch = shell.folder(), target[1]
   finally(function() folder:remove() end)
@@ -85,6 +97,9 @@ local function check(target, patterns, env)
     assert.is_true(tonumber(shared) <= target.kib << 10, name)
   end
   assert.is_true(launches >= #patterns)
+  for _, name in ipairs(patterns[1] == "" and kernel_names() or {}) do
+    assert.truthy(result.err:find("launch " .. name, 1, true), "no case launches " .. name)
+  end
 end
 
 describe("the kernels", function()

@@ -258,6 +258,7 @@ end)
 case("fills, copies and comparisons", function()
   local x = fi.randn { 4, 64 }
   fi.allclose(x:transpose(1, 2):clone(), x:to("e4m3"):transpose(1, 2))
+  fi.allclose(fi.empty { 1 << 17 }, fi.empty { 1 << 17 })
   fi.lse_from_md(x:view { -1, 2 })
   fi.stream():sleep(1)
 end)
@@ -269,13 +270,16 @@ for name, p in pairs {
   ["KDA's decode, with a transposed bf16 state"] = { dim = 128, tokens = 1, kda = true, state = "bf16", turned = true },
   ["odd sizes in f32"] = { dim = 150, tokens = 1, kda = true, dtype = "f32" },
   ["Gated DeltaNet's prefill"] = { dim = 128, tokens = 256 },
+  ["KDA's prefill"] = { dim = 128, tokens = 256, kda = true }, -- which needs the most shared memory
+  ["prefill that normalizes f16 keys"] = { dim = 64, tokens = 256, dtype = "f16", normalize = true },
   ["KDA's prefill of wide heads in f16"] = { dim = 256, tokens = 256, kda = true, dtype = "f16" },
 } do
   case("delta rule: " .. name, function()
     local q, v =
       fi.empty({ p.tokens, 2, p.dim }, p.dtype or "bf16"), fi.empty({ p.tokens, 4, p.dim }, p.dtype or "bf16")
     local beta, state = fi.empty { p.tokens, 4 }, fi.empty({ 1, 4, p.dim, p.dim }, p.state)
-    fi.delta_rule(q, q, v, p.kda and v or beta, beta, { state = p.turned and state:transpose(3, 4) or state })
+    local options = { state = p.turned and state:transpose(3, 4) or state, normalize = p.normalize }
+    fi.delta_rule(q, q, v, p.kda and v or beta, beta, options)
   end)
 end
 
@@ -298,6 +302,12 @@ case("the probes of a card's limits", function()
   local probes = require "fi.bench.probes"
   probes.read(fi.device(), 16 << 10)()
   probes.multiply(fi.device())()
+end)
+
+-- The library launches this only with several ranks.
+case("the marks around a transfer", function()
+  local source = 'namespace comm {\n#include "comm/mark.cuh"\n}' -- fi.kernel has its own firt_signature
+  fi.kernel(source, "comm::mark_transfer"):launch({ grid = 1, block = 256 }, {})
 end)
 
 case("a user's kernel with CUB and a struct", function()
