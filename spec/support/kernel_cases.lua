@@ -307,7 +307,9 @@ end)
 -- The library launches this only with several ranks.
 case("the marks around a transfer", function()
   local source = 'namespace comm {\n#include "comm/mark.cuh"\n}' -- fi.kernel has its own firt_signature
-  fi.kernel(source, "comm::mark_transfer"):launch({ grid = 1, block = 256 }, {})
+  local signature = ("\0"):rep(192)
+  local arguments = { rank = 0, ranks = 2, first_peer = 0, end_peer = 2, is_end = 0, signature = signature }
+  fi.kernel(source, "comm::mark_transfer"):launch({ grid = 1, block = 256 }, arguments)
 end)
 
 case("a user's kernel with CUB and a struct", function()
