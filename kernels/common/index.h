@@ -7,6 +7,10 @@
 #define FIRT_SHARED static inline
 #endif
 
+FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b; }
+FIRT_SHARED long long firt_max(long long a, long long b) { return a > b ? a : b; }
+FIRT_SHARED long long firt_divide_up(long long n, long long by) { return (n + by - 1) / by; }
+
 // A GPU divides 64-bit integers in about a hundred instructions, so the host turns each divisor into a
 // multiplier and a shift.
 typedef struct firt_divisor {

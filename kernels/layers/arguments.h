@@ -65,8 +65,7 @@ enum {
   FIRT_MOST_BLOCK_TOKENS = 64,
   FIRT_MOST_FREQUENCIES = 256,
   FIRT_MOST_ANGLES = FIRT_THREAD_TOKENS * FIRT_MOST_FREQUENCIES, // of all the tokens of a block
-  FIRT_MOST_PARTS = 5,    // two each of q and k, and v; one fewer unless q has a temperature
-  FIRT_POSITION_ROWS = 3, // of M-RoPE: time, height and width
+  FIRT_MOST_PARTS = 5, // two each of q and k, and v; one fewer unless q has a temperature
   FIRT_LENGTH_THREADS = 1024,
 };
 

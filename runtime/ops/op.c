@@ -28,12 +28,16 @@ firt_status firt_check_same_shape(const char *name, const firt_tensor *tensor, c
                      other_name, FIRT_SHAPE(b));
 }
 
+firt_status firt_check_device(const char *name, const firt_tensor *tensor, const char *owner,
+                              firt_device device) {
+  if (tensor->layout.device == device) return FIRT_OK;
+  return firt_refuse("%s is on %s, but %s is on %s", name, firt_device_name(tensor->layout.device), owner,
+                     firt_device_name(device));
+}
+
 firt_status firt_check_same_device(firt_named x, firt_named other) {
   FIRT_TRY(firt_check_handle(x.name, x.tensor, FIRT_TENSOR));
-  firt_device device = x.tensor->layout.device, wanted = other.tensor->layout.device;
-  if (device == wanted) return FIRT_OK;
-  return firt_refuse("%s is on %s, but %s is on %s", x.name, firt_device_name(device), other.name,
-                     firt_device_name(wanted));
+  return firt_check_device(x.name, x.tensor, other.name, other.tensor->layout.device);
 }
 
 firt_status firt_check_apart(firt_named written, firt_named other) {

@@ -21,6 +21,9 @@
 // A layout's shape, as an argument of a message.
 #define FIRT_SHAPE(layout) (firt_format_shape((layout)->dims, (layout)->shape).text)
 
+// The most tokens, requests or keys: positions and their differences must fit the kernels' 32-bit arithmetic.
+#define FIRT_MAX_LENGTH (1 << 29)
+
 // Checks
 
 // A tensor, which may be NULL, and what messages call it.
@@ -33,6 +36,9 @@ typedef struct firt_named {
 firt_status firt_check_stream(const firt_stream *stream, firt_device device);
 firt_status firt_check_same_shape(const char *name, const firt_tensor *tensor, const char *other_name,
                                   const firt_tensor *other);
+// `owner` is the name of a tensor on `device`.
+firt_status firt_check_device(const char *name, const firt_tensor *tensor, const char *owner,
+                              firt_device device);
 firt_status firt_check_same_device(firt_named x, firt_named other);
 firt_status firt_check_apart(firt_named written, firt_named other);
 firt_status firt_check_apart_or_same(firt_named written, firt_named other);
@@ -47,12 +53,26 @@ firt_status firt_choose_out_dtype(const char *name, const firt_tensor *input, co
 
 // Tensors
 
+static inline int64_t firt_channels_of(const firt_tensor *tensor) {
+  return tensor->layout.dims ? tensor->layout.shape[tensor->layout.dims - 1] : 1;
+}
+
+// In bytes; 0 for a dimension that the tensor lacks, or that has one position.
+static inline int64_t firt_byte_stride(const firt_tensor *tensor, int dim) {
+  const firt_layout *layout = &tensor->layout;
+  bool steps = dim >= 0 && dim < layout->dims && layout->shape[dim] > 1;
+  return steps ? layout->strides[dim] * firt_element_size(layout->dtype) : 0;
+}
+
 // Whether each index leads to the same bytes in both.
 bool firt_same_view(const firt_tensor *a, const firt_tensor *b);
 
 // A dense tensor with the shape of `like`.
 firt_status firt_create_like(const firt_tensor *like, firt_device device, firt_dtype dtype,
                              firt_stream *stream, firt_tensor **tensor);
+
+// A dense copy on `device`. `copy` may be where `tensor` came from, and is left alone after a failure.
+firt_status firt_dense_copy(firt_tensor *tensor, firt_device device, firt_stream *stream, firt_tensor **copy);
 
 // Marks a `firt_tensor *` that is released at the end of its block.
 #define FIRT_TEMPORARY __attribute__((cleanup(firt_release_temporary)))

@@ -60,10 +60,6 @@ typedef struct firt_work_tile {
   unsigned list; // as an item's
 } firt_work_tile;
 
-FIRT_SHARED long long firt_min(long long a, long long b) { return a < b ? a : b; }
-FIRT_SHARED long long firt_max(long long a, long long b) { return a > b ? a : b; }
-FIRT_SHARED long long firt_divide_up(long long n, long long by) { return (n + by - 1) / by; }
-
 // An update on the device is one long chain of instructions, in which a division costs as much as fifty
 // others. So most divisors become shifts there, and costs are floats.
 #ifdef __CUDACC__

@@ -2,6 +2,7 @@
 //
 //   check.c, cache.c, mods.c    arguments become a problem
 //   tables.c, broadcast.c       tables of any form become a batch, which bias and mask must fit
+//   capacity.c                  bounds the batches that may follow
 //   heuristics.c                chooses one or two kernels; mma.c and wgmma.c describe the families
 //   scheduler.c                 cuts the batch into work items, and balances them over the SMs
 //   gpu.c, workspace.c          compile the kernels, and load the items
@@ -175,15 +176,15 @@ typedef struct firt_operands {
 // `options`, its tables and its layer are all present and whole, as firt_read_options leaves them.
 firt_status firt_check_problem(firt_tensor *q, firt_tensor *k, firt_tensor *v,
                                const firt_attention_options *options, firt_problem *problem);
+
+// capacity.c
+
 // Completes the problem's capacity from what the first batch needs, and from the rows of its q.
 firt_status firt_choose_bounds(const firt_problem *problem, const firt_bounds *needs, int64_t q_rows,
                                firt_bounds *bounds);
 
 // operands.c
 
-static inline int64_t firt_channels_of(const firt_tensor *tensor) {
-  return tensor->layout.dims ? tensor->layout.shape[tensor->layout.dims - 1] : 1;
-}
 static inline int firt_q_channels(const firt_problem *problem) {
   return FIRT_HAS(problem, K_ROPE) ? problem->k.channels : problem->dim;
 }

@@ -61,9 +61,7 @@ static firt_status check_broadcast(const char *name, const firt_tensor *tensor, 
 
 static firt_status check_per_score(const char *name, const firt_tensor *tensor, firt_device device,
                                    int heads) {
-  if (tensor->layout.device != device)
-    return firt_refuse("%s is on %s, but q is on %s", name, firt_device_name(tensor->layout.device),
-                       firt_device_name(device));
+  FIRT_TRY(firt_check_device(name, tensor, "q", device));
   return check_broadcast(name, tensor, (firt_scores_shape){.heads = heads, .q_len = FIRT_ANY_LENGTH});
 }
 

@@ -26,15 +26,11 @@ static const packing PACKINGS[] = {
                                    .scales_at = 256},
 };
 
-static int64_t last_size(const firt_tensor *tensor) { return tensor->layout.shape[tensor->layout.dims - 1]; }
-
 static firt_kv_part part_of(const firt_tensor *tensor, bool heads_first) {
-  const firt_layout *layout = &tensor->layout;
-  int64_t steps[4] = {0}, size = firt_element_size(layout->dtype);
-  for (int dim = 0; dim < layout->dims; dim++)
-    steps[4 - layout->dims + dim] = layout->shape[dim] > 1 ? layout->strides[dim] * size : 0;
-  return (firt_kv_part){tensor->data, steps[0], steps[heads_first ? 2 : 1], steps[heads_first ? 1 : 2],
-                        steps[3]};
+  int page = tensor->layout.dims - 4; // ragged KV lacks that dimension
+  return (firt_kv_part){tensor->data, firt_byte_stride(tensor, page),
+                        firt_byte_stride(tensor, page + 1 + heads_first),
+                        firt_byte_stride(tensor, page + 2 - heads_first), firt_byte_stride(tensor, page + 3)};
 }
 
 firt_status firt_check_beside(firt_named x, firt_named cache) {
@@ -53,7 +49,7 @@ static firt_status view_scales(const firt_kv_tensors *t, bool heads_first, firt_
   firt_dtype dtype = t->scales->layout.dtype;
   if (dtype != FIRT_F32 && dtype != FIRT_E4M3 && dtype != FIRT_E8M0)
     return firt_refuse("%s is %s, but must be f32, e4m3 or e8m0", t->scales_name, firt_dtype_name(dtype));
-  int64_t blocks = last_size(t->scales), channels = view->encoding.channels;
+  int64_t blocks = firt_channels_of(t->scales), channels = view->encoding.channels;
   if (blocks < 1 || channels < 1 || channels % (blocks * CHANNEL_STEP))
     return firt_refuse("%s is %s, but its last size must cut the %" PRId64 " channels of %s into blocks of a "
                        "multiple of %d",
@@ -74,7 +70,8 @@ static firt_status view_packed(const firt_kv_tensors *t, const char *format, con
   if (t->scales || t->rope)
     return firt_refuse("%s is given, but kv_format '%s' keeps it in %s",
                        t->scales ? t->scales_name : "k_rope", format, t->name);
-  if (layout->dims != 4 || layout->shape[heads_first ? 1 : 2] != 1 || last_size(t->values) != packing->bytes)
+  if (layout->dims != 4 || layout->shape[heads_first ? 1 : 2] != 1 ||
+      firt_channels_of(t->values) != packing->bytes)
     return firt_refuse("%s is %s, but kv_format '%s' has %d bytes for a token, in [pages, %s, %d]", t->name,
                        FIRT_SHAPE(&t->values->layout), format, packing->bytes,
                        heads_first ? "1, page" : "page, 1", packing->bytes);
@@ -104,7 +101,7 @@ static firt_status view_packed(const firt_kv_tensors *t, const char *format, con
 
 firt_status firt_view_kv(firt_kv_tensors t, firt_kv_format format, bool heads_first, firt_kv_view *view) {
   firt_dtype dtype = t.values->layout.dtype;
-  int64_t size = last_size(t.values) < MOST_CHANNELS ? last_size(t.values) : MOST_CHANNELS;
+  int64_t size = firt_min(firt_channels_of(t.values), MOST_CHANNELS);
   *view = (firt_kv_view){{dtype, .channels = (int)size}, .values = part_of(t.values, heads_first)};
   if ((unsigned)format >= FIRT_COUNT(PACKINGS))
     return firt_refuse("kv_format is %d, which is no firt_kv_format", (int)format);
@@ -120,7 +117,7 @@ firt_status firt_view_kv(firt_kv_tensors t, firt_kv_format format, bool heads_fi
   if (!t.rope) return FIRT_OK;
   FIRT_TRY(firt_check_beside((firt_named){"k_rope", t.rope}, (firt_named){t.name, t.values}));
   view->encoding.tail_dtype = t.rope->layout.dtype;
-  view->encoding.tail = (int)(last_size(t.rope) < MOST_CHANNELS ? last_size(t.rope) : MOST_CHANNELS);
+  view->encoding.tail = (int)firt_min(firt_channels_of(t.rope), MOST_CHANNELS);
   view->tail = part_of(t.rope, heads_first);
   return FIRT_OK;
 }

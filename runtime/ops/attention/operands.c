@@ -11,12 +11,6 @@
 
 // Tensors
 
-static firt_status check_device(const char *name, const firt_tensor *tensor, firt_device device) {
-  if (tensor->layout.device == device) return FIRT_OK;
-  return firt_refuse("%s is on %s, but q is on %s", name, firt_device_name(tensor->layout.device),
-                     firt_device_name(device));
-}
-
 firt_status firt_check_ranks(const firt_tensor *q, firt_tensor *k, firt_tensor *v, firt_kv_format format) {
   FIRT_TRY(firt_check_handle("q", q, FIRT_TENSOR));
   FIRT_TRY(firt_check_handle("k", k, FIRT_TENSOR));
@@ -32,9 +26,9 @@ firt_status firt_check_ranks(const firt_tensor *q, firt_tensor *k, firt_tensor *
   if (k->layout.dims != 3 && k->layout.dims != 4)
     return firt_refuse("k is %s, but must be [tokens, heads, D] or, if paged, [pages, page, heads, D]",
                        FIRT_SHAPE(&k->layout));
-  FIRT_TRY(check_device("k", k, q->layout.device));
+  FIRT_TRY(firt_check_device("k", k, "q", q->layout.device));
   if (!v) return FIRT_OK;
-  FIRT_TRY(check_device("v", v, q->layout.device));
+  FIRT_TRY(firt_check_device("v", v, "q", q->layout.device));
   return firt_check_beside((firt_named){"v", v}, (firt_named){"k", k});
 }
 
@@ -80,7 +74,7 @@ firt_status firt_check_q_rope(const firt_problem *problem, const firt_operands *
     return firt_refuse("%s is given, but %s is not", rope ? "q_rope" : "k_rope", rope ? "k_rope" : "q_rope");
   if (!rope) return FIRT_OK;
   FIRT_TRY(firt_check_handle("q_rope", rope, FIRT_TENSOR));
-  FIRT_TRY(check_device("q_rope", rope, problem->device));
+  FIRT_TRY(firt_check_device("q_rope", rope, "q", problem->device));
   const int64_t *shape = rope->layout.shape,
                 wanted[] = {o->q->layout.shape[0], o->q->layout.shape[1], problem->k.tail};
   if (rope->layout.dtype == problem->q_dtype && rope->layout.dims == 3 &&
@@ -93,7 +87,7 @@ firt_status firt_check_q_rope(const firt_problem *problem, const firt_operands *
 
 firt_status firt_check_indices(const firt_problem *problem, const firt_operands *o) {
   const firt_tensor *indices = o->layer.indices;
-  FIRT_TRY(check_device("indices", indices, problem->device));
+  FIRT_TRY(firt_check_device("indices", indices, "q", problem->device));
   const firt_layout *layout = &indices->layout;
   int64_t tokens = o->q->layout.shape[0];
   bool has_form = layout->dims == 2 || (layout->dims == 3 && layout->shape[1] == problem->kv_heads);
@@ -142,7 +136,7 @@ static firt_status check_per_head(const firt_problem *problem, const firt_field 
     return firt_refuse("%s is %s %s, but must be %s [%d], one for each head of q", name,
                        firt_dtype_name(layout->dtype), FIRT_SHAPE(&tensor->layout),
                        any_float ? "float" : "f32", problem->q_heads);
-  return check_device(name, tensor, problem->device);
+  return firt_check_device(name, tensor, "q", problem->device);
 }
 
 static firt_status check_scale(const firt_problem *problem, const char *name, firt_number number,
@@ -157,7 +151,7 @@ static firt_status check_scale(const firt_problem *problem, const char *name, fi
   bool is_one = layout->dims < 2 && firt_tensor_count(tensor) == 1;
   if (layout->dtype == FIRT_F32 &&
       (is_one || (layout->dims <= 2 && firt_channels_of(tensor) == problem->kv_heads)))
-    return check_device(name, tensor, problem->device);
+    return firt_check_device(name, tensor, "q", problem->device);
   return firt_refuse("%s is %s %s, but must be a number, or f32 [1], [%d] or [batch, %d], for the heads of k",
                      name, firt_dtype_name(layout->dtype), FIRT_SHAPE(&tensor->layout), problem->kv_heads,
                      problem->kv_heads);

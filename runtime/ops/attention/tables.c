@@ -95,18 +95,6 @@ static firt_status check_paged_form(const firt_tables *t) {
 
 // Opening
 
-firt_status firt_dense_copy(firt_tensor *tensor, firt_device device, firt_stream *stream,
-                            firt_tensor **copy) {
-  firt_tensor *dense = NULL;
-  FIRT_TRY(firt_create_like(tensor, device, tensor->layout.dtype, stream, &dense));
-  firt_status status = firt_copy(dense, tensor, stream);
-  if (status == FIRT_OK)
-    *copy = dense;
-  else
-    firt_tensor_release(dense);
-  return status;
-}
-
 static firt_status open_table(const reader *r, const char *name, firt_tensor *tensor, int dims,
                               firt_stream *stream, table *opened) {
   if (!tensor) return FIRT_OK;

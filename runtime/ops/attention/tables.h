@@ -5,9 +5,7 @@
 #include "attention/scheduler/update.h"
 #include "firt.h"
 #include "ops/attention/broadcast.h"
-
-// Positions and their differences must fit the kernels' 32-bit arithmetic.
-#define FIRT_MAX_LENGTH (1 << 29)
+#include "ops/op.h"
 
 // The batches that a plan must take.
 typedef struct firt_bounds {
@@ -98,8 +96,5 @@ firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limit
 // The pages or tokens that k and v must have.
 int64_t firt_batch_reach(firt_owned_batch *owned);
 void firt_batch_free(firt_owned_batch *owned);
-
-// A dense copy on `device`. `copy` may be where `tensor` came from, and is left alone after a failure.
-firt_status firt_dense_copy(firt_tensor *tensor, firt_device device, firt_stream *stream, firt_tensor **copy);
 
 #endif

@@ -138,9 +138,7 @@ void firt_workspace_release(firt_workspace *workspace) {
 static firt_status borrow(firt_workspace *workspace, firt_device device, firt_tensor *lent,
                           firt_stream *stream) {
   int64_t bytes = firt_tensor_count(lent) * firt_dtype_size(lent->layout.dtype);
-  if (lent->layout.device != device)
-    return firt_refuse("workspace is on %s, but q is on %s", firt_device_name(lent->layout.device),
-                       firt_device_name(device));
+  FIRT_TRY(firt_check_device("workspace", lent, "q", device));
   if (!firt_tensor_is_dense(lent) || (uintptr_t)lent->data % 256)
     return firt_refuse("workspace must be dense, and aligned to 256 bytes");
   if (bytes < workspace->bytes)

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ops/attention/tables.h"
 #include "ops/comm/comm.h"
 
 typedef struct transfer {
@@ -16,9 +15,7 @@ typedef struct transfer {
 
 firt_status firt_check_resident(const firt_comm *comm, const char *name, const firt_tensor *tensor) {
   FIRT_TRY(firt_check_handle(name, tensor, FIRT_TENSOR));
-  if (comm->ranks == 1 || tensor->layout.device == comm->device) return FIRT_OK;
-  return firt_refuse("%s is on %s, but the communicator is on %s", name,
-                     firt_device_name(tensor->layout.device), firt_device_name(comm->device));
+  return comm->ranks == 1 ? FIRT_OK : firt_check_device(name, tensor, "the communicator", comm->device);
 }
 
 firt_status firt_make_dense(firt_tensor **tensor, firt_stream *stream, firt_tensor **copy) {

@@ -6,7 +6,9 @@
 #include <string.h>
 
 #include "indexer/arguments.h"
-#include "ops/layers/layers.h"
+#include "ops/attention/cache.h"
+#include "ops/attention/unplanned.h"
+#include "ops/list.h"
 
 enum { MOST_CHANNELS = 1 << 16, MOST_HEADS = 1 << 16 };
 
@@ -99,8 +101,6 @@ typedef struct tiling {
   int resident;        // blocks on an SM
 } tiling;
 
-static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 static bool has_wide_rows(firt_score_operand x, firt_dtype dtype) {
   return x.channel == firt_dtype_size(dtype) &&
          ((uintptr_t)x.data | (uint64_t)(x.page | x.token | x.head)) % FIRT_WIDE == 0;
@@ -113,14 +113,14 @@ static tiling choose_tiling(const scores_call *call, const firt_score_arguments 
   firt_dtype q = call->q->layout.dtype;
   tiling t = {.operand = q == FIRT_E4M3 ? k->dtype : q, .uses_wgmma = arch == 90 && q == k->dtype};
   if (t.operand == FIRT_E4M3 && !t.uses_wgmma) t.operand = FIRT_F16;
-  int size = firt_dtype_size(k->dtype), heads = (int)divide_up(call->heads, 8) * 8;
-  int64_t loaded = divide_up((int64_t)k->channels * size, QUAD_BYTES) * QUAD_BYTES;
-  int panels = (int)divide_up(loaded / size * firt_dtype_size(t.operand), PANEL);
+  int size = firt_dtype_size(k->dtype), heads = (int)firt_divide_up(call->heads, 8) * 8;
+  int64_t loaded = firt_divide_up((int64_t)k->channels * size, QUAD_BYTES) * QUAD_BYTES;
+  int panels = (int)firt_divide_up(loaded / size * firt_dtype_size(t.operand), PANEL);
   int most = FIRT_SCORE_Q_BYTES / PANEL / panels / FEWEST_COLUMNS * FEWEST_COLUMNS;
   if (heads > most || k->channels * size % FIRT_WIDE || !has_wide_rows(a->k, k->dtype) ||
       (k->block && k->block < k->channels) || (k->dtype != FIRT_E4M3 && k->dtype != t.operand))
     return (tiling){t.operand, .tokens = 1, .resident = 4};
-  int64_t each = divide_up(a->tokens, a->requests > 0 ? a->requests : 1);
+  int64_t each = firt_divide_up(a->tokens, a->requests > 0 ? a->requests : 1);
   t.tokens = (int)firt_min(each > MOST_TOKENS / 2 ? MOST_TOKENS : each, most / heads);
   t.columns = FEWEST_COLUMNS;
   while (t.columns < t.tokens * heads) t.columns *= 2;
@@ -133,16 +133,9 @@ static tiling choose_tiling(const scores_call *call, const firt_score_arguments 
 // Enough blocks to fill the GPU, and none so long that the last to finish holds up the rest.
 static int count_splits(int64_t groups, int width, int slots) {
   enum { MOST_TILES = 64 };
-  int64_t tiles = divide_up(width, FIRT_SCORE_TILE), fewest = divide_up(tiles, MOST_TILES);
+  int64_t tiles = firt_divide_up(width, FIRT_SCORE_TILE), fewest = firt_divide_up(tiles, MOST_TILES);
   int64_t filling = firt_min(slots / groups, tiles);
   return (int)(filling > fewest ? filling : fewest > 0 ? fewest : 1);
-}
-
-static bool has_host_table(const firt_tables *tables) {
-  firt_table_list list = firt_list_tables(tables);
-  for (int i = 0; i < FIRT_Q_START; i++)
-    if (list.tensors[i] && list.tensors[i]->layout.device == FIRT_CPU) return true;
-  return false;
 }
 
 static firt_status pass_tables(firt_op *op, const scores_call *call, firt_score_arguments *a) {
@@ -150,8 +143,7 @@ static firt_status pass_tables(firt_op *op, const scores_call *call, firt_score_
   for (int i = 0; i < FIRT_Q_START; i++)
     if (list.tensors[i] && firt_tensor_count(list.tensors[i]) > 0)
       FIRT_TRY(firt_list_for_kernel(op, list.tensors[i], &a->tables[i]));
-  firt_table *rows = &a->tables[FIRT_BLOCK_TABLE]; // a list's matrix comes transposed
-  *rows = (firt_table){rows->data, rows->along, rows->step, rows->width, rows->count, rows->wide};
+  a->tables[FIRT_BLOCK_TABLE] = firt_by_rows(a->tables[FIRT_BLOCK_TABLE]);
   return firt_mailbox(op->device, &a->mailbox);
 }
 
@@ -182,7 +174,7 @@ static firt_status launch_scores(firt_op *op, const scores_call *call) {
   const firt_device_info *info = NULL;
   FIRT_TRY(firt_device_lookup(op->device, &info));
   tiling t = choose_tiling(call, &a, info->arch);
-  int64_t groups = divide_up(a.tokens, t.tokens);
+  int64_t groups = firt_divide_up(a.tokens, t.tokens);
   a.splits = count_splits(groups, a.width, info->sms * t.resident);
 
   char stub[768];
@@ -259,29 +251,19 @@ static firt_status check_tables(const scores_call *call) {
   const firt_tables *t = &call->tables;
   if (t->mask || t->param_count || t->q_start || t->kv_start || t->kv_skip)
     return firt_refuse("the tables have a mask, params, positions or kv_skip, which only attention takes");
-  firt_table_list list = firt_list_tables(t);
-  for (int i = 0; i < FIRT_Q_START; i++) {
-    firt_named table = {firt_table_names[i], list.tensors[i]};
-    FIRT_TRY(firt_check_optional(table.name, table.tensor, FIRT_TENSOR));
-    if (table.tensor && table.tensor->layout.device != FIRT_CPU)
-      FIRT_TRY(firt_check_same_device(table, (firt_named){"q", call->q}));
-  }
-  return FIRT_OK;
+  return firt_check_table_devices(t, (firt_named){"q", call->q});
 }
 
 // Checks the tables as far as the host is to read them, and finds the width of the result.
 static firt_status measure(const scores_call *call, const firt_op *op, firt_tensor *out, int64_t *width) {
-  static const firt_bounds any = {.capacity = {.requests = FIRT_MAX_LENGTH, .q_tokens = FIRT_MAX_LENGTH}};
   FIRT_TRY(firt_check_optional("out", out, FIRT_TENSOR));
   if (out && (out->layout.dims != 2 || out->layout.shape[1] > FIRT_MAX_LENGTH))
     return firt_refuse("out is %s, but must be [tokens, keys], with at most %d keys",
                        FIRT_SHAPE(&out->layout), FIRT_MAX_LENGTH);
   *width = out ? out->layout.shape[1] : 0;
   bool has_lengths = firt_tables_have_lengths(&call->tables);
-  if (has_lengths && (op->device == FIRT_CPU || !has_host_table(&call->tables))) {
-    firt_table_limits limits = call->limits;
-    limits.bounds = &any;
-    FIRT_TRY(firt_locate_tables(&call->tables, &limits, op->device, &(firt_update_params){0}));
+  if (has_lengths && (op->device == FIRT_CPU || !firt_has_host_table(&call->tables))) {
+    FIRT_TRY(firt_locate_any_tables(&call->tables, call->limits, op->device, &(firt_update_params){0}));
     if (out) return FIRT_OK;
     if (op->device != FIRT_CPU)
       FIRT_TRY(firt_refuse_capture(op->stream, "the width of the scores depends on tables that are on the "

@@ -5,8 +5,6 @@
 #include "indexer/arguments.h"
 #include "ops/op.h"
 
-enum { MOST_LENGTH = 1 << 29 };
-
 typedef struct topk_call {
   firt_dtype dtype;
   bool sorted;
@@ -146,10 +144,10 @@ firt_status firt_topk(firt_tensor *x, int64_t k, const firt_topk_options *option
   if (x->layout.dims == 0) return firt_refuse("x has no dimensions, but must have at least one");
   firt_layout wanted = x->layout;
   int64_t length = wanted.shape[wanted.dims - 1];
-  if (length > MOST_LENGTH)
-    return firt_refuse("x has rows of %" PRId64 ", but they may have at most %d", length, MOST_LENGTH);
-  if (k < 0 || k > MOST_LENGTH)
-    return firt_refuse("k is %" PRId64 ", but must be from 0 to %d", k, MOST_LENGTH);
+  if (length > FIRT_MAX_LENGTH)
+    return firt_refuse("x has rows of %" PRId64 ", but they may have at most %d", length, FIRT_MAX_LENGTH);
+  if (k < 0 || k > FIRT_MAX_LENGTH)
+    return firt_refuse("k is %" PRId64 ", but must be from 0 to %d", k, FIRT_MAX_LENGTH);
   wanted.shape[wanted.dims - 1] = k;
 
   FIRT_BEGIN_OP(op, x->layout.device, stream, !chosen.no_pdl);

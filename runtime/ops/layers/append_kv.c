@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "core/core.h"
-#include "ops/attention/tables.h"
+#include "ops/attention/unplanned.h"
 #include "ops/layers/layers.h"
 
 typedef struct slot_mapping {
@@ -85,20 +85,6 @@ static firt_status place_batch(const slot_mapping *mapping, const firt_batch *ba
   return FIRT_OK;
 }
 
-firt_status firt_read_kept_tables(const firt_tables *tables, const firt_table_limits *limits,
-                                  firt_stream *stream, firt_owned_batch *owned) {
-  firt_tables views = {.origin = tables->origin};
-  firt_tensor **fields[] = {&views.qo_indptr,   &views.kv_indptr, &views.kv_indices, &views.kv_last_page_len,
-                            &views.block_table, &views.kv_lens,   &views.q_start,    &views.kv_start};
-  firt_table_list list = firt_list_tables(tables);
-  firt_status status = FIRT_OK;
-  for (int i = 0; i < FIRT_COUNT(fields) && status == FIRT_OK; i++)
-    if (list.tensors[i]) status = firt_tensor_alias(list.tensors[i], 0, &list.tensors[i]->layout, fields[i]);
-  if (status == FIRT_OK) status = firt_read_tables(&views, limits, stream, owned);
-  for (int i = 0; i < FIRT_COUNT(fields); i++) firt_tensor_release(*fields[i]);
-  return status;
-}
-
 static firt_status follow_tables(const slot_mapping *mapping, firt_stream *stream, int64_t *slots) {
   firt_table_limits limits = limits_of(mapping);
   firt_owned_batch owned = {0};
@@ -171,19 +157,12 @@ static firt_status append_reference(const void *arguments) {
 
 static bool host_reads_slots(const slot_mapping *mapping) {
   if (mapping->slots) return mapping->slots->layout.device == FIRT_CPU;
-  if (mapping->tables.q_start) return true;
-  firt_table_list list = firt_list_tables(&mapping->tables);
-  for (int i = 0; i < FIRT_TABLES; i++)
-    if (list.tensors[i] && list.tensors[i]->layout.device == FIRT_CPU) return true;
-  return false;
+  return mapping->tables.q_start || firt_has_host_table(&mapping->tables);
 }
 
 static firt_status locate_tables(const slot_mapping *mapping, firt_device device, firt_paging *paging) {
-  static const firt_bounds any = {.capacity = {.requests = FIRT_MAX_LENGTH, .q_tokens = FIRT_MAX_LENGTH}};
-  firt_table_limits limits = limits_of(mapping);
-  limits.bounds = &any;
   firt_update_params located = {0};
-  FIRT_TRY(firt_locate_tables(&mapping->tables, &limits, device, &located));
+  FIRT_TRY(firt_locate_any_tables(&mapping->tables, limits_of(mapping), device, &located));
   memcpy(paging->tables, located.tables, sizeof paging->tables);
   paging->requests = located.requests;
   return FIRT_OK;
@@ -250,13 +229,10 @@ static firt_status check_mapping(const slot_mapping *mapping, firt_named k) {
   if (!mapping->tables.q_start && (mapping->tables.kv_start || mapping->kv_step > 1))
     return firt_refuse("kv_start or kv_step is given, but q_start is not");
   firt_table_list list = firt_list_tables(&mapping->tables);
-  for (int i = 0; i < FIRT_TABLES; i++) {
-    firt_named table = {firt_table_names[i], list.tensors[i]};
-    if (!table.tensor) continue;
-    if (mapping->slots) return firt_refuse("slots and %s are both given, but only one may be", table.name);
-    FIRT_TRY(firt_check_handle(table.name, table.tensor, FIRT_TENSOR));
-    if (table.tensor->layout.device != FIRT_CPU) FIRT_TRY(firt_check_same_device(table, k));
-  }
+  for (int i = 0; mapping->slots && i < FIRT_TABLES; i++)
+    if (list.tensors[i])
+      return firt_refuse("slots and %s are both given, but only one may be", firt_table_names[i]);
+  FIRT_TRY(firt_check_table_devices(&mapping->tables, k));
   if (firt_tables_have_row_each(&mapping->tables)) FIRT_TRY(check_token_each(mapping));
   if (mapping->slots || firt_tables_have_lengths(&mapping->tables)) return FIRT_OK;
   return firt_refuse("nothing says where the tokens go; give slots, or kv_indptr, kv_indices and "

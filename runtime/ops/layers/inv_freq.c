@@ -272,7 +272,7 @@ static firt_status take_angle_tables(firt_rotation *rotation, firt_named x) {
       rotation->llama_4_scaling_beta.given || sections[0] || sections[1] || sections[2])
     return firt_refuse(
         "cos and sin give the whole rotation, so theta, inv_freq and a scaling cannot go with them");
-  int rotary_dim = 2 * (int)firt_channel_count(rotation->cos);
+  int rotary_dim = 2 * (int)firt_channels_of(rotation->cos);
   if (rotation->rotary_dim && rotation->rotary_dim != rotary_dim)
     return firt_refuse("rotary_dim is %d, but cos makes it %d", rotation->rotary_dim, rotary_dim);
   rotation->rotary_dim = rotary_dim;
@@ -287,7 +287,7 @@ firt_status firt_rotary_of(const firt_rotation *rotation, firt_named x, firt_rot
   *rotary = (firt_rotary){
       .inv_freq = {.first = 1 / (2 * M_PI), .slowed = 1, .amplitude = 1}, .cos = whole.cos, .sin = whole.sin};
   FIRT_TRY(check_positive("theta", theta));
-  FIRT_TRY(count_frequencies(&whole, firt_channel_count(x.tensor), &inv_freq->frequencies));
+  FIRT_TRY(count_frequencies(&whole, firt_channels_of(x.tensor), &inv_freq->frequencies));
   inv_freq->log2_step = -log2(theta) / inv_freq->frequencies;
   FIRT_TRY(scale(&whole, rotary));
   for (int i = 0; i < FIRT_COUNT(rotary->lists); i++)

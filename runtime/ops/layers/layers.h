@@ -1,18 +1,13 @@
 // What the files of this folder share. Calls go one way: append_kv.c, quantise.c, rope.c, inv_freq.c, then
-// rows.c and gather.c.
+// rows.c.
 #ifndef FIRT_OPS_LAYERS_LAYERS_H
 #define FIRT_OPS_LAYERS_LAYERS_H
 
 #include "layers/arguments.h"
 #include "ops/attention/cache.h"
-#include "ops/attention/tables.h"
-#include "ops/op.h"
+#include "ops/list.h"
 
 // rows.c
-
-static inline int64_t firt_channel_count(const firt_tensor *tensor) {
-  return tensor->layout.shape[tensor->layout.dims - 1];
-}
 
 // Refuses all but floats of at least one dimension.
 firt_status firt_check_activations(firt_named x);
@@ -20,24 +15,6 @@ firt_status firt_check_activations(firt_named x);
 // Shapes the blocks for `rows` rows that each need `threads` threads: a block takes up to `most_rows` short
 // rows, or an even slice of a long one. It gives the number of slices.
 firt_divisor firt_slice_rows(firt_launch_config *launch, int64_t rows, int64_t threads, int most_rows);
-
-// gather.c: lists, which are on the CPU or on the device of the tensor that they go with
-
-typedef enum firt_list_kind {
-  FIRT_INDICES,   // i32 or i64
-  FIRT_POSITIONS, // likewise, and may also have the rows of M-RoPE
-  FIRT_NUMBERS,   // f32 or f64
-} firt_list_kind;
-
-firt_status firt_check_list(firt_named list, firt_list_kind kind, firt_named user);
-int64_t firt_index_at(const firt_tensor *indices, int64_t i); // of two dimensions, in row-major order
-firt_table firt_table_of(const firt_tensor *list); // which may be NULL; two dimensions are transposed
-
-// Copies a list that is not empty from host memory to the op's scratch. In a capture the copy is made at
-// once, outside the graph.
-firt_status firt_upload_list(firt_op *op, const void *data, const firt_layout *layout, firt_table *table);
-// Points `table` at the list, or at an upload of it if it is on the CPU. For NULL it leaves `table` alone.
-firt_status firt_list_for_kernel(firt_op *op, const firt_tensor *list, firt_table *table);
 
 // inv_freq.c
 
@@ -110,11 +87,5 @@ firt_status firt_check_quantised(firt_quantised *quantised, firt_named x, firt_k
                                  bool heads_first);
 void firt_quantise_reference(const firt_quantised *quantised, const int64_t *slots, int64_t page);
 firt_status firt_launch_quantise(firt_op *op, const firt_quantised *quantised, const firt_paging *paging);
-
-// append_kv.c
-
-// firt_read_tables() through views of their own, since a graph may replay it after the handles are gone.
-firt_status firt_read_kept_tables(const firt_tables *tables, const firt_table_limits *limits,
-                                  firt_stream *stream, firt_owned_batch *owned);
 
 #endif

@@ -37,9 +37,9 @@ firt_status firt_check_quantised(firt_quantised *q, firt_named x, firt_kv_format
   if (cache->rope) FIRT_TRY(firt_check_writable("k_rope", cache->rope));
   if (cache->rope) FIRT_TRY(check_stored("k_rope", e->tail_dtype));
   int channels = e->channels + e->tail;
-  if (firt_channel_count(x.tensor) != channels)
+  if (firt_channels_of(x.tensor) != channels)
     return firt_refuse("%s has heads of %" PRId64 " channels, but %s%s holds %d", x.name,
-                       firt_channel_count(x.tensor), cache->name,
+                       firt_channels_of(x.tensor), cache->name,
                        cache->rope ? " with k_rope"
                        : format    ? " in this kv_format"
                                    : "",

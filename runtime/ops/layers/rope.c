@@ -25,7 +25,7 @@ firt_status firt_check_heads(firt_named x, firt_named first) {
 }
 
 static firt_status check_token_count(firt_named indices, firt_named first) {
-  int64_t count = firt_channel_count(indices.tensor), tokens = first.tensor->layout.shape[0];
+  int64_t count = firt_channels_of(indices.tensor), tokens = first.tensor->layout.shape[0];
   if (count == tokens) return FIRT_OK;
   return firt_refuse("%s has %" PRId64 " entries%s, but %s has %" PRId64 " tokens", indices.name, count,
                      indices.tensor->layout.dims > 1 ? " in a row" : "", first.name, tokens);
@@ -65,8 +65,8 @@ firt_status firt_set_rotation(firt_rope_call *call, const firt_rotation *rotatio
   firt_named first = {q->from ? "q" : "k", q->from ? q->from : k->from};
   firt_rotation given;
   FIRT_TRY(firt_read_options("rotation", rotation, &given, sizeof given));
-  int64_t channels = firt_channel_count(first.tensor);
-  int64_t k_channels = q->from && k->from ? firt_channel_count(k->from) : channels;
+  int64_t channels = firt_channels_of(first.tensor);
+  int64_t k_channels = q->from && k->from ? firt_channels_of(k->from) : channels;
   if (k_channels != channels && !given.trailing)
     return firt_refuse("q has heads of %" PRId64 " channels, but k has %" PRId64 "; they must be the same",
                        channels, k_channels);
@@ -114,12 +114,12 @@ typedef struct channel_span {
 
 static channel_span rotary_channels(const firt_rope_call *call, const firt_move *move) {
   int count = move->rotates ? 2 * call->rotary.inv_freq.frequencies : 0;
-  return (channel_span){call->trailing ? (int)firt_channel_count(move->from) - count : 0, count};
+  return (channel_span){call->trailing ? (int)firt_channels_of(move->from) - count : 0, count};
 }
 
 static channel_span passthrough_channels(const firt_rope_call *call, const firt_move *move) {
   int rotary_dim = rotary_channels(call, move).count;
-  return (channel_span){call->trailing ? 0 : rotary_dim, (int)firt_channel_count(move->from) - rotary_dim};
+  return (channel_span){call->trailing ? 0 : rotary_dim, (int)firt_channels_of(move->from) - rotary_dim};
 }
 
 static int64_t bytes_along(const firt_tensor *tensor, int dim) {

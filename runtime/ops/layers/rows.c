@@ -41,7 +41,7 @@ static void row_store(firt_tensor *tensor, int64_t row, int64_t channel, double 
 // Lays out tensors that have one shape and are not empty, with as few axes as their strides allow.
 static firt_rows rows_of(const firt_tensor *x, const firt_tensor *second, const firt_tensor *out) {
   const firt_tensor *tensors[FIRT_ROW_TENSORS] = {x, second, out};
-  firt_rows rows = {.count = row_count(x), .channels = firt_channel_count(x)};
+  firt_rows rows = {.count = row_count(x), .channels = firt_channels_of(x)};
   int last = x->layout.dims - 1;
   for (int i = 0; i < FIRT_ROW_TENSORS; i++)
     rows.tensors[i] =
@@ -82,7 +82,7 @@ typedef struct norm_call {
 } norm_call;
 
 static void normalize_row(const norm_call *norm, int64_t row) {
-  int64_t channels = firt_channel_count(norm->x);
+  int64_t channels = firt_channels_of(norm->x);
   const firt_tensor *input = norm->residual ? norm->residual : norm->x;
   for (int64_t i = 0; norm->residual && i < channels; i++)
     row_store(norm->residual, row, i, row_load(input, row, i) + row_load(norm->x, row, i));
@@ -119,7 +119,7 @@ static int lanes_for(int64_t wanted) {
 
 static firt_status launch_norm(const firt_op *op, const norm_call *norm) {
   enum { LEAST_THREADS = 128 }; // in a block; more would make more rows wait for each other
-  int64_t rows = row_count(norm->x), channels = firt_channel_count(norm->x);
+  int64_t rows = row_count(norm->x), channels = firt_channels_of(norm->x);
   firt_norm_arguments arguments = {
       .weight = norm->weight ? norm->weight->data : NULL,
       .weight_stride = norm->weight ? norm->weight->layout.strides[0] : 0,
@@ -157,9 +157,9 @@ static firt_status check_weights(firt_named weights, firt_named x) {
   FIRT_TRY(firt_check_activations(weights));
   FIRT_TRY(firt_check_same_device(weights, x));
   const firt_layout *given = &weights.tensor->layout;
-  if (given->dims == 1 && given->shape[0] == firt_channel_count(x.tensor)) return FIRT_OK;
+  if (given->dims == 1 && given->shape[0] == firt_channels_of(x.tensor)) return FIRT_OK;
   return firt_refuse("%s has shape %s, but must be [%" PRId64 "], as the last dimension of x", weights.name,
-                     FIRT_SHAPE(given), firt_channel_count(x.tensor));
+                     FIRT_SHAPE(given), firt_channels_of(x.tensor));
 }
 
 static firt_status check_norm(const norm_call *norm) {
@@ -235,7 +235,7 @@ static double activate(firt_activation activation, double x) {
 
 static firt_status gate_reference(const void *arguments) {
   const gate_call *call = arguments;
-  int64_t rows = row_count(call->out), channels = firt_channel_count(call->out);
+  int64_t rows = row_count(call->out), channels = firt_channels_of(call->out);
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t i = 0; i < channels; i++) {
       double opening = activate(call->activation, row_load(call->gate, row, i));
@@ -262,7 +262,7 @@ static firt_status launch_gate(const firt_op *op, const gate_call *call) {
 // The caller releases both halves, even after a failure.
 static firt_status split_in_halves(firt_tensor *both, firt_tensor **gate, firt_tensor **up) {
   int last = both->layout.dims - 1;
-  int64_t channels = firt_channel_count(both), half = channels / 2;
+  int64_t channels = firt_channels_of(both), half = channels / 2;
   if (channels % 2 != 0)
     return firt_refuse("gate has a last dimension of %" PRId64 ", which must be even if up is not given",
                        channels);

@@ -24,18 +24,9 @@ static firt_table *table_in(firt_linear_tables *t, int table) {
   return (firt_table *[]){&t->qo_indptr, &t->state_indices, &t->accepted, &t->has_state}[table];
 }
 
-// A list's matrix comes transposed.
-static firt_table by_request(firt_table t) {
-  return t.width ? (firt_table){t.data, t.along, t.step, t.width, t.count, t.wide} : t;
-}
+static firt_table by_request(firt_table t) { return t.width ? firt_by_rows(t) : t; }
 
 // Strides
-
-int64_t firt_byte_stride(const firt_tensor *tensor, int dim) {
-  const firt_layout *layout = &tensor->layout;
-  return dim < layout->dims && layout->shape[dim] > 1 ? layout->strides[dim] * firt_dtype_size(layout->dtype)
-                                                      : 0;
-}
 
 bool firt_has_fours(const char *data, firt_dtype dtype, int64_t count, int64_t step, int64_t strides) {
   int64_t size = firt_dtype_size(dtype);

@@ -66,8 +66,6 @@ static firt_status conv_reference(const void *arguments) {
 
 // The launch
 
-static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 static firt_fours fours_of(firt_linear_state x, firt_dtype dtype, int channels, int columns) {
   int64_t size = firt_dtype_size(dtype);
   if (firt_has_fours(x.data, dtype, channels, x.row, x.slot | x.column)) return FIRT_FOUR_ROWS;
@@ -83,16 +81,17 @@ static firt_status launch_conv(firt_op *op, conv_call *call, const firt_state_ta
   FIRT_TRY(firt_send_batch(op, given, &a->tables, &outline));
   if (t->tokens == 0) return FIRT_OK;
   a->lead = t->columns > call->width - 1 ? t->columns : call->width - 1;
-  a->slabs = firt_divisor_of(divide_up(a->channels, FIRT_CONV_SLAB));
+  a->slabs = firt_divisor_of(firt_divide_up(a->channels, FIRT_CONV_SLAB));
   bool has_runs = given->qo_indptr ? !outline.is_whole || outline.longest > a->lead : t->each > a->lead;
   bool is_staged = has_runs && a->x.token > 0 && a->x.token < a->x.channel;
   const firt_device_info *info = NULL;
   FIRT_TRY(firt_device_lookup(op->device, &info));
-  int64_t groups = divide_up(t->requests, FIRT_CONV_WARPS);
-  int64_t turns = divide_up(groups * a->slabs.value + 1, (int64_t)info->sms * FIRT_CONV_RESIDENT(has_runs));
-  a->shares = firt_divisor_of(divide_up(a->slabs.value, firt_min(turns, MOST_TURNS)));
+  int64_t groups = firt_divide_up(t->requests, FIRT_CONV_WARPS);
+  int64_t turns =
+      firt_divide_up(groups * a->slabs.value + 1, (int64_t)info->sms * FIRT_CONV_RESIDENT(has_runs));
+  a->shares = firt_divisor_of(firt_divide_up(a->slabs.value, firt_min(turns, MOST_TURNS)));
   a->lead_blocks = (int)(groups * a->shares.value);
-  int64_t tiles = has_runs ? divide_up(t->tokens, (int64_t)FIRT_CONV_WARPS * FIRT_CONV_RUN) : 0;
+  int64_t tiles = has_runs ? firt_divide_up(t->tokens, (int64_t)FIRT_CONV_WARPS * FIRT_CONV_RUN) : 0;
   char stub[640];
   (void)snprintf(
       stub, sizeof stub,

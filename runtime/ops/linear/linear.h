@@ -4,12 +4,10 @@
 #define FIRT_OPS_LINEAR_LINEAR_H
 
 #include "linear/arguments.h"
-#include "ops/layers/layers.h"
+#include "ops/list.h"
 
 // batch.c: the tables and the state, which both ops take
 
-// In bytes; 0 for a dimension that the tensor lacks, or that has one position.
-int64_t firt_byte_stride(const firt_tensor *tensor, int dim);
 // Whether `count` elements, `step` bytes apart, are aligned fours at each multiple of the strides whose bits
 // are joined in `strides`.
 bool firt_has_fours(const char *data, firt_dtype dtype, int64_t count, int64_t step, int64_t strides);

@@ -178,6 +178,18 @@ firt_status firt_copy(firt_tensor *to, firt_tensor *from, firt_stream *stream) {
   return copy_between_devices(to, from, stream);
 }
 
+firt_status firt_dense_copy(firt_tensor *tensor, firt_device device, firt_stream *stream,
+                            firt_tensor **copy) {
+  firt_tensor *dense = NULL;
+  FIRT_TRY(firt_create_like(tensor, device, tensor->layout.dtype, stream, &dense));
+  firt_status status = firt_copy(dense, tensor, stream);
+  if (status == FIRT_OK)
+    *copy = dense;
+  else
+    firt_tensor_release(dense);
+  return status;
+}
+
 // Fills
 
 typedef struct fill_operands {

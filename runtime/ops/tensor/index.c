@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "ops/layers/layers.h"
+#include "ops/list.h"
 
 typedef struct index_call {
   firt_tensor *listed, *indexed, *ids; // the first two as in firt_index_arguments
