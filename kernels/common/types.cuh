@@ -174,3 +174,8 @@ template <> struct Element<u8> : IntegerElement<u8> {};
 template <> struct Element<u16> : IntegerElement<u16> {};
 template <> struct Element<u32> : IntegerElement<u32> {};
 // clang-format on
+
+template <class Type>
+DEVICE float read_float(const char *address) {
+  return Element<Type>::decode(*reinterpret_cast<const typename Element<Type>::Bits *>(address));
+}

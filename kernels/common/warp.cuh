@@ -5,6 +5,10 @@
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 
+// Tells the compiler that a warp agrees on a value, which keeps what depends on it in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
+
 struct Add {
   static DEVICE float neutral() { return 0; }
   static DEVICE float of(float a, float b) { return a + b; }

@@ -11,11 +11,6 @@
 using Arguments = firt_score_arguments;
 constexpr int THREADS = FIRT_SCORE_THREADS;
 
-template <class Type>
-DEVICE float read_float(const char *at) {
-  return Element<Type>::decode(*reinterpret_cast<const typename Element<Type>::Bits *>(at));
-}
-
 DEVICE float &score_at(const Arguments &a, int token, int key) {
   return *reinterpret_cast<float *>(a.out.data + token * a.out.token + key * a.out.channel);
 }
@@ -37,11 +32,7 @@ DEVICE int request_of(const Arguments &a, int token) {
   if (!starts.data) return token;
   int low = guess_request(a, token);
   if (low < a.requests && (entry_of(starts, low) <= token) & (token < entry_of(starts, low + 1))) return low;
-  low = 0;
-#pragma unroll 1
-  for (int count = a.requests; count > 1; count -= count / 2)
-    if (entry_of(starts, low + count / 2) <= token) low += count / 2;
-  return low;
+  return bisect(starts, a.requests, token);
 }
 
 // The request of a query. A row of q that has none, or whose entries are bad, stands alone and has no keys.

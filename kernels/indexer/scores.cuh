@@ -9,7 +9,7 @@
 // The product is in Operand, to which e4m3 is widened if need be, by wgmma if USES_WGMMA and else by
 // mma.sync.
 #pragma once
-#include "common/warp.cuh"
+#include "common/tile.cuh"
 #include "indexer/requests.cuh"
 #include "ptx/copy.cuh"
 #if USES_WGMMA
@@ -31,14 +31,9 @@ using Fragments = u32[STEPS][4];
 
 // The widest product is made and summed in parts, which leaves Hopper registers for a third block.
 constexpr int PART = COLUMNS > 128 ? 64 : COLUMNS, PARTS = COLUMNS / PART;
-using Dots = float[PART / 8][4];
+using Dots = Fragment<PART / 8>;
 
 // Queries
-
-// Of a column's 16-byte chunk, in panels with the 128-byte swizzle.
-DEVICE int chunk_offset(int column, int chunk) {
-  return chunk / 8 * COLUMNS * PANEL + column * PANEL + (chunk % 8 ^ column % 8) * 16;
-}
 
 template <bool WIDE>
 DEVICE void read_piece(const Arguments &a, const char *from, u32 (&words)[PIECE_WORDS]) {
@@ -73,12 +68,12 @@ DEVICE void stage_queries(const Arguments &a, int first_token, char *queries) {
                        words);
 #pragma unroll
     for (int i = 0; i < PIECE_WORDS; i++)
-      reinterpret_cast<u32 *>(queries + chunk_offset(column, piece / 4 * PIECE_WORDS + i))[piece % 4] =
-          words[i];
+      reinterpret_cast<u32 *>(
+          queries + tile_offset<COLUMNS>(column, piece / 4 * PIECE_WORDS + i))[piece % 4] = words[i];
   }
 }
 
-DEVICE int own_head(int group, int i) { return group * 8 % PADDED_HEADS + lane_index() % 4 * 2 + i; }
+DEVICE int own_head(int group, int i) { return group * 8 % PADDED_HEADS + fragment_column() + i; }
 
 // For this lane's two of each 8 columns.
 struct Weights {
@@ -179,8 +174,8 @@ DEVICE void multiply(Dots &dots, int part, const Fragments &fragments, u32 queri
       if (group >= Weights::GROUPS) continue;
       float(&four)[4] = dots[n];
       if (step == 0) four[0] = four[1] = four[2] = four[3] = 0;
-      uint4 q =
-          ldmatrix<false>(queries + chunk_offset(group * 8 + lane_index() % 8, 2 * step + lane_index() / 8));
+      uint4 q = ldmatrix<false>(
+          queries + tile_offset<COLUMNS>(group * 8 + lane_index() % 8, 2 * step + lane_index() / 8));
       multiply_add<Operand>(four, fragments[step], {q.x, q.y});
       multiply_add<Operand>(four, fragments[step + 1], {q.z, q.w});
     }

@@ -24,13 +24,8 @@ DEVICE Place place_by_slot(const firt_paging &paging, i64 token) {
   return {page, slot - page * paging.page.value, FIRT_NO_POSITION, 0};
 }
 
-// The last request that starts at or before the token, or else the first.
 DEVICE int request_of(const firt_paging &paging, i64 token) {
-  int low = 0;
-#pragma unroll 1
-  for (int count = paging.requests; count > 1; count -= count / 2)
-    if (entry_of(paging.tables[FIRT_QO_INDPTR], low + count / 2) <= token) low += count / 2;
-  return low;
+  return bisect(paging.tables[FIRT_QO_INDPTR], paging.requests, token);
 }
 
 // A request's page ids, in either form.

@@ -179,7 +179,7 @@ struct Stage {
 
 template <bool STAGES>
 DEVICE void take_run(const Arguments &a, const Channels &own, int tile) {
-  int offset = warp_in_block() * RUN, first = tile * TILE + offset, tokens = a.tables.tokens;
+  int offset = warp_index() * RUN, first = tile * TILE + offset, tokens = a.tables.tokens;
   Four<Input> rows[PAST + RUN];
   if constexpr (STAGES) {
     __shared__ Stage stage;
@@ -227,7 +227,7 @@ DEVICE void for_each_slab(const Arguments &a, int slab, int step, Visit visit) {
 
 // A slab is too little work to pay for reading the tables, so a warp takes several in a large batch.
 DEVICE void take_leads(const Arguments &a, int block) {
-  int group = firt_divide(block, &a.shares), index = group * FIRT_CONV_WARPS + warp_in_block();
+  int group = firt_divide(block, &a.shares), index = group * FIRT_CONV_WARPS + warp_index();
   if (index >= a.tables.requests) return;
   int step = a.shares.value * SLAB, first = block * u32(SLAB) - group * u32(step);
   int token = min(index * max(a.tables.each, 1), a.tables.tokens - 1), slot = guess_slot(a.tables, index);

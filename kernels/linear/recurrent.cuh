@@ -262,7 +262,7 @@ extern "C" __global__ void __launch_bounds__(FIRT_RECURRENT_WARPS *WARP, RESIDEN
   constexpr int EARLY_BLOCKS = 512;
   const firt_delta_arguments &a = arguments.delta;
   int block = int(blockIdx.x) - 1 - arguments.sweepers;
-  Place at(arguments, TEAM > 1 ? max(block, 0) : i64(max(block, 0)) * (blockDim.x / WARP) + warp_in_block());
+  Place at(arguments, TEAM > 1 ? max(block, 0) : i64(max(block, 0)) * (blockDim.x / WARP) + warp_index());
   bool has_request = block >= 0 && at.request < a.tables.requests;
   if (has_request && block < EARLY_BLOCKS) prefetch_request(a, at);
   wait_for_predecessor();

@@ -18,10 +18,6 @@ DEVICE Request request_at(const firt_linear_tables &t, int index) {
   return firt_read_request(&plain, index);
 }
 
-// The shuffle tells the compiler that a warp's lanes agree, so what follows from this takes uniform
-// registers.
-DEVICE int warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
-
 DEVICE int position_in(const Request &request, int token) {
   return request.runs && u32(token - request.begin) < request.length ? token - request.begin : -1;
 }
@@ -40,10 +36,7 @@ DEVICE bool is_sorted(const firt_linear_tables &t) {
 DEVICE int position_of(const firt_linear_tables &t, int token) {
   int position = token < t.tokens ? -1 : 0;
   if (position < 0 && t.requests > 0) {
-    int index = t.qo_indptr.data ? 0 : token / t.each;
-#pragma unroll 1
-    for (int count = t.qo_indptr.data ? t.requests : 1; count > 1; count -= count / 2)
-      if (entry_of(t.qo_indptr, index + count / 2) <= token) index += count / 2;
+    int index = t.qo_indptr.data ? bisect(t.qo_indptr, t.requests, token) : token / t.each;
     position = position_in(request_at(t, index), token);
   }
   if (!t.qo_indptr.data || __all_sync(ALL_LANES, position >= 0) || is_sorted(t)) return position;

@@ -11,7 +11,7 @@ using f32 = float;
 
 constexpr int FRAGMENT = FIRT_SEGMENT / WARP; // a lane's elements of a segment
 
-DEVICE int warp_index() { return threadIdx.x / WARP; }
+DEVICE int own_warp() { return threadIdx.x / WARP; } // without the shuffle of warp_index()
 
 template <class Format>
 struct Fragment {

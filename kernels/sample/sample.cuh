@@ -43,12 +43,12 @@ DEVICE Crossing find_crossing(int count, Weight weight_of, Wanted wanted_of) {
   u64 mine = 0;
   for (int i = first; i < min(first + each, count); i++) mine += weight_of(i);
   u64 in_warp = scan_warp(mine);
-  if (lane_index() == WARP - 1) warp_sums[warp_index()] = in_warp;
+  if (lane_index() == WARP - 1) warp_sums[own_warp()] = in_warp;
   __syncthreads();
 
   u64 of_warps = scan_warp(warp_sums[lane_index()]);
   u64 total = __shfl_sync(ALL_LANES, of_warps, WARP - 1), wanted = wanted_of(total);
-  u64 before = __shfl_sync(ALL_LANES, of_warps, warp_index()) - warp_sums[warp_index()] + in_warp - mine;
+  u64 before = __shfl_sync(ALL_LANES, of_warps, own_warp()) - warp_sums[own_warp()] + in_warp - mine;
   if (before < wanted && wanted <= before + mine) {
     Crossing at = {first, wanted - before};
     while (at.index < first + each - 1 && weight_of(at.index) < at.rest) at.rest -= weight_of(at.index++);
@@ -162,7 +162,7 @@ DEVICE void note_extremes(const Values &values, int segment, firt_segment *noted
 
 template <class Format>
 __global__ void segment_extremes(const __grid_constant__ firt_sample_arguments sample) {
-  u32 index = blockIdx.x * (blockDim.x / WARP) + warp_index();
+  u32 index = blockIdx.x * (blockDim.x / WARP) + own_warp();
   u32 row = index / sample.segment_count, segment = index % sample.segment_count;
   wait_for_predecessor();
   release_successor();
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(FIRT_THREADS)
   Fragment<Format> fragments[TURNS];
 #pragma unroll
   for (int turn = 0; turn < TURNS; turn++)
-    fragments[turn] = row_of<Format>(sample, row).load(first_segment + turn * WARPS + warp_index());
+    fragments[turn] = row_of<Format>(sample, row).load(first_segment + turn * WARPS + own_warp());
   firt_penalties penalties = firt_penalties_for(&given, row);
   __syncthreads();
 
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(FIRT_THREADS)
 
 #pragma unroll
   for (int turn = 0; turn < TURNS; turn++) {
-    int in_slice = turn * WARPS + warp_index(), segment = first_segment + in_slice;
+    int in_slice = turn * WARPS + own_warp(), segment = first_segment + in_slice;
     if (segment >= sample.segment_count) break;
     i64 index = row * sample.segment_count + segment;
     float values[FRAGMENT];
@@ -244,7 +244,7 @@ DEVICE Extremes extremes_of(const firt_segment *segments, int count) {
             segment.most > mine.most ? segment.most_at : mine.most_at};
   }
   mine = mine.of_warp();
-  if (lane_index() == 0) of_warps[warp_index()] = mine;
+  if (lane_index() == 0) of_warps[own_warp()] = mine;
   __syncthreads();
   return of_warps[lane_index()].of_warp();
 }
@@ -268,7 +268,7 @@ struct Logits {
   // Warps take segments in turn, each with the loads of its next one in flight.
   template <class Use>
   DEVICE void for_segments_from(int threshold, Use use) const {
-    for (int first = warp_index(); first < count; first += FIRT_DRAW_THREADS) {
+    for (int first = own_warp(); first < count; first += FIRT_DRAW_THREADS) {
       int mine = first + lane_index() * WARP, segment = -1;
       u32 waiting = __ballot_sync(ALL_LANES, mine < count && segments[mine].most >= threshold);
       Fragment<Format> fragment = {}, ahead = {};

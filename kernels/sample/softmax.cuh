@@ -33,8 +33,8 @@ struct OnlineSoftmax {
 template <class Format, class Use>
 DEVICE void for_own_segments(const Row<Format> &row, Use use) {
   int warps = blockDim.x / WARP;
-  Fragment<Format> ahead = row.load(warp_index());
-  for (i64 segment = warp_index(); segment * FIRT_SEGMENT < row.length; segment += warps) {
+  Fragment<Format> ahead = row.load(own_warp());
+  for (i64 segment = own_warp(); segment * FIRT_SEGMENT < row.length; segment += warps) {
     Fragment<Format> fragment = ahead;
     if ((segment + warps) * FIRT_SEGMENT < row.length) ahead = row.load(segment + warps);
     use(segment, fragment);

@@ -4,13 +4,6 @@
 #include "attention/common/gather.cuh"
 #include "ptx/copy.cuh"
 
-// The 16-byte chunks of a panel's row are permuted by its number, so that a column of chunks covers all
-// banks. TMA and wgmma know this layout as the 128-byte swizzle.
-template <int ROWS>
-DEVICE int tile_offset(int row, int chunk) {
-  return chunk / PANEL_CHUNKS * (ROWS * PANEL) + row * PANEL + ((chunk ^ row) & (PANEL_CHUNKS - 1)) * CHUNK;
-}
-
 constexpr int K_PANELS = KPart::PANELS + KTail::PANELS, V_PANELS = VPart::PANELS + VTail::PANELS;
 constexpr int TAIL_OFFSET = KPart::PANELS * TILE_KV * PANEL;
 constexpr int K_TILE_BYTES = K_PANELS * TILE_KV * PANEL;

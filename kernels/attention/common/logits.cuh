@@ -3,20 +3,6 @@
 #include "attention/common/broadcast.cuh"
 #include "attention/common/mods.cuh"
 
-// A warp's 16 rows by 8N columns: [n][2 * half + i] is column 8n + fragment_column() + i of
-// fragment_row(half). mma.sync and wgmma both give their results so.
-template <int N>
-using Fragment = float[N][4];
-
-// Calls visit(element, half, column), where `column` leaves out the thread's fragment_column().
-template <int N, class Visit>
-DEVICE void for_each(Fragment<N> &S, Visit visit) {
-#pragma unroll
-  for (int n = 0; n < N; n++)
-#pragma unroll
-    for (int e = 0; e < 4; e++) visit(S[n][e], e / 2, 8 * n + e % 2);
-}
-
 // Every rule of visibility, for the rare cases that can afford one score at a time.
 DEVICE bool is_visible(const Params &p, const Item &item, int query, int head, int key) {
   int position = query + first_query(p, item), key_position = key * KV_STEP;

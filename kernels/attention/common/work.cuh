@@ -18,7 +18,7 @@
 // and a flag for each option that runtime/ops/attention/fields.h marks as a macro.
 #pragma once
 #include "attention/common/params.h"
-#include "common/warp.cuh"
+#include "common/tile.cuh"
 #include "ptx/formats.cuh"
 
 using Params = firt_attention_params;
@@ -36,10 +36,6 @@ __host__ __device__ constexpr int divide_up(int n, int by) { return (n + by - 1)
 DEVICE int operator/(int n, const firt_small_divisor &by) {
   return __umulhi(2 * u32(n), by.magic) >> by.shift;
 }
-
-// Tells the compiler that a warp agrees on a value, which keeps what depends on it in uniform registers.
-DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 
 DEVICE const firt_tables_header &header(const Params &p) {
   return *reinterpret_cast<const firt_tables_header *>(p.tables);
@@ -203,7 +199,3 @@ DEVICE Row row_of(const Params &p, const Item &item, int kv_head, int index) {
   int row = item.first_row + min(index, int(item.rows) - 1), token = row / p.group;
   return {item.q_begin + token, row + (kv_head - token) * p.group.value};
 }
-
-// A thread holds two rows of each matrix result: these, of its warp's 16.
-DEVICE int fragment_row(int half) { return lane_index() / 4 + 8 * half; }
-DEVICE int fragment_column() { return lane_index() % 4 * 2; }

@@ -44,7 +44,7 @@ DEVICE uint4 rescaled(uint4 x, const float (&squares)[2]) {
   if (!RESCALES) return x;
   auto pair = [](float square) { return pack_pair<InputType>(rescaling(square), rescaling(square)); };
   x = times<InputType>(x, {pair(squares[0]), pair(squares[1]), pair(squares[0]), pair(squares[1])});
-  return pack_step<DotType>(0, [&](int n, int i) { return unpack_step(x, n, i); });
+  return pack_step<DotType>(0, [&](int half, int c) { return unpack_step(x, half, c); });
 }
 
 // A square of 8 x 8: the dots of keys in [0] and [1], and of queries in [2] and [3].
@@ -185,10 +185,6 @@ DEVICE Block decays_over(uint4 runs, uint4 logs) {
   return sums;
 }
 
-DEVICE uint4 packed(const Block &x) {
-  return pack_step<DotType>(0, [&](int n, int i) { return x.at[n][i]; });
-}
-
 struct Dots {
   Block keys, queries; // with the keys of their own block
   Block shared[Share::COUNT] = {};
@@ -204,8 +200,8 @@ struct Dots {
       x.add_diagonal_dots(plain, x.k), x.add_diagonal_dots(with_queries, x.q);
       if (!BY_CHANNEL) x.add_dots<1, 0>(across, x.k);
     }
-    bool is_odd = row_of(0) % 2;
-    int owner = row_of(0) * 4 + row_of(0) / 2;
+    bool is_odd = fragment_row(0) % 2;
+    int owner = fragment_row(0) * 4 + fragment_row(0) / 2;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       k_square[half] = __shfl_sync(ALL_LANES, is_odd ? plain[half][1] : plain[half][0], owner);
@@ -220,7 +216,7 @@ struct Dots {
   // queries that are decayed from their block's start, and the third rows of keys decayed to its end.
   DEVICE void decay_by_channel(u32 k_tile, int block, const BlockDecays &decays, char *record) {
     Cells own(k_tile, block), pairs = Operands<InputType>::cells(k_tile, block);
-    Cells plain(k_tile + LOGS_OFFSET + lane_index() % 4 * 4, 16 * block + row_of(0), 0);
+    Cells plain(k_tile + LOGS_OFFSET + lane_index() % 4 * 4, 16 * block + fragment_row(0), 0);
     Square by_bit[3][2] = {}, across = {};
     uint4 runs[KINDS_OF_RUNS];
 #pragma unroll
@@ -234,13 +230,13 @@ struct Dots {
       uint4 logs = ldmatrix<true>(own[step] + LOGS_OFFSET);
 #pragma unroll
       for (int bit = BIT_0; bit <= BIT_3; bit++) {
-        auto y = x.decayed(packed(decays_over(runs[bit], logs)));
+        auto y = x.decayed(pack_fragment<DotType>(decays_over(runs[bit], logs).at));
         bit < BIT_3 ? y.add_diagonal_dots(by_bit[bit % 3], y.k) : y.add_dots<1, 0>(across, y.k);
       }
 
       Block from_start = decays_over(runs[RISING], logs), to_end = decays_over(runs[FALLING], logs);
-      auto later = x.decayed(packed(from_start));
-      uint4 earlier = times<DotType>(x.k, packed(to_end));
+      auto later = x.decayed(pack_fragment<DotType>(from_start.at));
+      uint4 earlier = times<DotType>(x.k, pack_fragment<DotType>(to_end.at));
       __syncwarp();
       *shared_pointer<uint4>(own[step]) = later.k;
       *shared_pointer<uint4>(own[step] + TILE_BYTES) = later.q;
@@ -249,12 +245,13 @@ struct Dots {
       for (int i = 0; i < 4; i++)
         *shared_pointer<u32>((plain[step] ^ i / 2 * 16) + i % 2 * 8 * 128) = words[i];
       Columns<16> before(decays.before[block] + 16 * step);
-      auto in = given.decayed(pack_step(0, [&](int n, int i) { return from_start.at[n][i] * before(n, i); }));
+      auto in = given.decayed(
+          pack_step(0, [&](int half, int c) { return entry(from_start.at, half, c) * before[c]; }));
       store_cores(cores + K_IN, in.k, TOKEN_CORES, CORE);
       store_cores(cores + Q_IN, in.q, TOKEN_CORES, CORE);
     }
     assign(across, [&](int n, int e) {
-      int differ = row_of(0) ^ column_of(0, e);
+      int differ = fragment_row(0) ^ (fragment_column() + e % 2);
       return !differ      ? (e < 2 ? 0 : queries.at[n][2 * n + e % 2])
              : differ < 2 ? by_bit[0][n][e]
              : differ < 4 ? by_bit[1][n][e]
@@ -264,12 +261,12 @@ struct Dots {
 
   // From the square below the diagonal, and entry e of the nth on it.
   template <class Entry>
-  DEVICE void assign(const Square &across, Entry entry) {
-    for_each(keys.at, [&](float &x, int n, int i) {
-      x = n == i / 2 ? entry(n, i % 2) : n ? 0 : across[i % 2];
+  DEVICE void assign(const Square &across, Entry diagonal) {
+    for_each(keys.at, [&](float &x, int half, int c) {
+      x = c / 8 == half ? diagonal(half, c % 2) : half ? across[c % 2] : 0;
     });
-    for_each(queries.at, [&](float &x, int n, int i) {
-      x = n == i / 2 ? entry(n, 2 + i % 2) : n ? 0 : across[2 + i % 2];
+    for_each(queries.at, [&](float &x, int half, int c) {
+      x = c / 8 == half ? diagonal(half, 2 + c % 2) : half ? across[2 + c % 2] : 0;
     });
   }
 

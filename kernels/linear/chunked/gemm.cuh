@@ -44,7 +44,7 @@ using Keys = SwizzledOperand<OVER_TOKENS>;
 #endif
 
 template <bool ACCUMULATE, int N, class Operand>
-DEVICE void multiply_step(float (&sums)[N][4], uint4 left, Operand right, int step) {
+DEVICE void multiply_step(Fragment<N> &sums, uint4 left, Operand right, int step) {
   const u32 a[] = {left.x, left.y, left.z, left.w};
   if constexpr (USES_WGMMA) {
     multiply_async<InputType, ACCUMULATE, Operand::ROWS_ARE_K>(sums, a, right.step(step));
@@ -60,7 +60,7 @@ DEVICE void multiply_step(float (&sums)[N][4], uint4 left, Operand right, int st
 }
 
 template <bool ACCUMULATE, int COUNT, int N, class Operand>
-DEVICE void multiply_steps(float (&sums)[N][4], const uint4 *left, Operand right, int first = 0) {
+DEVICE void multiply_steps(Fragment<N> &sums, const uint4 *left, Operand right, int first = 0) {
   multiply_step<ACCUMULATE>(sums, left[0], right, first);
 #pragma unroll
   for (int step = 1; step < COUNT; step++) multiply_step<true>(sums, left[step], right, first + step);
@@ -68,7 +68,7 @@ DEVICE void multiply_steps(float (&sums)[N][4], const uint4 *left, Operand right
 
 // If the compiler made an operand after the fence, ptxas would wait for each product in turn.
 template <int COUNT, int N>
-DEVICE void open_group(float (&sums)[N][4], uint4 (&left)[COUNT]) {
+DEVICE void open_group(Fragment<N> &sums, uint4 (&left)[COUNT]) {
 #pragma unroll
   for (uint4 &x : left) x = {pinned(x.x), pinned(x.y), pinned(x.z), pinned(x.w)};
   if (USES_WGMMA) hold(sums), wgmma_fence();
@@ -76,7 +76,7 @@ DEVICE void open_group(float (&sums)[N][4], uint4 (&left)[COUNT]) {
 
 // Starts sums = left right, or sums += left right, from step `first` of `right`.
 template <bool ACCUMULATE, int COUNT, int N, class Operand>
-DEVICE void issue(float (&sums)[N][4], uint4 (&left)[COUNT], Operand right, int first = 0) {
+DEVICE void issue(Fragment<N> &sums, uint4 (&left)[COUNT], Operand right, int first = 0) {
   open_group(sums, left);
   multiply_steps<ACCUMULATE, COUNT>(sums, left, right, first);
   if (USES_WGMMA) wgmma_commit();
@@ -84,9 +84,9 @@ DEVICE void issue(float (&sums)[N][4], uint4 (&left)[COUNT], Operand right, int 
 
 // The same with the transpose of a triangle, 32 of whose rows at a time end at the diagonal.
 template <bool ACCUMULATE>
-DEVICE void issue_triangle(Fragment<CHUNK> &sums, uint4 (&left)[BLOCKS], u32 triangle) {
+DEVICE void issue_triangle(Fragment<CHUNK / 8> &sums, uint4 (&left)[BLOCKS], u32 triangle) {
   using Rows = CoreOperand<true, CORE, 2 * CORE, 2 * BLOCK_BYTES>;
-  auto *halves = reinterpret_cast<Fragment<32> *>(sums);
+  auto *halves = reinterpret_cast<Fragment<4> *>(sums);
   open_group(sums, left);
   multiply_steps<ACCUMULATE, 2>(halves[0], left, Rows{triangle});
   if constexpr (CHUNK == 64)
@@ -96,6 +96,6 @@ DEVICE void issue_triangle(Fragment<CHUNK> &sums, uint4 (&left)[BLOCKS], u32 tri
 
 // Until at most PENDING later products are unfinished.
 template <int PENDING, int N>
-DEVICE void await(float (&sums)[N][4]) {
+DEVICE void await(Fragment<N> &sums) {
   if (USES_WGMMA) wgmma_wait<PENDING>(sums);
 }

@@ -6,7 +6,7 @@
 #include "linear/chunked/record.cuh"
 
 struct Block {
-  Fragment<16> at;
+  Fragment<2> at;
 
   // A block in shared memory, which only the same lane of a warp can read back.
   DEVICE void store(float4 *to) const {
@@ -39,9 +39,9 @@ struct Inverse {
 
   DEVICE Inverse(Block N) {
     Block identity;
-    for_each(identity.at, [](float &x, int n, int i) { x = row_of(i) == column_of(n, i); });
+    for_each(identity.at, [](float &x, int half, int c) { x = fragment_row(half) == c + fragment_column(); });
     plain = between_halves<1>(N);
-    for_each(plain.at, [&](float &x, int n, int i) { x += identity.at[n][i]; });
+    for_each(plain.at, [&](float &x, int half, int c) { x += entry(identity.at, half, c); });
     transposed = add_product<true>({}, identity, plain);
     double_up<2>(N), double_up<4>(N), double_up<8>(N);
   }
@@ -49,7 +49,9 @@ struct Inverse {
 private:
   template <int HALF>
   static DEVICE Block between_halves(Block N) {
-    for_each(N.at, [](float &x, int n, int i) { x = (row_of(i) ^ column_of(n, i)) / HALF == 1 ? x : 0; });
+    for_each(N.at, [](float &x, int half, int c) {
+      x = (fragment_row(half) ^ (c + fragment_column())) / HALF == 1 ? x : 0;
+    });
     return N;
   }
 

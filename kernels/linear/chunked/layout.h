@@ -1,4 +1,4 @@
-// What the three launches of a chunked prefill pass to each other, and the sizes that the host needs.
+// What the launches of a chunked prefill pass to each other, and the sizes that the host needs.
 #pragma once
 
 #include "common/tensor_map.h"

@@ -30,8 +30,8 @@ struct Gates {
 #pragma unroll
     for (int i = 0; i < CHUNK / WARP; i++) {
       int token = min(i * WARP + lane_index(), chunk.length - 1);
-      logs[i] = BY_CHANNEL ? 0 : element_at<GateType>(at(a.g, token));
-      betas[i] = element_at<BetaType>(at(a.beta, token));
+      logs[i] = BY_CHANNEL ? 0 : read_float<GateType>(at(a.g, token));
+      betas[i] = read_float<BetaType>(at(a.beta, token));
     }
 #pragma unroll
     for (int i = 0; i < CHUNK / WARP; i++) {
@@ -56,7 +56,7 @@ struct Units {
   DEVICE void set(const firt_chunked_arguments &all, const Gates &gates, const Dots &dots, int block) {
     if (lane_index() % 4 > 1) return;
     bool half = lane_index() % 2, normalize = all.delta.normalize;
-    int token = 16 * block + row_of(2 * half), place = place_of(token);
+    int token = 16 * block + fragment_row(half), place = place_of(token);
     float k_square = half ? dots.k_square[1] : dots.k_square[0],
           q_square = half ? dots.q_square[1] : dots.q_square[0];
     k[place] = normalize && !all.unit_keys ? rsqrtf(k_square + 1e-6f) : 1;
@@ -78,16 +78,16 @@ struct Units {
   // The transpose of a block of T, with the factors of K^ in its rows.
   DEVICE Block weigh_for_state(Block T, const float *log, u32 block_row) const {
     Columns<16> units(column + 16 * block_row), logs(log + 16 * block_row);
-    for_each(T.at, [&](float &x, int n, int i) { x *= units(n, i) * decay(log[CHUNK - 1] - logs(n, i)); });
+    for_each(T.at, [&](float &x, int half, int c) { x *= units[c] * decay(log[CHUNK - 1] - logs[c]); });
     return T;
   }
 
   // A block of -A or of P, from its dots. It is right only where the column's token is not the later one.
   DEVICE Block weigh(Block dots, const float *log, int which, u32 block_row, u32 block_column) const {
     Columns<16> units(column + 16 * block_column), logs(log + 16 * block_column);
-    for_each(dots.at, [&](float &x, int n, int i) {
-      u32 token = 16 * block_row + row_of(i);
-      x *= decay(log[place_of(token)] - logs(n, i)) * units(n, i);
+    for_each(dots.at, [&](float &x, int half, int c) {
+      u32 token = 16 * block_row + fragment_row(half);
+      x *= decay(log[place_of(token)] - logs[c]) * units[c];
       x *= row[which][token];
     });
     return dots;
@@ -95,7 +95,9 @@ struct Units {
 };
 
 DEVICE Block lower(Block x, bool with_diagonal) {
-  for_each(x.at, [&](float &y, int n, int i) { y = row_of(i) + with_diagonal > column_of(n, i) ? y : 0; });
+  for_each(x.at, [&](float &y, int half, int c) {
+    y = fragment_row(half) + with_diagonal > c + fragment_column() ? y : 0;
+  });
   return x;
 }
 
@@ -112,7 +114,7 @@ DEVICE void fold_keys(const PackedTriangle &packed, const BlockDecays &decays, c
       Columns<16> decay(decays.within[row] + 16 * step);
 #pragma unroll
       for (int column = 0; column <= row; column++) {
-        if (column < row) for_each(sums[column].at, [&](float &x, int n, int i) { x *= decay(n, i); });
+        if (column < row) for_each(sums[column].at, [&](float &x, int half, int c) { x *= decay[c]; });
         uint4 T = packed[row * (row + 1) / 2 + column][lane_index()];
         multiply_add<DotType>(sums[column].at[0], {T.x, T.y, T.z, T.w}, {keys.x, keys.y});
         multiply_add<DotType>(sums[column].at[1], {T.x, T.y, T.z, T.w}, {keys.z, keys.w});
@@ -120,8 +122,9 @@ DEVICE void fold_keys(const PackedTriangle &packed, const BlockDecays &decays, c
     }
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
-      uint4 cores = pack_step(
-          0, [&](int n, int i) { return sums[block].at[n][i] * -units.row[0][16 * block + row_of(i)]; });
+      uint4 cores = pack_step(0, [&](int half, int c) {
+        return entry(sums[block].at, half, c) * -units.row[0][16 * block + fragment_row(half)];
+      });
       store_cores(to + 2 * block * TOKEN_CORES + 2 * step * CORE, cores, TOKEN_CORES, CORE);
     }
   }
@@ -147,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   u32 groups = a.v_heads / HEADS, first_head = blockIdx.x % groups * HEADS;
   u32 k_head = first_head / u32(a.v_heads / a.k_heads), k_tile = shared_address(shared_memory());
   // The first column of T is the most work, so it moves among the SM's four schedulers.
-  int block = __shfl_sync(ALL_LANES, threadIdx.x / WARP + blockIdx.x + blockIdx.x / groups, 0) % BLOCKS;
+  int block = u32(uniform(threadIdx.x / WARP + blockIdx.x + blockIdx.x / groups)) % BLOCKS;
   wait_for_predecessor();
   release_successor();
   // The scan starts with the first chunks, so those are the ones to leave in L2.
@@ -201,19 +204,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   for (int head = 0; head < HEADS; head++) {
     char *record = records + head * RECORD_BYTES;
     int column = head ? BLOCKS - 1 - block : block;
-    const float betas[] = {gates.beta[head][16 * column + row_of(0)],
-                           gates.beta[head][16 * column + row_of(2)]};
+    const float betas[] = {gates.beta[head][16 * column + fragment_row(0)],
+                           gates.beta[head][16 * column + fragment_row(1)]};
     systems[head].solve(column, [&](int row, const Block &T, const Block &PT) {
       auto write = [&](int triangle, const Block &x) {
-        uint4 cores = pack_step(0, [&](int n, int i) { return x.at[n][i] * betas[i / 2]; });
+        uint4 cores = pack_step(0, [&](int half, int c) { return entry(x.at, half, c) * betas[half]; });
         store_cores(record + triangle + block_offset(row, column), cores, CORE, 2 * CORE);
       };
       write(P_OFFSET, PT);
       Block weighed = units.weigh_for_state(T, gates.log[head], row);
       if (!BY_CHANNEL) return write(T_OFFSET, weighed);
       // Without its own columns' factors it fits f16, whatever the keys' norms.
-      packed_T[row * (row + 1) / 2 + column][lane_index()] = pack_step<DotType>(0, [&](int n, int i) {
-        return weighed.at[n][i] * reciprocal_approx(units.column[place_of(16 * column + row_of(i))]);
+      packed_T[row * (row + 1) / 2 + column][lane_index()] = pack_step<DotType>(0, [&](int half, int c) {
+        return entry(weighed.at, half, c) *
+               reciprocal_approx(units.column[place_of(16 * column + fragment_row(half))]);
       });
     });
     units.write_factors(gates.log[head], *reinterpret_cast<Factors *>(record + FACTORS_OFFSET));

@@ -15,8 +15,8 @@
 //
 // The stub defines InputType, CHUNK, DIM and BY_CHANNEL.
 #pragma once
+#include "common/tile.cuh"
 #include "common/types.cuh"
-#include "common/warp.cuh"
 #include "linear/chunked/layout.h"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
@@ -35,11 +35,6 @@ struct Factors {
   float decay[BY_CHANNEL ? DIM : WARP]; // a head's is repeated, so that records are whole lines
 };
 static_assert(FACTORS_OFFSET + sizeof(Factors) == RECORD_BYTES, "the host sizes a record otherwise");
-
-template <class Type>
-DEVICE float element_at(const char *address) {
-  return Element<Type>::decode(*reinterpret_cast<const typename Element<Type>::Bits *>(address));
-}
 
 DEVICE char *record_of(const firt_chunked_arguments &all, int chunk, int head) {
   return all.records + (i64(chunk) * all.delta.v_heads + head) * RECORD_BYTES;
@@ -60,11 +55,9 @@ constexpr int BLOCK_BYTES = 4 * CORE;
 DEVICE int block_offset(u32 row, u32 column) { return ((row / 2 * 2 + column) * 2 + row % 2) * BLOCK_BYTES; }
 DEVICE bool is_above_diagonal(int offset) { return offset / BLOCK_BYTES % 8 == 2; }
 
-// Inputs lie in shared memory in panels of 64 channels, with the 128-byte swizzle.
+// Inputs lie in shared memory in swizzled panels of 64 channels.
 constexpr int PANEL_BYTES = CHUNK * 128;
-DEVICE int swizzled(u32 token, u32 vector) {
-  return vector / 8 * PANEL_BYTES + token * 128 + (vector ^ token) % 8 * 16;
-}
+DEVICE int swizzled(u32 token, u32 vector) { return tile_offset<CHUNK, u32>(token, vector); }
 
 // THREADS threads copy a chunk's tokens. Those past its length become zeros.
 template <int THREADS, int PANELS>
@@ -81,12 +74,6 @@ DEVICE void copy_tokens(u32 tile, const firt_delta_operand &x, int head, int fir
       copy_async(to + panel * PANEL_BYTES + i * 128, from + panel * 128, token + i < chunk.length);
 }
 
-// A warp's 16 rows of a product: entry [n][i] is at row_of(i) and column_of(n, i).
-template <int COLUMNS>
-using Fragment = float[COLUMNS / 8][4];
-DEVICE int row_of(int i) { return lane_index() / 4 + i / 2 * 8; }
-DEVICE int column_of(int n, int i) { return 8 * n + lane_index() % 4 * 2 + i % 2; }
-
 // A number for each column is stored so that those of a thread, among 16, are one vector.
 DEVICE u32 place_of(u32 column) {
   return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
@@ -101,27 +88,28 @@ struct Columns {
     for (int i = 0; i < COUNT / 16; i++)
       own[i] = reinterpret_cast<const float4 *>(all)[4 * i + lane_index() % 4];
   }
-  DEVICE float operator()(int n, int i) const {
-    float4 x = own[n / 2];
-    return n % 2 ? (i % 2 ? x.w : x.z) : (i % 2 ? x.y : x.x);
+  DEVICE float operator[](int column) const {
+    float4 x = own[column / 16];
+    return column & 8 ? (column % 2 ? x.w : x.z) : (column % 2 ? x.y : x.x);
   }
 };
 
-template <int N, class Visit>
-DEVICE void for_each(float (&x)[N][4], Visit visit) {
-#pragma unroll
-  for (int i = 0; i < 4 * N; i++) visit(x[i / 4][i % 4], i / 4, i % 4);
-}
-
-// Columns 16 * step and on, of value(n, i), as the left operand of another product.
+// Columns 16 * step and on, of value(half, column), as the left operand of another product.
 template <class To = InputType, class Value>
 DEVICE uint4 pack_step(int step, Value value) {
-  auto pair = [&](int n, int i) { return pack_pair<To>(value(n, i), value(n, i + 1)); };
-  return {pair(2 * step, 0), pair(2 * step, 2), pair(2 * step + 1, 0), pair(2 * step + 1, 2)};
+  auto pair = [&](int half, int column) {
+    return pack_pair<To>(value(half, column), value(half, column + 1));
+  };
+  return {pair(0, 16 * step), pair(1, 16 * step), pair(0, 16 * step + 8), pair(1, 16 * step + 8)};
+}
+
+template <class To = InputType, int N>
+DEVICE uint4 pack_fragment(const Fragment<N> &x, int step = 0) {
+  return pack_step<To>(step, [&](int half, int column) { return entry(x, half, column); });
 }
 
 // The reverse, for one entry.
-DEVICE float unpack_step(uint4 x, int n, int i) {
-  float2 pair = unpack_pair<InputType>(n % 2 ? (i / 2 ? x.w : x.z) : (i / 2 ? x.y : x.x));
-  return i % 2 ? pair.y : pair.x;
+DEVICE float unpack_step(uint4 x, int half, int column) {
+  float2 pair = unpack_pair<InputType>(column & 8 ? (half ? x.w : x.z) : (half ? x.y : x.x));
+  return column % 2 ? pair.y : pair.x;
 }

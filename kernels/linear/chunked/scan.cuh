@@ -16,16 +16,16 @@ DEVICE u32 transposing_cell(u32 tile, int step) {
 }
 
 // A warp turns its part of O^T round in shared memory, and writes whole sectors.
-DEVICE void write_output(Fragment<CHUNK> &O, char *to, i64 stride, int tokens) {
+DEVICE void write_output(Fragment<CHUNK / 8> &O, char *to, i64 stride, int tokens) {
   u32 staging = Loader::address(STAGES), vector = threadIdx.x / WARP * 2, lane = lane_index();
   __syncwarp();
 #if __CUDA_ARCH__ >= 900
 #pragma unroll
   for (int step = 0; step < BLOCKS; step++)
-    stmatrix<true>(transposing_cell(staging, step), pack_step(step, [&](int n, int i) { return O[n][i]; }));
+    stmatrix<true>(transposing_cell(staging, step), pack_fragment(O, step));
 #else
-  for_each(O, [&](float x, int n, int i) {
-    *shared_pointer<u16>(staging + swizzled(column_of(n, i), vector + i / 2) + row_of(0) * 2) =
+  for_each(O, [&](float x, int half, int c) {
+    *shared_pointer<u16>(staging + swizzled(c + fragment_column(), vector + half) + fragment_row(0) * 2) =
         Element<InputType>::encode(x);
   });
 #endif
@@ -43,21 +43,21 @@ DEVICE void write_output(Fragment<CHUNK> &O, char *to, i64 stride, int tokens) {
 struct State {
   // The steps of it that registers hold in 16 bits at once. The widest has two such parts.
   static constexpr int PART = STEPS < 8 ? STEPS : 8, LAST_PART = STEPS - PART;
-  Fragment<DIM> S;
+  Fragment<DIM / 8> S;
 
   DEVICE void pack(uint4 (&part)[PART], int first) const {
 #pragma unroll
-    for (int step = 0; step < PART; step++)
-      part[step] = pack_step(first + step, [&](int n, int i) { return S[n][i]; });
+    for (int step = 0; step < PART; step++) part[step] = pack_fragment(S, first + step);
   }
 
   template <class Visit>
   DEVICE void visit_slot(const firt_linear_state &state, const Work &work, int slot, Visit visit) {
-    char *first = state.data + slot * state.slot + work.head * state.head + column_of(0, 0) * state.row +
-                  (work.first_slice * FIRT_SCAN_SLICE + threadIdx.x / WARP * 16 + row_of(0)) * state.column;
-    for_each(S, [&](float &x, int n, int i) {
-      visit(x, first + (8 * n + i % 2) * state.row + i / 2 * 8 * state.column);
-    });
+    char *first =
+        state.data + slot * state.slot + work.head * state.head + fragment_column() * state.row +
+        (work.first_slice * FIRT_SCAN_SLICE + threadIdx.x / WARP * 16 + fragment_row(0)) * state.column;
+#pragma unroll
+    for (int i = 0; i < DIM / 2; i++)
+      visit(S[i / 4][i % 4], first + (i / 4 * 8 + i % 2) * state.row + i % 4 / 2 * 8 * state.column);
   }
 
   // Shared memory is slow to answer while wgmma reads it, so each load starts well before its use.
@@ -65,7 +65,7 @@ struct State {
   DEVICE void advance(u32 stage, Write write) {
     const Factors &factors = *shared_pointer<Factors>(stage + RECORD_OFFSET + FACTORS_OFFSET);
     u32 keys = stage + KEYS_OFFSET;
-    Fragment<CHUNK> X, O, U;
+    Fragment<CHUNK / 8> X, O, U;
     uint4 V[BLOCKS], state[PART], residuals[BLOCKS], updates[BLOCKS];
 #pragma unroll
     for (int step = 0; step < BLOCKS; step++) V[step] = ldmatrix<true>(transposing_cell(stage, step));
@@ -78,7 +78,7 @@ struct State {
     pack(state, LAST_PART);
     Columns<BY_CHANNEL ? DIM : 16> decay(factors.decay);
     auto forget = [&] {
-      for_each(S, [&](float &x, int n, int i) { x *= BY_CHANNEL ? decay(n, i) : decay(0, 0); });
+      for_each(S, [&](float &x, int half, int c) { x *= BY_CHANNEL ? decay[c] : decay[0]; });
     };
     if (BY_CHANNEL) forget();
     issue<(LAST_PART > 0)>(X, state, Keys<false>{keys + K_IN}, LAST_PART);
@@ -90,21 +90,20 @@ struct State {
     await<1>(X);
 #pragma unroll
     for (int step = 0; step < BLOCKS; step++)
-      residuals[step] =
-          pack_step(step, [&](int n, int i) { return unpack_step(V[step], n, i) - k_in(n, i) * X[n][i]; });
+      residuals[step] = pack_step(
+          step, [&](int half, int c) { return unpack_step(V[step], half, c) - k_in[c] * entry(X, half, c); });
     u32 record = stage + RECORD_OFFSET;
     if (BY_CHANNEL)
       issue<true>(S, residuals, Keys<true>{keys + K_OUT});
     else
       issue_triangle<false>(U, residuals, record + T_OFFSET);
     await<1>(O);
-    for_each(O, [&](float &x, int n, int i) { x *= q_in(n, i); });
+    for_each(O, [&](float &x, int half, int c) { x *= q_in[c]; });
     issue_triangle<true>(O, residuals, record + P_OFFSET);
     if (!BY_CHANNEL) {
       await<1>(U);
 #pragma unroll
-      for (int step = 0; step < BLOCKS; step++)
-        updates[step] = pack_step(step, [&](int n, int i) { return U[n][i]; });
+      for (int step = 0; step < BLOCKS; step++) updates[step] = pack_fragment(U, step);
       issue<true>(S, updates, Keys<true>{keys + K_IN});
     }
     await<!BY_CHANNEL>(O);
@@ -129,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(FIRT_SCAN_THREADS, 1)
   work.slices = 1 + is_paired, work.first_slice = blockIdx.x % blocks * work.slices;
   work.chunks = (work.request.length - 1) / CHUNK + 1;
 
-  int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+  int warp = warp_index();
   Loader loader(arguments, work, warp);
   bool computes = warp / 4 < work.slices;
   char *out = a.out.data + work.head * a.out.head + (work.request.begin + lane_index() / 2) * a.out.token +
@@ -137,13 +136,14 @@ extern "C" __global__ void __launch_bounds__(FIRT_SCAN_THREADS, 1)
   State state = {};
   if (computes && work.request.from >= 0)
     state.visit_slot(a.state, work, work.request.from,
-                     [](float &x, char *at) { x = element_at<StateType>(at); });
+                     [](float &x, char *at) { x = read_float<StateType>(at); });
 #pragma unroll 1
   for (int index = 0; index < work.chunks; index++, out += CHUNK * a.out.token) {
     u32 stage = loader.acquire(index);
     if (computes)
-      state.advance(stage,
-                    [&](Fragment<CHUNK> &O) { write_output(O, out, a.out.token, work.chunk(index).length); });
+      state.advance(stage, [&](Fragment<CHUNK / 8> &O) {
+        write_output(O, out, a.out.token, work.chunk(index).length);
+      });
   }
   if (computes && work.request.to >= 0)
     state.visit_slot(a.state, work, work.request.to, [](float x, char *at) {
