@@ -66,7 +66,7 @@ describe("the annotations", function()
   )
 
   it("declare no option that no call takes", function()
-    local declared = names_in(project.read "lua/fi/meta/fi.lua", "@field ([%w_]+)%?")
+    local declared = names_in(project.read "lua/fi/meta/attention.lua", "@field ([%w_]+)%?")
     for class in text:gmatch "@class fi%.%w*Options%f[%W].-\n\n" do
       declared = common.merge(declared, names_in(class, "@field ([%w_]+)"))
     end
