@@ -15,8 +15,17 @@ enum {
   FIRT_FLAT_MERGE_PARTIALS = 8,
   FIRT_SLICED_PARTIAL_BYTES = 16 * 1024,
   FIRT_MAX_SLICES = 32,
+};
+
+// The splits of batch_invariant. Each block keeps room for two work tiles' partials, which bounds their
+// number.
+enum {
   FIRT_MAX_INVARIANT_SPLITS = 32,
-  FIRT_INVARIANT_KEYS = 256, // n splits take n * n times as many keys
+  FIRT_INVARIANT_KEYS = 256, // n splits of decode take n * n times as many keys
+  FIRT_MANY_KV_HEADS = 8,    // fill a card with half of those splits
+  FIRT_DRAFT_ROWS = 64,      // a request that has more than decode, but no more than these, is a draft
+  FIRT_MAX_DRAFT_SPLITS = 8,
+  FIRT_DRAFT_KEYS = 4096, // the least in a split of a draft
 };
 
 // Which keys a query sees, by their positions.
@@ -253,16 +262,24 @@ FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const lon
 
 // Splits
 
+// The most rows of a request whose keys may be cut.
+FIRT_SHARED int firt_most_split_rows(const firt_scheduler *r) {
+  return r->invariant && !r->splits ? (int)firt_max(FIRT_DRAFT_ROWS, r->group) : r->most_rows;
+}
+
 // How many splits the options ask for, or 0 if that is for the balance to decide. With batch_invariant
-// only decode is cut, into as many as the root of its length: between too few for one long request and too
-// many for a full batch. A chunk of a prompt is never cut, since its splits would depend on where it ends.
-// With indices a query has the same bits in decode and in a prompt, so neither is.
+// decode is cut into as many as the root of its length: between too few for one long request and too many for
+// a full batch. A draft's partials are larger, so it gets fewer. A chunk of a prompt is never cut, since its
+// splits would depend on where it ends. With indices a query has the same bits in decode and in a prompt, so
+// neither is.
 FIRT_SHARED int firt_fixed_splits(const firt_scheduler *r, int request_rows, int keys) {
   if (r->invariant && r->gathers) return r->splits ? r->splits : 1;
   if (r->invariant && request_rows >= FIRT_LEAST_CHUNK * r->group) return 1;
   if (r->splits || !r->invariant) return r->splits;
-  if (request_rows > firt_max(16, r->group)) return 1;
-  int most = FIRT_MAX_INVARIANT_SPLITS;
+  if (request_rows > firt_most_split_rows(r)) return 1;
+  if (request_rows > firt_max(16, r->group))
+    return (int)firt_max(1, firt_min(keys / FIRT_DRAFT_KEYS, FIRT_MAX_DRAFT_SPLITS));
+  int most = FIRT_MAX_INVARIANT_SPLITS / (r->kv_heads >= FIRT_MANY_KV_HEADS ? 2 : 1);
   return (int)firt_max(1, firt_root((int)firt_min(keys / FIRT_INVARIANT_KEYS, (long long)most * most)));
 }
 

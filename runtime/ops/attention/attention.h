@@ -323,7 +323,7 @@ typedef struct firt_pass {
   firt_scheduler scheduler;
   int blocks;
   int64_t lists, list_length; // with lists_tiles
-  int partial_rows;           // the most rows that an item has, all its heads counted
+  int partial_rows;           // the most rows that a split has, all its heads counted
   int64_t splits, partials;   // the most results that merges read, and the room for those
 } firt_pass;
 

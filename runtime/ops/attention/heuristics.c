@@ -129,8 +129,10 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   pass->scheduler.item_keys = (int)(FIRT_ITEM_NS / firt_key_ns(&pass->scheduler, 1) / tiling->teams);
   choose_lists(problem, &bounds->capacity, pass);
   pass->blocks = passes->sms * tiling->blocks_per_sm;
-  pass->partial_rows = (int)(firt_min(firt_sharing_rows(problem, &bounds->capacity), tiling->tile_q) *
-                             firt_heads_at_once(&pass->scheduler, 0, 0));
+  int64_t split_rows =
+      firt_min(firt_sharing_rows(problem, &bounds->capacity), firt_most_split_rows(&pass->scheduler));
+  pass->partial_rows =
+      (int)(firt_min(split_rows, tiling->tile_q) * firt_heads_at_once(&pass->scheduler, 0, 0));
   if (passes->count == 2) {
     pass->scheduler.most_rows = tiling->tile_q;
     passes->each[0].scheduler.least_rows = tiling->tile_q + 1;

@@ -113,14 +113,16 @@ static int partials_for(int splits) {
   return splits + (splits > FIRT_FLAT_MERGE_PARTIALS ? firt_root(splits) : 0);
 }
 
-// With batch_invariant, requests are cut into the root of their lengths. By Cauchy-Schwarz, the sum of those
-// roots is greatest when they share the keys evenly. Trees add at most a third.
+// With batch_invariant, requests are cut into at most the root of their lengths. By Cauchy-Schwarz, the sum
+// of those roots is greatest when they share the keys evenly. Trees add at most a third.
 static int64_t invariant_splits(const firt_scheduler *scheduler, const firt_bounds *bounds, int most) {
   double requests = (double)bounds->capacity.requests;
   double keys = (double)bounds->kv_tokens + requests * scheduler->tile_kv;
   double splits =
       fmin(requests * partials_for(most), 4 * sqrt(requests * keys / FIRT_INVARIANT_KEYS) / 3 + 1);
-  return (int64_t)splits * scheduler->kv_heads * firt_divide_up(scheduler->group, scheduler->tile_q);
+  int64_t rows = firt_min(firt_max(1, bounds->capacity.q_len) * scheduler->group,
+                          firt_min(firt_most_split_rows(scheduler), scheduler->most_rows));
+  return (int64_t)splits * scheduler->kv_heads * firt_divide_up(rows, scheduler->tile_q);
 }
 
 void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds) {

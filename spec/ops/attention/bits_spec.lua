@@ -27,12 +27,12 @@ describe("attention", function()
       end)
     end
 
-    for _, q_len in ipairs { 200, 3, 1 } do
+    for _, q_len in ipairs { 200, 16, 3, 1 } do
       it(("gives %d batch-invariant queries the same bits alone and among 63 requests"):format(q_len), function()
-        local draw, chosen = random(q_len), 41
+        local draw, chosen, keys = random(q_len), 41, q_len == 16 and not on_cpu and 13000 or 3000
         local q_lens = list(64, function() return draw:chance(0.8) and 1 or draw:between(0, on_cpu and 9 or 300) end)
         local kv_lens = list(64, function() return draw:between(0, on_cpu and 100 or 5000) end)
-        q_lens[chosen], kv_lens[chosen] = q_len, 3000
+        q_lens[chosen], kv_lens[chosen] = q_len, keys
         local crowd = problems.build(target, {
           form = "block",
           q_lens = q_lens,
@@ -47,14 +47,14 @@ describe("attention", function()
 
         local alone = setmetatable(merge(crowd, { q = own_rows(crowd.q) }), getmetatable(crowd))
         alone.tables =
-          { qo_indptr = { 0, q_len }, block_table = { crowd.tables.block_table[chosen] }, kv_lens = { 3000 } }
+          { qo_indptr = { 0, q_len }, block_table = { crowd.tables.block_table[chosen] }, kv_lens = { keys } }
         out, lse = own_rows(out), own_rows(lse)
         verify.identical(out, lse, alone:run())
         verify.identical(out, lse, alone:run { sms = 5 })
         verify.identical(
           out,
           lse,
-          alone:run_plan(alone:plan { capacity = { requests = 9, q_len = 500, kv_len = 9000 } })
+          alone:run_plan(alone:plan { capacity = { requests = 9, q_len = 500, kv_len = 19000 } })
         )
       end)
     end

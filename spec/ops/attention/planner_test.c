@@ -152,7 +152,8 @@ static void record_rows(const trial *t, int pass, int block, const firt_item *it
   const firt_request *request = &t->requests[item->request];
   const firt_pass *own = &t->passes.each[pass];
   int group = firt_group(&t->problem);
-  CHECK(item->rows <= own->tiling.tile_q && item->rows * item->heads <= own->partial_rows);
+  CHECK(item->rows <= own->tiling.tile_q);
+  CHECK(item->partial < 0 || item->rows * item->heads <= own->partial_rows);
   CHECK(own->tiling.teams % item->heads == 0 && item->first_head + item->heads <= t->problem.kv_heads);
   CHECK(item->first_row >= 0 && item->first_row + item->rows <= request->q_len * group);
   CHECK(0 <= item->first_key && item->first_key <= item->end_key &&
@@ -367,6 +368,28 @@ TEST(batch_invariant_blocks_reuse_their_partials_and_stay_balanced) {
   }
 }
 
+static void count_item(const trial *t, int pass, int block, const firt_item *item, void *count) {
+  (void)t, (void)pass, (void)block, (void)item;
+  ++*(int *)count;
+}
+
+TEST(batch_invariant_cuts_the_keys_of_a_draft_but_not_of_a_chunk) {
+  for (int requests = 1; requests <= 64; requests *= 4)
+    for (int q_len = 16; q_len <= 128; q_len *= 8) {
+      trial t = {.problem = plain_problem(32, 8)};
+      t.problem.fields |= FIRT_BIT(BATCH_INVARIANT);
+      add_requests(&t, requests, q_len, 65536);
+      plan(&t, &CARDS[0]);
+      int items = 0;
+      each_item(&t, count_item, &items);
+      CHECK_EQUAL(items,
+                  8L * requests * (q_len == 16 ? 8 : firt_divide_up(512, t.passes.each[0].tiling.tile_q)));
+      CHECK(covers_once(&t));
+      check_merges(&t);
+      firt_schedule_free(&t.schedule);
+    }
+}
+
 TEST(batch_invariant_slots_hold_one_head) {
   trial t = {.problem = plain_problem(32, 8)};
   t.problem.fields |= FIRT_BIT(BATCH_INVARIANT);
@@ -397,7 +420,7 @@ TEST(batch_invariant_work_depends_on_the_request_alone) {
     alone.problem.fields |= FIRT_BIT(BATCH_INVARIANT);
     trial among = alone;
     among.problem.options.sms = PICK(0, 3);
-    int q_len = PICK(1, 1, 2, 5, 200), kv_len = 1 + draw(PICK(300, 50000));
+    int q_len = PICK(1, 1, 2, 5, 16, 200), kv_len = 1 + draw(PICK(300, 50000));
     add_requests(&alone, 1, q_len, kv_len);
     add_requests(&among, 1, q_len, kv_len);
     add_requests(&among, 1 + draw(30), PICK(1, 3, 100), draw(9000));

@@ -165,10 +165,14 @@ describe("one plan", function()
       assert.is_true(workspaces[false] < 100 << 20 and workspaces[true] <= 2 * workspaces[false])
     end)
 
-    for name, heads in pairs { decode = { q_heads = 4 }, MLA = { q_heads = 64, dim = 576, options = { scale = 0.05 } } } do
+    for name, heads in pairs {
+      decode = { q_heads = 4 },
+      MLA = { q_heads = 64, dim = 576, options = { scale = 0.05 } },
+      drafts = { q_heads = 4, q_lens = { 16, 5, 1, 17, 9, 16 }, kv_lens = { 8200, 33000, 2000, 8300, 13000, 8192 } },
+    } do
       it("keeps the bits of batch_invariant " .. name .. " where blocks reuse their partial results", function()
         local kv_lens = list(heads.dim and 12 or 60, function(i) return i == 7 and 9000 or 1000 + 53 * i end)
-        local problem = problems.build({ device = device }, merge(heads, { form = "block", kv_lens = kv_lens }))
+        local problem = problems.build({ device = device }, merge({ form = "block", kv_lens = kv_lens }, heads))
         local options = { batch_invariant = true, device_updates = true }
         local out, lse = problem:run_plan(problem:plan(options))
         verify.results(problem, out, lse)
