@@ -146,3 +146,10 @@ describe("the examples", function()
     end)
   end)
 end)
+
+describe("scripts/large.lua", function()
+  it(
+    "runs its cases at small sizes",
+    function() assert_prints({ "^ok  ", "\nok   sparse_prefill" }, "cpu", build .. "/fi", "scripts/large.lua", "--small") end
+  )
+end)

@@ -40,6 +40,18 @@ return {
     return { x:abs():sum(), x:max(1), x:argmax(2) }
   end, { 64, 70001 }),
 
+  statistics = case(function(random, width)
+    local x = random("bf16", 3, width)
+    return { x:var(2), x:norm { 1 }, x:gt(0):any(2), x:cumsum(1), x:abs():cumsum(2), fi.layernorm(x, x[1], x[2]) }
+  end, { 64, 70001 }),
+
+  indexing = case(function(random, width)
+    local x, on = random("f16", 70, width), { device = random("f32").device, seed = 1 }
+    local ids = fi.randperm(width, "i32", on):narrow(1, 1, 9)
+    local copied = x:index_copy(1, { 69, 0, 69 }, random("f16", 3, width))
+    return { x:index_select(2, ids), copied, x:transpose(1, 2):contiguous(), fi.rand({ width }, "f32", on) }
+  end, { 256, 101 }),
+
   merges = case(function(random, width)
     local v, s = random("f16", 3, 9, 2, width), random("f32", 3, 9, 2)
     local two, two_lse = fi.merge_state(v:select(2, 1), s:select(2, 1), v:select(2, 2), s:select(2, 2))
@@ -58,6 +70,13 @@ return {
     fi.append_kv(k, nil, cache, nil, { slots = { 7, -1, 19 }, kv_format = "fp4", k_block_scales = scales })
     return { cache, scales }
   end, { 128, 24 }),
+
+  append_packed = case(function(random, page)
+    local k, cache = random("bf16", 3, 1, 512), random("f16", 4, page, 1, 584):to "u8"
+    fi.append_kv(k, nil, cache, nil, { slots = { 7, -1, 11 }, kv_format = "deepseek-v4" })
+    return { cache }
+  end, { 4, 3 }),
+
   append = case(function(random, width)
     local q, k, cache = random("f16", 3, 4, width), random("f16", 3, 2, width), random("f16", 2, 4, 5, 2, width)
     local tables = { qo_indptr = { 0, 2, 3 }, block_table = { { 3, 1 }, { 0 } }, kv_lens = { 6, 4 }, rope = { q = q } }
@@ -89,6 +108,12 @@ return {
     end
     return { run(beta, plain), run(v, turned), plain, turned }
   end, { 128, 21 }),
+
+  delta_rule_bf16 = case(function(random, width)
+    local k, v, beta = random("bf16", 70, 1, width), random("bf16", 70, 2, 64), random("f32", 70, 2):abs() / 4
+    local function run(g) return fi.delta_rule(k, k, v, g:abs() / -8, beta, { normalize = true }) end
+    return { run(beta), run(random("f32", 70, 2, width)) }
+  end, { 64, 256 }),
 
   causal_conv = case(function(random, width)
     local state, weight = random("bf16", 4, width, 3), random("bf16", width, 4)
