@@ -44,14 +44,19 @@ local MIXERS = { full_attention = Attention, linear_attention = DeltaNet }
 local Model = {}
 Model.__index = Model
 
+---@class llama.LoadOptions
+---@field device? fi.Device
+---@field dtype? fi.Dtype f32 on the CPU and bf16 on a GPU by default
+---@field tensors? table<string, fi.Tensor> in place of the folder's weights; they are used up
+
 ---@param path string a Hugging Face folder
----@param options? { device?: fi.Device, dtype?: fi.Dtype } the dtype is f32 on the CPU and bf16 on a GPU by default
+---@param options? llama.LoadOptions
 ---@return llama.Model
 function Model.load(path, options)
   local config, device = read_config(path), options and options.device or fi.device()
   local dtype = options and options.dtype or device == "cpu" and "f32" or "bf16"
   local self = setmetatable({ config = config, device = device, dtype = dtype, layers = {} }, Model)
-  local weights = Weights.load(path, config, device, dtype)
+  local weights = Weights.new(options and options.tensors or fi.load(path, { device = device }), config, device, dtype)
 
   -- As in transformers, tying only stands in for the one of the two that is not stored.
   local embedding, head, shape =

@@ -17,13 +17,13 @@ Weights.__index = Weights
 
 local FLOATS = { bf16 = true, f16 = true, f32 = true, f64 = true }
 
----@param path string a Hugging Face folder
+---@param tensors table<string, fi.Tensor> by their names in the checkpoint
 ---@param config llama.Config
 ---@param device fi.Device
 ---@param dtype fi.Dtype
 ---@return llama.Weights
-function Weights.load(path, config, device, dtype)
-  local self = { config = config, device = device, dtype = dtype, left = fi.load(path, { device = device }) }
+function Weights.new(tensors, config, device, dtype)
+  local self = { config = config, device = device, dtype = dtype, left = tensors }
   for name, tensor in pairs(self.left) do
     for _, pattern in ipairs(config.family.unused) do
       if name:find(pattern) then

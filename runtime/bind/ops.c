@@ -114,12 +114,11 @@ enum { TRANSPOSE_B, BIAS };
 static const firt_own_options multiplying = {[TRANSPOSE_B] = "transpose_b", [BIAS] = "bias"};
 
 static int fi_matmul(firt_call *call) {
-  // One table of options may serve a whole model, but cuBLASLt decides how its own kernels are launched.
-  (void)firt_option_no_pdl(call);
   firt_matmul_options options = {.size = sizeof options,
                                  .transpose_b = firt_option_boolean(call, TRANSPOSE_B, false),
                                  .bias = firt_option_tensor(call, BIAS),
-                                 .out_dtype = firt_option_dtype(call, FIRT_OPTION_OUT_DTYPE)};
+                                 .out_dtype = firt_option_dtype(call, FIRT_OPTION_OUT_DTYPE),
+                                 .no_pdl = firt_option_no_pdl(call)};
   firt_tensor *a = firt_arg_tensor(call, 1, "a"), *b = firt_arg_tensor(call, 2, "b");
   firt_stream *stream = firt_call_stream(call, firt_tensor_layout(a)->device);
   firt_tensor **out = firt_option_push_result(call, FIRT_OPTION_OUT);

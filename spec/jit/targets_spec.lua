@@ -19,12 +19,12 @@ local TARGETS = {
     80,
     kib = 163,
     newest = { "RoPE.* f16", "maps.* e4m3", "delta rule: KDA" },
-    oldest = { "decode of e4m3", "gathered blocks", "RoPE.* bf16", "scores: FP8 decode", "convolution: a" },
+    oldest = { "decode of e4m3", "gathered blocks", "RoPE.* bf16", "products.* f16", "scores: FP8 decode", "convolution: a" },
   },
   {
     86,
     kib = 99,
-    newest = { "MLA of 16", "sampling.* bf16", "rule: KDA's prefill", "marks" },
+    newest = { "MLA of 16", "sampling.* bf16", "rule: KDA's prefill", "marks", "products.* bf16" },
     oldest = { "merges.* bf16", "fills" },
   },
   { 87, kib = 163, newest = { "brief decode", "norms.* f16" }, oldest = { "norms.* bf16", "top.k.* f32" } },
@@ -48,7 +48,7 @@ local TARGETS = {
   },
   { 100, kib = 227, newest = { "norms.* bf16", "RoPE.* f16", "sampling.* f32" } },
   { 103, kib = 227, newest = { "device updates", "merges.* f32" } },
-  { 120, kib = 99, newest = { "norms.* f16", "decode of NVFP4", "sampling.* f16", "DeltaNet's prefill" } },
+  { 120, kib = 99, newest = { "norms.* f16", "decode of NVFP4", "sampling.* f16", "DeltaNet's prefill", "products.* f16" } },
   { 121, kib = 99, newest = { "64 rows", "maps.* bf16" } },
 }
 

@@ -263,6 +263,16 @@ case("fills, copies and comparisons", function()
   fi.stream():sleep(1)
 end)
 
+-- Matrix products
+
+for dtype, counts in pairs { bf16 = { 1, 16 }, f16 = { 8 } } do
+  case("products of a few rows in " .. dtype, function()
+    for _, rows in ipairs(counts) do
+      fi.matmul(fi.empty({ rows, 1024 }, dtype), fi.empty({ 256, 1024 }, dtype), { transpose_b = true })
+    end
+  end)
+end
+
 -- Linear attention
 
 for name, p in pairs {

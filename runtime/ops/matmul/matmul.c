@@ -1,5 +1,6 @@
-// Matrix products: a float64 reference on the CPU, and cuBLASLt on a GPU, where strided tensors become
-// column-major matrices and only what cuBLASLt cannot reach in place is copied.
+// Matrix products: a float64 reference on the CPU. On a GPU gemv.c takes those of a few rows, and cuBLASLt
+// the rest, for which strided tensors become column-major matrices and only what it cannot reach in place is
+// copied.
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -9,17 +10,13 @@
 #include "core/core.h"
 #include "jit/aot.h"
 #include "ops/matmul/cublaslt.h"
-#include "ops/op.h"
+#include "ops/matmul/gemv.h"
 
 // The caller's leading dimensions are cut into runs. The matrices of one run are evenly spaced, and its
 // product has views with them along a third dimension.
 enum { BATCH = 2 };
 
-typedef struct product {
-  firt_tensor *a, *b, *bias, *out; // [m, k]; [k, n] or [n, k]; [n] or NULL; [m, n]
-  bool transpose_b;
-  int64_t m, n, k;
-} product;
+typedef firt_product product;
 
 static int64_t batch_of(const firt_tensor *tensor) {
   return tensor->layout.dims > BATCH ? tensor->layout.shape[BATCH] : 1;
@@ -383,6 +380,7 @@ static firt_status fill_with_bias(const product *p, firt_stream *stream) {
 
 static firt_status launch_matmul(const firt_op *op, const product *product) {
   if (product->k == 0) return fill_with_bias(product, op->stream);
+  if (batch_of(product->out) == 1 && firt_is_gemv(product)) return firt_launch_gemv(op, product);
   firt_status status = multiply(product, false, op->stream);
   // Odd addresses and strides can leave cuBLASLt with no algorithm.
   return status == FIRT_UNSUPPORTED ? multiply(product, true, op->stream) : status;
@@ -455,7 +453,7 @@ static void join_rows(firt_layout runs[TENSORS]) {
 }
 
 static firt_status multiply_run(product part, const batches *all, int64_t first, int64_t count,
-                                firt_stream *stream) {
+                                const firt_op *whole) {
   firt_layout runs[TENSORS];
   int64_t offsets[TENSORS];
   for (int i = 0; i < TENSORS; i++) runs[i] = run_of(all, i, first, count, &offsets[i]);
@@ -467,7 +465,7 @@ static firt_status multiply_run(product part, const batches *all, int64_t first,
   FIRT_TRY(firt_tensor_alias(part.b, offsets[B], &runs[B], &b));
   FIRT_TRY(firt_tensor_alias(part.out, offsets[OUT], &runs[OUT], &out));
   part = (product){a, b, part.bias, out, part.transpose_b, runs[A].shape[0], part.n, part.k};
-  FIRT_BEGIN_OP(op, out->layout.device, stream, false);
+  FIRT_BEGIN_OP(op, out->layout.device, whole->stream, whole->pdl);
   firt_op_use(&op, a, false);
   firt_op_use(&op, b, false);
   firt_op_use(&op, part.bias, false);
@@ -475,13 +473,13 @@ static firt_status multiply_run(product part, const batches *all, int64_t first,
   return FIRT_RUN_OP(&op, &part, matmul_reference, launch_matmul);
 }
 
-static firt_status multiply_batches(const product *p, firt_stream *stream) {
+static firt_status multiply_batches(const firt_op *op, const product *p) {
   enum { LONGEST_RUN = 65535 }; // a kernel of cuBLASLt's has its batch along a grid's z
   batches all = batches_of(p);
   int64_t total = firt_tensor_count(p->out) / (p->m * p->n), length = all.axes.sizes[0];
   for (int64_t first = 0, count; first < total; first += count) {
     count = length - first % length < LONGEST_RUN ? length - first % length : LONGEST_RUN;
-    FIRT_TRY(multiply_run(*p, &all, first, count, stream));
+    FIRT_TRY(multiply_run(*p, &all, first, count, op));
   }
   return FIRT_OK;
 }
@@ -550,7 +548,7 @@ firt_status firt_matmul(firt_tensor *a, firt_tensor *b, const firt_matmul_option
   FIRT_TRY(read_factors(&product));
   FIRT_TRY(firt_choose_out_dtype("a", a, *out, &chosen.out_dtype));
   if (product.bias) FIRT_TRY(check_bias(&product, chosen.out_dtype));
-  FIRT_BEGIN_OP(op, a->layout.device, stream, false);
+  FIRT_BEGIN_OP(op, a->layout.device, stream, !chosen.no_pdl);
   firt_op_input(&op, "a", a, FIRT_APART);
   firt_op_input(&op, "b", b, FIRT_APART);
   firt_op_input(&op, "bias", product.bias, FIRT_APART);
@@ -558,6 +556,6 @@ firt_status firt_matmul(firt_tensor *a, firt_tensor *b, const firt_matmul_option
   FIRT_TRY(shape_result(&product, &wanted));
   FIRT_TRY(firt_op_result(&op, "out", &wanted, true, out));
   product.out = *out;
-  if (wanted.dims > 2 && !firt_op_is_empty(&op)) return firt_op_end(&op, multiply_batches(&product, stream));
+  if (wanted.dims > 2 && !firt_op_is_empty(&op)) return firt_op_end(&op, multiply_batches(&op, &product));
   return FIRT_RUN_OP(&op, &product, matmul_reference, launch_matmul);
 }

@@ -1,7 +1,8 @@
 -- fi's side of the Python checks: does the job in a JSON file, and prints its result as JSON.
 --
 -- usage: ./fi scripts/lib/llama/run.lua JOB
-package.path = (arg[0]:match "^.*/" or "") .. "../../../examples/?.lua;" .. package.path
+local here = arg[0]:match "(.*)/" or "."
+package.path = ("%s/?.lua;%s/../../../examples/?.lua;%s"):format(here, here, package.path)
 
 local Batch = require "llama.batch"
 local Model = require "llama.model"
@@ -9,6 +10,7 @@ local Tokenizer = require "llama.tokenizer"
 local fi = require "fi"
 local folder = require "llama.folder"
 local json = require "dkjson"
+local time_decode = require "time_decode"
 
 local job = folder.read_json(arg[1])
 local tasks = {}
@@ -72,18 +74,6 @@ local function save_logits(model)
   return ids
 end
 
----Seconds for each step of the example's own loop, by the host's clock: from the arrival of token `skipped` to the last.
----@param model llama.Model
----@param prompts integer[][]
----@return number
-local function time_decode(model, prompts)
-  local arrivals = {}
-  Batch.new(model, prompts, { tokens = job.skipped + job.timed, stops = {} }):generate(function(row)
-    if row == 1 then table.insert(arrivals, fi.now()) end
-  end)
-  return (arrivals[#arrivals] - arrivals[job.skipped]) / job.timed
-end
-
 function tasks.logits() return save_logits(Model.load(job.folder, { dtype = job.dtype })) end
 
 ---Times each of `batches` in each of `rounds`.
@@ -92,7 +82,7 @@ function tasks.time()
   for i, prompts in ipairs(job.batches) do
     results[i] = {}
     for round = 1, job.rounds do
-      results[i][round] = time_decode(model, prompts)
+      results[i][round] = time_decode(model, prompts, job.skipped, job.timed)
     end
   end
   return results

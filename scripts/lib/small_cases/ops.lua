@@ -122,6 +122,14 @@ return {
     return { run(random("bf16", 77, width)), run(random("bf16", width, 77):transpose(1, 2)), state }
   end, { 200, 31 }),
 
+  products = case(function(random, width)
+    local weights, bias, results = random("bf16", 2300, width), random("bf16", 2300), {}
+    for i, rows in ipairs { 1, 11 } do
+      results[i] = fi.matmul(random("bf16", rows, width), weights, { transpose_b = true, bias = bias })
+    end
+    return results
+  end, { 512, 1608 }),
+
   sampling = case(function(random, width)
     local logits = random("f32", 3, width)
     local greedy = fi.sample(logits, { temperature = 0 })

@@ -1,0 +1,193 @@
+// The product of a few rows x with weights [n, k], which is bound by reading the weights.
+//
+// A block has an SM and an equal share of the weights' rows, which it takes a tile at a time. Its warps
+// divide k: in each step a warp multiplies one 128-byte line of each row of the tile and of x, by mma.sync.
+// Each warp streams those lines through its own STAGES buffers in shared memory, and keeps its sums in
+// registers. At a tile's end the sums meet in shared memory, and are added in the order of the warps. So an
+// element's bits depend only on its two rows.
+//
+// While the kernel before is still running, the first weights are fetched into L2. They are not read until it
+// has ended, so it may even write them.
+#pragma once
+
+#include "common/types.cuh"
+#include "common/warp.cuh"
+#include "matmul/gemv.h"
+#include "ptx/copy.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int WARPS = FIRT_GEMV_WARPS, TILE = FIRT_GEMV_TILE, GROUP = FIRT_GEMV_GROUP, LINE = FIRT_GEMV_LINE;
+constexpr int STEP = WARPS * LINE, CHUNKS = LINE / FIRT_WIDE;
+constexpr int PREFETCHED_STEPS = 6;
+static_assert(TILE * FIRT_GEMV_MOST_ROWS <= WARPS * WARP, "a thread for each result of a tile");
+
+using Arguments = firt_gemv_arguments;
+
+DEVICE int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+
+// A step of the block's work.
+struct Cursor {
+  int row, end_row, byte = 0;
+
+  DEVICE explicit Cursor(const Arguments &a) {
+    int block = blockIdx.x;
+    row = block * a.block_rows + min(block, a.longer_blocks);
+    end_row = row + a.block_rows + (block < a.longer_blocks);
+  }
+
+  DEVICE int rows_left() const { return end_row - row; }
+  DEVICE const char *weights(const Arguments &a) const { return a.weights.data + row * a.weights.stride; }
+
+  DEVICE void advance(const Arguments &a) {
+    byte += STEP;
+    if (byte >= a.row_bytes) byte = 0, row += TILE;
+  }
+};
+
+DEVICE void prefetch_weights(const Arguments &a, const Cursor &at, int warp) {
+#pragma unroll
+  for (int row = warp; row < warp + TILE; row += WARPS)
+    if (row < at.rows_left())
+      prefetch_to_l2(at.weights(a) + row * a.weights.stride + at.byte, min(STEP, a.row_bytes - at.byte));
+}
+
+// The swizzle lets ldmatrix read a chunk of eight lines from different banks.
+DEVICE u32 chunk_at(u32 lines, int row, int chunk) {
+  return lines + row * LINE + (chunk ^ row % CHUNKS) * FIRT_WIDE;
+}
+
+// A warp's buffers. Each has the lines of a tile, and then those of x. Lines of rows that a tile lacks keep
+// old bytes, which reach only sums that are not stored.
+template <int GROUPS, int STAGES>
+struct Pipeline {
+  const Arguments &a;
+  Cursor next; // to load
+  int own_byte, stage = 0;
+  u32 first_buffer;
+  u64 policy = cache_policy(true);
+
+  DEVICE Pipeline(const Arguments &a, int warp)
+      : a(a), next(a), own_byte(warp * LINE + lane_index() % CHUNKS * FIRT_WIDE),
+        first_buffer(pinned(shared_address(shared_memory()) + warp * (TILE + a.x.count) * LINE)) {}
+
+  DEVICE u32 weights() const { return first_buffer + stage * firt_gemv_stage_bytes(a.x.count); }
+  DEVICE u32 x() const { return weights() + TILE * LINE; }
+
+  // Calls copy(to, from, real) for this lane's chunks. Past the end of a row they are to be zeros.
+  template <int MOST, class Copy>
+  DEVICE void for_chunks(u32 lines, const char *first_row, i64 stride, int rows, Copy copy) const {
+    int byte = next.byte + own_byte;
+    bool real = byte < a.row_bytes;
+#pragma unroll
+    for (int i = 0; i < MOST; i += WARP / CHUNKS) {
+      int row = i + lane_index() / CHUNKS;
+      if (row < rows)
+        copy(chunk_at(lines, row, lane_index() % CHUNKS), first_row + row * stride + (real ? byte : 0), real);
+    }
+  }
+
+  DEVICE void refill() {
+    if (next.rows_left() > 0) {
+      for_chunks<TILE>(weights(), next.weights(a), a.weights.stride, next.rows_left(),
+                       [&](u32 to, const char *from, bool real) { copy_async<16>(to, from, real, policy); });
+      for_chunks<GROUPS * GROUP>(x(), a.x.data, a.x.stride, a.x.count,
+                                 [](u32 to, const char *from, bool real) { copy_async(to, from, real); });
+      next.advance(a);
+    }
+    commit_copies();
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+  }
+
+  DEVICE void wait() const {
+    wait_for_copies<STAGES - 1>();
+    __syncwarp();
+  }
+};
+
+// A warp's part of a tile's results: for each group of x, a fragment of mma.sync with a row for each of
+// weights.
+template <class Type, int GROUPS>
+struct Sums {
+  float fragments[GROUPS][4] = {};
+
+  // Tensor cores truncate as they accumulate, so each step starts from 0.
+  DEVICE void add_step(u32 weights, u32 x, int x_rows) {
+    const int lane = lane_index();
+    float step[GROUPS][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
+      uint4 low = ldmatrix<false>(chunk_at(weights, lane % TILE, chunk + lane / TILE));
+      uint4 high = ldmatrix<false>(chunk_at(weights, lane % TILE, chunk + 2 + lane / TILE));
+#pragma unroll
+      for (int group = 0; group < GROUPS; group++) {
+        uint4 b =
+            ldmatrix<false>(chunk_at(x, min(group * GROUP + lane % GROUP, x_rows - 1), chunk + lane / GROUP));
+        multiply_add<Type>(step[group], {low.x, low.y, low.z, low.w}, {b.x, b.y});
+        multiply_add<Type>(step[group], {high.x, high.y, high.z, high.w}, {b.z, b.w});
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < GROUPS * 4; i++) fragments[i / 4][i % 4] += step[i / 4][i % 4];
+  }
+
+  // `to` is [x_rows, TILE].
+  DEVICE void store(float *to, int x_rows) const {
+#pragma unroll
+    for (int i = 0; i < GROUPS * 4; i++) {
+      int x_row = i / 4 * GROUP + lane_index() % 4 * 2 + i % 2, row = lane_index() / 4 + i % 4 / 2 * 8;
+      if (x_row < x_rows) to[x_row * TILE + row] = fragments[i / 4][i % 4];
+    }
+  }
+};
+
+template <class Type>
+DEVICE float bias_at(const Arguments &a, i64 column) {
+  if (a.bias_is_f32) return static_cast<const float *>(a.bias)[column * a.bias_stride];
+  return Element<Type>::decode(static_cast<const u16 *>(a.bias)[column * a.bias_stride]);
+}
+
+template <class Type>
+DEVICE void store_result(const Arguments &a, i64 row, i64 column, float value) {
+  i64 at = row * a.out_row + column * a.out_column;
+  if (a.out_is_f32)
+    static_cast<float *>(a.out)[at] = value;
+  else
+    static_cast<u16 *>(a.out)[at] = Element<Type>::encode(value);
+}
+
+template <class Type, int GROUPS, int STAGES>
+__global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ Arguments a) {
+  const int warp = own_warp(), x_rows = a.x.count, results = x_rows * TILE;
+  Pipeline<GROUPS, STAGES> pipeline(a, warp);
+  Cursor ahead(a);
+#pragma unroll 1
+  for (int i = 0; i < PREFETCHED_STEPS; i++, ahead.advance(a)) prefetch_weights(a, ahead, warp);
+  wait_for_predecessor();
+  release_successor();
+#pragma unroll 1
+  for (int i = 0; i < STAGES; i++) pipeline.refill();
+
+  // Tiles take turns with two sets of sums, so that one barrier for each is enough.
+  float *sets = reinterpret_cast<float *>(shared_memory() + STAGES * firt_gemv_stage_bytes(x_rows));
+  int set = 0;
+  for (Cursor tile(a); tile.rows_left() > 0; tile.row += TILE, set ^= 1) {
+    int column = tile.row + threadIdx.x % TILE;
+    bool has_result = threadIdx.x < results && column < tile.end_row;
+    float bias = has_result && a.bias ? bias_at<Type>(a, column) : 0;
+    Sums<Type, GROUPS> sums;
+#pragma unroll 1
+    for (int byte = 0; byte < a.row_bytes; byte += STEP) {
+      pipeline.wait();
+      sums.add_step(pipeline.weights(), pipeline.x(), x_rows);
+      __syncwarp();
+      pipeline.refill();
+    }
+    float *of_warps = sets + set * WARPS * results, total = 0;
+    sums.store(of_warps + warp * results, x_rows);
+    __syncthreads();
+    if (!has_result) continue;
+#pragma unroll
+    for (int i = 0; i < WARPS; i++) total += of_warps[i * results + threadIdx.x];
+    store_result<Type>(a, threadIdx.x / TILE, column, total + bias);
+  }
+}
