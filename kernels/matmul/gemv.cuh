@@ -56,42 +56,55 @@ DEVICE u32 chunk_at(u32 lines, int row, int chunk) {
   return lines + row * LINE + (chunk ^ row % CHUNKS) * FIRT_WIDE;
 }
 
+// A lane's part in copying the lines of some rows: one chunk of every fourth row.
+template <int MOST>
+struct Copier {
+  static constexpr int APART = WARP / CHUNKS;
+  const char *first; // of its rows
+  i64 stride;
+
+  DEVICE explicit Copier(const firt_gemv_rows &rows)
+      : first(pinned(rows.data + lane_index() / CHUNKS * rows.stride)), stride(rows.stride) {}
+
+  // Calls copy(to, from) for its chunks among `count` rows, from `offset` bytes into the matrix.
+  template <class Copy>
+  DEVICE void for_each(u32 lines, i64 offset, int count, Copy copy) const {
+    const char *from = first + offset;
+    const int row = lane_index() / CHUNKS;
+    const u32 to = pinned(chunk_at(lines, row, lane_index() % CHUNKS));
+#pragma unroll
+    for (int i = 0; i < MOST; i += APART, from = pinned(from + APART * stride))
+      if (row < count - i) copy((to ^ i % CHUNKS * FIRT_WIDE) + i * LINE, from);
+  }
+};
+
 // A warp's buffers. Each has the lines of a tile, and then those of x. Lines of rows that a tile lacks keep
 // old bytes, which reach only sums that are not stored.
 template <int GROUPS, int STAGES>
 struct Pipeline {
   const Arguments &a;
+  const Copier<TILE> of_weights;
+  const Copier<GROUPS * GROUP> of_x;
   Cursor next; // to load
   int own_byte, stage = 0;
   u32 first_buffer;
   u64 policy = cache_policy(true);
 
   DEVICE Pipeline(const Arguments &a, int warp)
-      : a(a), next(a), own_byte(warp * LINE + lane_index() % CHUNKS * FIRT_WIDE),
+      : a(a), of_weights(a.weights), of_x(a.x), next(a),
+        own_byte(pinned(warp * LINE + lane_index() % CHUNKS * FIRT_WIDE)),
         first_buffer(pinned(shared_address(shared_memory()) + warp * (TILE + a.x.count) * LINE)) {}
 
   DEVICE u32 weights() const { return first_buffer + stage * firt_gemv_stage_bytes(a.x.count); }
   DEVICE u32 x() const { return weights() + TILE * LINE; }
 
-  // Calls copy(to, from, real) for this lane's chunks. Past the end of a row they are to be zeros.
-  template <int MOST, class Copy>
-  DEVICE void for_chunks(u32 lines, const char *first_row, i64 stride, int rows, Copy copy) const {
-    int byte = next.byte + own_byte;
-    bool real = byte < a.row_bytes;
-#pragma unroll
-    for (int i = 0; i < MOST; i += WARP / CHUNKS) {
-      int row = i + lane_index() / CHUNKS;
-      if (row < rows)
-        copy(chunk_at(lines, row, lane_index() % CHUNKS), first_row + row * stride + (real ? byte : 0), real);
-    }
-  }
-
   DEVICE void refill() {
     if (next.rows_left() > 0) {
-      for_chunks<TILE>(weights(), next.weights(a), a.weights.stride, next.rows_left(),
-                       [&](u32 to, const char *from, bool real) { copy_async<16>(to, from, real, policy); });
-      for_chunks<GROUPS * GROUP>(x(), a.x.data, a.x.stride, a.x.count,
-                                 [](u32 to, const char *from, bool real) { copy_async(to, from, real); });
+      bool real = next.byte + own_byte < a.row_bytes; // and otherwise zeros
+      u32 byte = real ? next.byte + own_byte : 0;
+      of_weights.for_each(weights(), next.row * a.weights.stride + byte, next.rows_left(),
+                          [&](u32 to, const char *from) { copy_async<FIRT_WIDE>(to, from, real, policy); });
+      of_x.for_each(x(), byte, a.x.count, [&](u32 to, const char *from) { copy_async(to, from, real); });
       next.advance(a);
     }
     commit_copies();
