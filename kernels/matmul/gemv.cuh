@@ -51,9 +51,10 @@ DEVICE void prefetch_weights(const Arguments &a, const Cursor &at, int warp) {
       prefetch_to_l2(at.weights(a) + row * a.weights.stride + at.byte, min(STEP, a.row_bytes - at.byte));
 }
 
-// The swizzle lets ldmatrix read a chunk of eight lines from different banks.
+// The swizzle lets ldmatrix read a chunk of eight lines from different banks. It comes last, or NVRTC 12.4
+// would keep `lines` in a uniform register, and make an illegal cp.async of it.
 DEVICE u32 chunk_at(u32 lines, int row, int chunk) {
-  return lines + row * LINE + (chunk ^ row % CHUNKS) * FIRT_WIDE;
+  return (lines + row * LINE + chunk * FIRT_WIDE) ^ row % CHUNKS * FIRT_WIDE;
 }
 
 // A lane's part in copying the lines of some rows: one chunk of every fourth row.

@@ -19,7 +19,14 @@ local TARGETS = {
     80,
     kib = 163,
     newest = { "RoPE.* f16", "maps.* e4m3", "delta rule: KDA" },
-    oldest = { "decode of e4m3", "gathered blocks", "RoPE.* bf16", "products.* f16", "scores: FP8 decode", "convolution: a" },
+    oldest = {
+      "decode of e4m3",
+      "gathered blocks",
+      "RoPE.* bf16",
+      "products.* f16",
+      "scores: FP8 decode",
+      "convolution: a",
+    },
   },
   {
     86,
@@ -48,7 +55,11 @@ local TARGETS = {
   },
   { 100, kib = 227, newest = { "norms.* bf16", "RoPE.* f16", "sampling.* f32" } },
   { 103, kib = 227, newest = { "device updates", "merges.* f32" } },
-  { 120, kib = 99, newest = { "norms.* f16", "decode of NVFP4", "sampling.* f16", "DeltaNet's prefill", "products.* f16" } },
+  {
+    120,
+    kib = 99,
+    newest = { "norms.* f16", "decode of NVFP4", "sampling.* f16", "DeltaNet's prefill", "products.* f16" },
+  },
   { 121, kib = 99, newest = { "64 rows", "maps.* bf16" } },
 }
 
@@ -123,8 +134,8 @@ describe("the kernels", function()
     local dump = shell.folder()
     local env = { FIRT_NVRTC = OLDEST_NVRTC, FIRT_CACHE_DIR = dump.path .. "/cache", FIRT_DOUBLE_VERSION = 12040 }
     env.FIRT_DUMP_DIR = dump.path
-    check({ 90, kib = 227 }, { "decode of NVFP4" }, env)
-    local pipe <close> = assert(io.popen("cat " .. shell.quote(dump.path) .. "/attention*.cubin"))
+    check({ 90, kib = 227 }, { "decode of NVFP4", "products" }, env)
+    local pipe <close> = assert(io.popen(("cd %s && cat attention*.cubin gemv*.cubin"):format(shell.quote(dump.path))))
     local cubin, counts = pipe:read "a", { [PLAIN] = 0, [UNIFORM] = 0 }
     dump:remove()
     for at = 1, #cubin - 15, 16 do

@@ -99,7 +99,7 @@ for _, base in ipairs { "2", "e" } do
   fi.lse_from_md(fi.empty { 1024, 2 }, { lse_base = base })
 end
 
--- The rest of a transformer, on the fast path. fi.matmul has no kernels of ours but the copies above.
+-- The rest of a transformer, on the fast path.
 local SLOTS = { 0, 1, 2, 3 }
 for _, dtype in ipairs(HALVES) do
   local x = fi.gather(fi.empty({ 4, 512 }, dtype), SLOTS)
@@ -110,6 +110,9 @@ for _, dtype in ipairs(HALVES) do
   fi.silu_mul(x)
   fi.gelu_mul(x)
   fi.gelu_mul(x, nil, { approximate = "tanh" })
+  for rows = 1, 16 do
+    fi.matmul(fi.empty({ rows, 512 }, dtype), x, { transpose_b = true })
+  end
 
   local k = x:view { 4, 4, 128 }
   for _, interleaved in ipairs { false, true } do

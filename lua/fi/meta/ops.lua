@@ -182,7 +182,7 @@ function fi.append_kv(k, v, k_cache, v_cache, options) end
 ---@field bias? fi.Tensor [n], of a's dtype or the result's
 ---@field out_dtype? fi.Dtype a's or f32; the default is out's, else a's
 
----The product of two matrices, with sums in f32. On a GPU it is by cuBLASLt, which the first call opens.
+---The product of two matrices, with sums in f32. On a GPU, all but those of a few rows are by cuBLASLt.
 ---
 ---    local x, weight = fi.randn({ 4, 64 }, "bf16"), fi.randn({ 256, 64 }, "bf16")
 ---    local y = fi.matmul(x, weight, { transpose_b = true })
