@@ -10,8 +10,8 @@
 // has ended, so it may even write them.
 #pragma once
 
+#include "common/tile.cuh"
 #include "common/types.cuh"
-#include "common/warp.cuh"
 #include "matmul/gemv.h"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
@@ -22,8 +22,6 @@ constexpr int PREFETCHED_STEPS = 6;
 static_assert(TILE * FIRT_GEMV_MOST_ROWS <= WARPS * WARP, "a thread for each result of a tile");
 
 using Arguments = firt_gemv_arguments;
-
-DEVICE int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 // A step of the block's work.
 struct Cursor {
@@ -118,16 +116,15 @@ struct Pipeline {
   }
 };
 
-// A warp's part of a tile's results: for each group of x, a fragment of mma.sync with a row for each of
-// weights.
+// A warp's part of a tile's results, with a row for each of the weights and a column for each of x.
 template <class Type, int GROUPS>
 struct Sums {
-  float fragments[GROUPS][4] = {};
+  Fragment<GROUPS> fragment = {};
 
   // Tensor cores truncate as they accumulate, so each step starts from 0.
   DEVICE void add_step(u32 weights, u32 x, int x_rows) {
     const int lane = lane_index();
-    float step[GROUPS][4] = {};
+    Fragment<GROUPS> step = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
       uint4 low = ldmatrix<false>(chunk_at(weights, lane % TILE, chunk + lane / TILE));
@@ -140,17 +137,15 @@ struct Sums {
         multiply_add<Type>(step[group], {high.x, high.y, high.z, high.w}, {b.z, b.w});
       }
     }
-#pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) fragments[i / 4][i % 4] += step[i / 4][i % 4];
+    for_each(fragment, [&](float &sum, int half, int column) { sum += entry(step, half, column); });
   }
 
   // `to` is [x_rows, TILE].
-  DEVICE void store(float *to, int x_rows) const {
-#pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) {
-      int x_row = i / 4 * GROUP + lane_index() % 4 * 2 + i % 2, row = lane_index() / 4 + i % 4 / 2 * 8;
-      if (x_row < x_rows) to[x_row * TILE + row] = fragments[i / 4][i % 4];
-    }
+  DEVICE void store(float *to, int x_rows) {
+    for_each(fragment, [&](float sum, int half, int column) {
+      int x_row = column + fragment_column();
+      if (x_row < x_rows) to[x_row * TILE + fragment_row(half)] = sum;
+    });
   }
 };
 
@@ -171,7 +166,7 @@ DEVICE void store_result(const Arguments &a, i64 row, i64 column, float value) {
 
 template <class Type, int GROUPS, int STAGES>
 __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ Arguments a) {
-  const int warp = own_warp(), x_rows = a.x.count, results = x_rows * TILE;
+  const int warp = warp_index(), x_rows = a.x.count, results = x_rows * TILE;
   Pipeline<GROUPS, STAGES> pipeline(a, warp);
   Cursor ahead(a);
 #pragma unroll 1

@@ -1,7 +1,6 @@
 // Which products kernels/matmul/gemv.cuh takes, and its launch.
 #include "ops/matmul/gemv.h"
 
-#include "attention/scheduler/scheduler.h"
 #include "matmul/gemv.h"
 
 enum {
