@@ -4,7 +4,10 @@
 -- An engine grows hundreds of sequences and asks for their tables at each step. So the loops over a batch do little for
 -- each sequence, and nothing for each of its pages.
 local call = require "fi.internal.call"
-local packed = require "fi.internal.packed"
+local native = require "fi.native"
+local page_tables = require "fi.internal.page_tables"
+
+local copy_of = page_tables.copy_of
 
 ---@class fi.PagePool
 ---@field pages integer how many there are
@@ -15,10 +18,10 @@ local packed = require "fi.internal.packed"
 ---@field package span integer tokens that a page takes on all ranks together, so that all keep the same books
 ---@field package returned integer[] pages that were used and are free again
 ---@field package checks integer entries that lists of growing sequences have had so far
----@field package known fi.Sequence[] the last lists that passed, weakly, since a step's is much like the one before
----@field package same integer[] the last counts that were one for all
+---@field package last { batch?: fi.Batch } weakly, since most steps have the sequences of the one before
+---@field package same fi.Counts the last that were one for all
 ---@field package untouched integer no page from this one on was ever used
----@field package holders table<integer, integer> how many sequences have each page
+---@field package holders table<integer, integer> how many sequences have each page that several do
 ---@field package uncopied table<integer, table> pages that await a copy, and the list that asks for it
 local Pool = { __name = "fi.pool" }
 Pool.__index = Pool
@@ -28,18 +31,19 @@ call.seal(Pool, "pages page_size available")
 ---@field length integer tokens
 ---@field pages integer[] ids, from 0, or -1 where one was released
 ---@field package pool fi.PagePool
----@field package bytes string `pages`, packed
----@field package room integer tokens that its last page is known to take with no copy
----@field package slot integer that of the next token, if there is room
+---@field package ids fi.native.Packed `pages`, packed
+---@field package limit integer the length that it is known to reach with no new page or copy
+---@field package offset integer from a position to its slot, up to `limit`
 ---@field package checked integer the pool's `checks` at its last entry, which shows one that is listed twice
 ---@field package due table<integer, table>|false what `uncopied` has, or once had, for its pages
 local Sequence = { __name = "fi.sequence" }
 Sequence.__index = Sequence
 call.seal(Sequence, "length pages")
 
--- An array that names pages or slots keeps their sequences from the collector. A plan keeps its array of pages.
----@type table<table, fi.Sequence[]>
-local listed_in = setmetatable({}, { __mode = "k" })
+---A checked copy of a list of sequences. Its entries never change.
+---@alias fi.Batch { [integer]: fi.Sequence, is_distinct?: boolean }
+
+---@alias fi.Counts { [integer]: integer, total: integer } tokens of each sequence, which never change
 
 ---What growing asks of the caller. The new tokens are listed sequence by sequence.
 ---@class fi.Growth
@@ -50,6 +54,7 @@ local listed_in = setmetatable({}, { __mode = "k" })
 local MOST_SLOTS = (1 << 31) - 1 -- so that every table fits i32
 local SIZE, COUNT = call.integer(1, MOST_SLOTS), call.integer(0, MOST_SLOTS)
 local RELEASED = -1 -- which attention takes for a page behind its window
+local NO_IDS = native.pack(nil, 0, {}, 1, 0)
 
 ---@param pool fi.PagePool
 ---@param tokens integer
@@ -59,56 +64,62 @@ local function pages_for(pool, tokens) return (tokens + pool.span - 1) // pool.s
 ---@param pool fi.PagePool
 ---@return integer page
 local function take(pool)
-  local page = table.remove(pool.returned)
-  if not page then
-    page, pool.untouched = pool.untouched, pool.untouched + 1
-  end
-  pool.holders[page], pool.available = 1, pool.available - 1
-  return page
+  pool.available = pool.available - 1
+  if pool.returned[1] then return table.remove(pool.returned) end
+  pool.untouched = pool.untouched + 1
+  return pool.untouched - 1
 end
 
 ---@param pool fi.PagePool
 ---@param page integer
 local function release(pool, page)
-  if page == RELEASED then return end
-  pool.holders[page] = pool.holders[page] - 1
-  if pool.holders[page] == 0 then
+  local holders = pool.holders[page]
+  if holders then
+    pool.holders[page] = holders > 2 and holders - 1 or nil
+  elseif page ~= RELEASED then
     table.insert(pool.returned, page)
     pool.uncopied[page] = nil
     pool.available = pool.available + 1
   end
 end
 
----A list to be overwritten is made as a copy too, since that is allocated at once, and not by doubling.
----@param list any[]
----@return any[]
-local function copy_of(list) return #list < 4096 and { table.unpack(list) } or table.move(list, 1, #list, 1, {}) end
+---@param a any[]
+---@param b any[]
+---@return boolean
+local function are_same(a, b)
+  for i = 1, #b do
+    if a[i] ~= b[i] then return false end
+  end
+  return #a == #b
+end
 
 ---@param pool fi.PagePool
 ---@param sequences any
+---@return fi.Batch
 local function check_sequences(pool, sequences)
   call.expect(call.kinds.list[2](sequences), "sequences", "a list of sequences", sequences)
-  local known = pool.known
+  local batch = pool.last.batch
+  if batch and are_same(sequences, batch) then return batch end
+  batch = copy_of(sequences)
   for i = 1, #sequences do
-    local sequence = sequences[i]
-    if sequence ~= known[i] or not sequence then
-      if getmetatable(sequence) ~= Sequence then
-        call.expect(false, ("sequences[%d]"):format(i), "a sequence", sequence)
-      end
-      if sequence.pool ~= pool then call.refuse("sequences[%d] belongs to another pool", i) end
-      known[i] = sequence
+    local sequence = batch[i]
+    if getmetatable(sequence) ~= Sequence then
+      call.expect(false, ("sequences[%d]"):format(i), "a sequence", sequence)
     end
+    if sequence.pool ~= pool then call.refuse("sequences[%d] belongs to another pool", i) end
   end
+  pool.last.batch = batch
+  return batch
 end
 
 ---@param pool fi.PagePool
 ---@param counts any one for all, or a list
 ---@param name string
----@param sequences fi.Sequence[]
----@return integer[] counts that must not be changed
+---@param sequences fi.Batch
+---@return fi.Counts
 local function count_each(pool, counts, name, sequences)
   if counts and counts == pool.same[1] and #sequences == #pool.same then return pool.same end
-  local listed, each, checked = type(counts) == "table", copy_of(sequences), 0
+  local listed, each, checked, total = type(counts) == "table", copy_of(sequences), 0, 0
   if listed and #counts ~= #each then
     call.refuse("%s has %d entries, but there are %d sequences", name, #counts, #each)
   end
@@ -119,10 +130,32 @@ local function count_each(pool, counts, name, sequences)
       if not COUNT[2](count) then call.expect(false, listed and ("%s[%d]"):format(name, i) or name, COUNT[1], count) end
       checked = math.floor(count)
     end
-    each[i] = checked
+    each[i], total = checked, total + checked
   end
+  ---@cast each fi.Counts
+  each.total = total
   if not listed then pool.same = each end
   return each
+end
+
+---@param pool fi.PagePool
+---@param sequences any
+---@param counts any
+---@return fi.Batch
+---@return fi.Counts
+local function check_growth(pool, sequences, counts)
+  local batch, before = check_sequences(pool, sequences), pool.checks
+  counts = count_each(pool, counts, "counts", batch)
+  pool.checks = before + #batch
+  for i = 1, batch.is_distinct and 0 or #batch do
+    local sequence = batch[i]
+    if sequence.checked > before then
+      call.refuse("sequences[%d] and sequences[%d] are the same sequence", sequence.checked - before, i)
+    end
+    sequence.checked = before + i
+  end
+  batch.is_distinct = true
+  return batch, counts
 end
 
 ---The page that the sequence's next token would go to, if it has that page already.
@@ -138,20 +171,15 @@ end
 ---@param counts integer[]
 ---@return integer
 local function pages_needed(pool, sequences, counts)
-  local needed, leaving, before = 0, {}, pool.checks
-  pool.checks = before + #sequences
+  local needed, leaving = 0, {}
   for i = 1, #sequences do
     local sequence = sequences[i]
-    if sequence.checked > before then
-      call.refuse("sequences[%d] and sequences[%d] are the same sequence", sequence.checked - before, i)
-    end
-    sequence.checked = before + i
-    if counts[i] > sequence.room then
+    if sequence.length + counts[i] > sequence.limit and counts[i] > 0 then
       needed = needed + pages_for(pool, sequence.length + counts[i]) - #sequence.pages
       local page = partial_page(sequence)
       if page then
         leaving[page] = (leaving[page] or 0) + 1
-        if leaving[page] < pool.holders[page] then needed = needed + 1 end
+        if leaving[page] < (pool.holders[page] or 1) then needed = needed + 1 end
       end
     end
   end
@@ -173,15 +201,15 @@ local function make_room(sequence, copies)
   local pool, pages, partial = sequence.pool, sequence.pages, partial_page(sequence)
   if not partial then
     pages[#pages + 1] = take(pool)
-  elseif pool.holders[partial] > 1 then
+  elseif pool.holders[partial] then
     local own = take(pool)
     pages[#pages], pool.uncopied[own] = own, copies
     release(pool, partial)
     table.insert(copies, { from = partial, to = own })
     await_copy(sequence, own, copies)
   end
-  local offset = sequence.length % pool.span
-  sequence.room, sequence.slot = pool.span - offset, pages[#pages] * pool.span + offset
+  sequence.limit = #pages * pool.span
+  sequence.offset = (pages[#pages] + 1) * pool.span - sequence.limit
 end
 
 ---@param sequence fi.Sequence
@@ -189,32 +217,36 @@ end
 ---@param growth fi.Growth
 ---@param row integer new tokens of the sequences before it
 local function extend(sequence, count, growth, row)
-  local first_page = sequence.length // sequence.pool.span + 1
+  local slots, positions, pages, length = growth.slots, growth.positions, sequence.pages, sequence.length
+  local held = #pages
+  local last_page = pages[held]
   for at = row + 1, row + count do
-    if sequence.room == 0 then make_room(sequence, growth.copies) end
-    growth.slots[at], growth.positions[at] = sequence.slot, sequence.length
-    sequence.slot, sequence.length, sequence.room = sequence.slot + 1, sequence.length + 1, sequence.room - 1
+    if length >= sequence.limit then make_room(sequence, growth.copies) end
+    slots[at], positions[at], length = length + sequence.offset, length, length + 1
+    sequence.length = length
   end
-  sequence.bytes = packed.update(sequence.bytes, sequence.pages, first_page)
+  local first, last = pages[held] == last_page and held + 1 or held, #pages
+  if first <= last then sequence.ids = native.pack(sequence.ids, last, pages, first, last) end
 end
 
----@param sequences fi.Sequence[]
----@param counts integer[]
+---@param sequences fi.Batch
+---@param counts fi.Counts
 ---@return fi.Growth
 local function extend_all(sequences, counts)
   local slots, positions, row = copy_of(counts), copy_of(counts), 0
   local growth = { slots = slots, positions = positions, copies = {} }
   for i = 1, #sequences do
     local sequence, count = sequences[i], counts[i]
-    local room = sequence.room
-    if count == 1 and room > 0 then -- as in most of decode
-      local slot, length = sequence.slot, sequence.length
-      slots[row + 1], positions[row + 1] = slot, length
-      sequence.slot, sequence.length, sequence.room = slot + 1, length + 1, room - 1
-    elseif count > 0 then
+    local length = sequence.length
+    if count == 1 and length < sequence.limit then -- as in most of decode
+      row = row + 1
+      slots[row] = length + sequence.offset
+      positions[row] = length
+      sequence.length = length + 1
+    else
       extend(sequence, count, growth, row)
+      row = row + count
     end
-    row = row + count
   end
   for spare = #counts, row + 1, -1 do
     slots[spare], positions[spare] = nil, nil
@@ -225,10 +257,10 @@ end
 ---Ties an array of pages or slots to its sequences. fi.append_kv asks its `__uncopied` whether a copy is still due.
 ---@param array table
 ---@param pool fi.PagePool
----@param sequences fi.Sequence[]
+---@param sequences fi.Batch
 ---@param counts? integer[] new tokens of each
 local function tie(array, pool, sequences, counts)
-  listed_in[array] = copy_of(sequences)
+  page_tables.listed_in[array] = sequences
   if not next(pool.uncopied) then return end
   local due = {}
   for i, sequence in ipairs(sequences) do
@@ -274,8 +306,7 @@ end
 ---@return boolean
 ---@return integer
 local function fits(pool, sequences, counts)
-  check_sequences(pool, sequences)
-  local needed = pages_needed(pool, sequences, count_each(pool, counts, "counts", sequences))
+  local needed = pages_needed(pool, check_growth(pool, sequences, counts))
   return needed <= pool.available, needed
 end
 
@@ -284,9 +315,9 @@ end
 ---@param counts any
 ---@return fi.Growth
 local function grow(pool, sequences, counts)
-  check_sequences(pool, sequences)
-  counts = count_each(pool, counts, "counts", sequences)
-  local needed = pages_needed(pool, sequences, counts)
+  sequences, counts = check_growth(pool, sequences, counts)
+  local needed = counts.total // pool.span + 2 * #sequences -- at most, with a partial page and a copy for each
+  if needed > pool.available then needed = pages_needed(pool, sequences, counts) end
   if needed > pool.available then -- dropped sequences may hold pages
     collectgarbage()
     needed = pages_needed(pool, sequences, counts)
@@ -304,57 +335,8 @@ local function grow(pool, sequences, counts)
   return growth
 end
 
----Each fills `ids`, which is empty, with the page ids.
----@type table<string, fun(ids: table, sequences: fi.Sequence[], page_size: integer): fi.Tables>
-local FORMS = {}
-
-function FORMS.vllm(ids, sequences, page_size)
-  local parts, kv_lens, tokens = copy_of(sequences), copy_of(sequences), 0
-  for i = 1, #sequences do
-    local sequence = sequences[i]
-    parts[i], kv_lens[i], tokens = sequence.bytes, sequence.length, tokens + sequence.length
-  end
-  packed.hold(ids, parts, tokens // page_size, function(row, i) listed_in[row] = { sequences[i] } end)
-  return { block_table = ids, kv_lens = kv_lens }
-end
-
-function FORMS.flashinfer(ids, sequences, page_size)
-  local parts, indptr, last_page_len, count = copy_of(sequences), copy_of(sequences), copy_of(sequences), 0
-  for i = 1, #sequences do
-    local sequence = sequences[i]
-    local length = sequence.length
-    local full = (length - 1) // page_size -- pages before the last
-    parts[i] = sequence.bytes
-    indptr[i] = count
-    last_page_len[i] = length - full * page_size
-    count = count + full + 1
-  end
-  indptr[#sequences + 1] = count
-  packed.hold(ids, parts, count)
-  return { kv_indptr = indptr, kv_indices = ids, kv_last_page_len = last_page_len }
-end
-
----The tables of this rank's tokens, with their positions.
----@param form function one of FORMS
----@param ids table
----@param pool fi.PagePool
----@param counts? integer[] queries of each sequence
----@return fi.Tables
-local function interleaved_tables(form, ids, pool, counts)
-  local shards, starts = {}, {}
-  for i, sequence in ipairs(listed_in[ids]) do
-    local length = (sequence.length - pool.rank + pool.ranks - 1) // pool.ranks
-    local bytes = packed.first(sequence.bytes, (length + pool.page_size - 1) // pool.page_size)
-    shards[i] = { length = length, bytes = bytes, sequence } -- a row of the tables keeps its sequence by this
-    starts[i] = sequence.length - (counts and counts[i] or 1)
-  end
-  local tables = form(ids, shards, pool.page_size)
-  tables.q_start, tables.kv_start, tables.kv_step = starts, pool.rank, pool.ranks
-  return tables
-end
-
 local TABLES_OPTIONS = {
-  form = { '"flashinfer" or "vllm"', function(form) return FORMS[form] end },
+  form = { '"flashinfer" or "vllm"', function(form) return page_tables.FORMS[form] end },
   q_lens = { "a number or a list", function(counts) return math.type(counts) or call.kinds.list[2](counts) end },
 }
 
@@ -363,13 +345,13 @@ local TABLES_OPTIONS = {
 ---@param options any
 ---@return fi.Tables
 local function make_tables(pool, sequences, options)
-  check_sequences(pool, sequences)
+  sequences = check_sequences(pool, sequences)
   options = call.options(options, TABLES_OPTIONS)
   local counts, ids = options.q_lens and count_each(pool, options.q_lens, "q_lens", sequences), {}
   tie(ids, pool, sequences, counts)
-  local form = FORMS[options.form or "flashinfer"]
-  local tables = pool.ranks > 1 and interleaved_tables(form, ids, pool, counts)
-    or form(ids, listed_in[ids], pool.page_size)
+  local form = page_tables.FORMS[options.form or "flashinfer"]
+  local tables = pool.ranks > 1 and page_tables.interleaved(form, ids, pool, counts)
+    or form(ids, sequences, pool.page_size)
   if counts then
     local indptr = { 0 }
     for i = 1, #counts do
@@ -403,7 +385,7 @@ end
 ---@return fi.Sequence
 local function new_sequence(pool)
   return setmetatable(
-    { pool = pool, length = 0, pages = {}, bytes = "", room = 0, slot = 0, checked = 0, due = false },
+    { pool = pool, length = 0, pages = {}, ids = NO_IDS, limit = 0, offset = 0, checked = 0, due = false },
     Sequence
   )
 end
@@ -418,10 +400,10 @@ local function share(sequence, from, first, tokens)
   for i = first, first + pages_for(pool, tokens) - 1 do
     local page = from.pages[i]
     pages[#pages + 1] = page
-    if page ~= RELEASED then pool.holders[page] = pool.holders[page] + 1 end
+    if page ~= RELEASED then pool.holders[page] = (pool.holders[page] or 1) + 1 end
     if pool.uncopied[page] then await_copy(sequence, page, pool.uncopied[page]) end
   end
-  sequence.length, from.room = sequence.length + tokens, 0
+  sequence.length, from.limit = sequence.length + tokens, 0
 end
 
 ---@param from fi.Sequence
@@ -431,7 +413,7 @@ end
 local function part_of(from, first, tokens)
   local part = new_sequence(from.pool)
   share(part, from, first, tokens)
-  part.bytes = packed.update("", part.pages, 1)
+  part.ids = native.pack(nil, #part.pages, part.pages, 1, #part.pages)
   return part
 end
 
@@ -486,7 +468,7 @@ local function join(pool, sequences)
   for i = 1, #sequences do
     share(whole, sequences[i], 1, sequences[i].length)
   end
-  whole.bytes = packed.update("", whole.pages, 1)
+  whole.ids = native.pack(nil, #whole.pages, whole.pages, 1, #whole.pages)
   return whole
 end
 
@@ -496,13 +478,13 @@ local function slide(sequence, keep)
   call.expect(COUNT[2](keep), "keep", COUNT[1], keep)
   local pool, pages = sequence.pool, sequence.pages
   local behind = (sequence.length - math.floor(keep)) // pool.span
-  if behind < 1 or pages[behind] == RELEASED then return end
-  for i = behind, 1, -1 do
-    if pages[i] == RELEASED then break end
-    release(pool, pages[i])
-    pages[i] = RELEASED
+  local first = behind + 1
+  while first > 1 and pages[first - 1] ~= RELEASED do
+    first = first - 1
+    release(pool, pages[first])
+    pages[first] = RELEASED
   end
-  sequence.bytes = packed.fill(sequence.bytes, behind, RELEASED)
+  if first <= behind then sequence.ids = native.pack(sequence.ids, #pages, pages, first, behind) end
 end
 
 ---@param sequence fi.Sequence
@@ -510,7 +492,7 @@ local function free(sequence)
   while sequence.pages[1] do
     release(sequence.pool, table.remove(sequence.pages))
   end
-  sequence.length, sequence.bytes, sequence.room, sequence.due = 0, "", 0, false
+  sequence.length, sequence.ids, sequence.limit, sequence.due = 0, NO_IDS, 0, false
 end
 
 ---A new sequence, with no tokens.
@@ -579,7 +561,7 @@ local function new_pool(options)
   local comm = pool.comm or { rank = 0, size = 1 }
   pool.rank, pool.ranks, pool.span, pool.comm = comm.rank, comm.size, pool.page_size * comm.size, nil
   pool.available, pool.returned, pool.untouched, pool.holders, pool.uncopied = pool.pages, {}, 0, {}, {}
-  pool.checks, pool.known, pool.same = 0, setmetatable({}, { __mode = "v" }), {}
+  pool.checks, pool.last, pool.same = 0, setmetatable({}, { __mode = "v" }), { total = 0 }
   return setmetatable(pool, Pool)
 end
 

@@ -147,16 +147,11 @@ firt_element firt_arg_element(firt_call *call, int index, const char *name, firt
 
 // From Lua
 
-static int64_t unpacked_length(lua_State *L, int index) {
-  if (luaL_callmeta(L, index, "__unpack")) lua_pop(L, 1);
-  return (int64_t)lua_rawlen(L, index);
-}
-
 // The length of an array that has no other keys. One that starts at 0 would lose an entry unnoticed.
 static int64_t array_length(firt_call *call, int index, const place *at) {
   lua_State *L = call->L;
   if (!lua_istable(L, index)) reject(call, index, at, "an array");
-  int64_t length = unpacked_length(L, index);
+  int64_t length = firt_unpacked_length(L, index);
   for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
     int64_t key = lua_isinteger(L, -2) ? lua_tointeger(L, -2) : 0;
     if (key >= 1 && key <= length) continue;
@@ -199,7 +194,7 @@ static void measure_nested(reader *r, int index) {
     if (r->dims == FIRT_MAX_DIMS)
       firt_call_fail(r->call, "%s is nested more than %d deep, the most dimensions that a tensor has",
                      r->at.name, FIRT_MAX_DIMS);
-    r->shape[r->dims++] = unpacked_length(L, -1);
+    r->shape[r->dims++] = firt_unpacked_length(L, -1);
     lua_rawgeti(L, -1, 1);
     lua_remove(L, -2);
   }
@@ -209,9 +204,9 @@ static void measure_nested(reader *r, int index) {
 static void measure_uneven(reader *r, int index) {
   lua_State *L = r->call->L;
   r->dims = 2;
-  r->shape[0] = unpacked_length(L, index);
+  r->shape[0] = firt_unpacked_length(L, index);
   for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
-    int64_t width = lua_istable(L, -1) ? unpacked_length(L, -1) : 0;
+    int64_t width = lua_istable(L, -1) ? firt_unpacked_length(L, -1) : 0;
     if (width > r->shape[1]) r->shape[1] = width;
   }
 }
@@ -224,6 +219,25 @@ static void store(reader *r, firt_element element) {
   r->next += sizeof element.value;
 }
 
+// An update reads indices at each step, so a plain array of integers takes one pass. False for any other.
+static bool read_indices(reader *r, int index, int64_t count) {
+  lua_State *L = r->call->L;
+  if (!lua_istable(L, index)) return false;
+  int top = lua_gettop(L);
+  int64_t *values = (int64_t *)r->next, read = 0;
+  bool is_plain = !lua_getmetatable(L, index);
+  for (lua_pushnil(L); is_plain && lua_next(L, index); lua_pop(L, 1)) {
+    is_plain =
+        read < count && lua_isinteger(L, -2) && lua_tointeger(L, -2) == read + 1 && lua_isinteger(L, -1);
+    if (is_plain) values[read++] = lua_tointeger(L, -1);
+  }
+  lua_settop(L, top);
+  if (!is_plain || (read < count && !r->form.uneven_rows)) return false;
+  while (read < count) values[read++] = -1;
+  r->next = (char *)(values + count);
+  return true;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the tensor has dimensions
 static void read_nested(reader *r, int index) {
   lua_State *L = r->call->L;
@@ -233,20 +247,16 @@ static void read_nested(reader *r, int index) {
     r->has_float |= !lua_isinteger(L, index) && !lua_isboolean(L, index);
     return;
   }
+  if (depth == r->dims - 1 && r->form.dtype == FIRT_I64 && read_indices(r, index, r->shape[depth])) return;
   int64_t length = array_length(r->call, index, &r->at), size = r->shape[depth];
   if (length > size || (length < size && !(r->form.uneven_rows && depth == 1)))
     firt_call_fail(r->call, "%s has length %" PRId64 ", but the first array at its depth has length %" PRId64,
                    format_place(&r->at).text, length, size);
   r->at.depth++;
-  bool has_indices =
-      r->at.depth == r->dims && r->form.dtype == FIRT_I64; // which an update reads at each step
   for (int64_t i = 1; i <= length; i++) {
     r->at.positions[depth] = i;
     lua_rawgeti(L, index, i);
-    if (has_indices && lua_isinteger(L, -1))
-      store(r, (firt_element){.dtype = FIRT_I64, .value.integer = lua_tointeger(L, -1)});
-    else
-      read_nested(r, lua_gettop(L));
+    read_nested(r, lua_gettop(L));
     lua_pop(L, 1);
   }
   r->at.depth--;
@@ -276,23 +286,6 @@ firt_tensor *firt_array_to_tensor(firt_call *call, int index, const char *name, 
   firt_tensor *narrow = firt_host_temporary(call, r.form.dtype, r.dims, r.shape);
   FIRT_CALL(call, firt_copy(narrow, wide, NULL));
   return narrow;
-}
-
-const firt_page_list *firt_push_page_lists(firt_call *call, int index, bool has_rows, int64_t *count) {
-  lua_State *L = call->L;
-  if (!lua_istable(L, index) ||
-      luaL_getmetafield(L, index, has_rows ? "__packed_rows" : "__packed") != LUA_TTABLE)
-    return NULL;
-  int parts = lua_gettop(L);
-  *count = (int64_t)lua_rawlen(L, parts);
-  firt_page_list *lists = lua_newuserdatauv(L, (size_t)*count * sizeof *lists, 0);
-  for (int64_t i = 0; i < *count; i++) {
-    size_t bytes = 0;
-    const char *part = lua_rawgeti(L, parts, i + 1) == LUA_TSTRING ? lua_tolstring(L, -1, &bytes) : "";
-    lists[i] = (firt_page_list){(const int32_t *)part, (int64_t)(bytes / sizeof(int32_t))};
-    lua_pop(L, 1); // the parts, which only fi.pages has and never changes, keep the string
-  }
-  return lists;
 }
 
 // The i32 tensor of an array that is still packed, or else NULL. Short rows are padded with -1.

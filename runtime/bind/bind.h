@@ -76,8 +76,6 @@ firt_tensor *firt_array_to_tensor(firt_call *call, int index, const char *name, 
 firt_tensor *firt_arg_array(firt_call *call, int index, const char *name, firt_array_form form,
                             firt_device device);
 firt_tensor *firt_option_array(firt_call *call, firt_option option, firt_array_form form, firt_device device);
-// Pushes the lists of an array of lua/fi/internal/packed.lua, or gives NULL if the value is none.
-const firt_page_list *firt_push_page_lists(firt_call *call, int index, bool has_rows, int64_t *count);
 // Pushes the values of `tensor`, an argument of the call.
 void firt_array_push(firt_call *call, firt_tensor *tensor);
 
@@ -90,6 +88,15 @@ firt_tensor *firt_push_upload(firt_call *call, firt_tensor *host, firt_device de
 // Pushes a dense copy of `from`, whose layout is `layout` but for the dtype and device that are wanted.
 firt_tensor *firt_push_copy(firt_call *call, firt_tensor *from, const firt_layout *layout,
                             firt_stream *stream);
+
+// packed.c: the arrays of lua/fi/internal/packed.lua, and two functions of fi.native
+
+// Pushes the lists of such an array, or gives NULL if the value is none.
+const firt_page_list *firt_push_page_lists(firt_call *call, int index, bool has_rows, int64_t *count);
+// The raw length of a table, which it first makes a plain array if it is packed.
+int64_t firt_unpacked_length(lua_State *L, int index);
+int firt_bind_pack(firt_call *call);
+int firt_bind_unpack(firt_call *call);
 
 // shapes.c and math.c: the members of tensors that tensor.c does not have
 

@@ -276,6 +276,8 @@ static int fill_native(lua_State *L) {
       {"open_zip", firt_bind_open_zip, .arguments = 1},
       {"save_zip", firt_bind_save_zip, .arguments = 3},
       {"decode_json", firt_bind_decode_json, .arguments = 4},
+      {"pack", firt_bind_pack, .arguments = 5},
+      {"unpack", firt_bind_unpack, .arguments = 2},
       {"nearest", native_nearest, .arguments = 2},
       {"width", native_width, .arguments = 1},
       {0},

@@ -304,6 +304,7 @@ static firt_argument other(const char *words) {
 
 // The last position and the number of names in a table. False if it has any other key.
 static bool measure(lua_State *L, int index, int *positions, int *names) {
+  firt_unpacked_length(L, index);
   for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
     lua_Integer key = lua_isinteger(L, -2) ? lua_tointeger(L, -2) : 0;
     if (lua_type(L, -2) == LUA_TSTRING) {

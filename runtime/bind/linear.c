@@ -9,7 +9,7 @@ static const firt_own_options conv_names = {STATE_NAMES, [BIAS] = "bias", [ACTIV
 
 static bool has_rows(firt_call *call, firt_option option) {
   int index = firt_option_index(call, option);
-  if (!index || !lua_istable(call->L, index)) return false;
+  if (!index || !lua_istable(call->L, index) || !firt_unpacked_length(call->L, index)) return false;
   bool found = lua_rawgeti(call->L, index, 1) == LUA_TTABLE;
   lua_pop(call->L, 1);
   return found;

@@ -227,6 +227,30 @@ describe("a page pool", function()
       refuses("kv_indices[5] is 1500", fi.attention, k:narrow(1, 1, 3):select(2, 1), k, k, tables)
     end)
 
+    it("gives tables that no later growth, copy or release changes", function()
+      local made = {}
+      local function note()
+        local rows =
+          { common.merge(batch[1].pages, {}), common.merge(batch[2].pages, {}), common.merge(batch[3].pages, {}) }
+        made[pool:tables(batch, { form = "vllm" })] = rows
+      end
+      for step = 1, 12 do
+        note()
+        if step % 4 == 0 then batch[2] = batch[1]:fork(batch[1].length - step % 8) end
+        if step % 5 == 0 then batch[3]:slide(1000 - 10 * step) end
+        pool:grow(batch, { 1, step % 3, 3 })
+      end
+      for tables, rows in pairs(made) do
+        assert.same(rows, common.merge(tables.block_table, {}))
+      end
+    end)
+
+    it("gives ids that a tuner tells apart", function()
+      local function stamp(list) return require("fi.tune.store").stamp_of { pool:tables(list).kv_indices }.whole end
+      assert.equal(stamp { batch[1], batch[3] }, stamp { batch[1], batch[3] })
+      assert.not_equal(stamp { batch[1], batch[3] }, stamp { batch[3], batch[1] })
+    end)
+
     it("still refuses an append before a copy", function()
       batch[2] = batch[1]:fork()
       local growth, new = pool:grow(batch, 1), k:narrow(1, 1, 3):select(2, 1):clone()
@@ -248,6 +272,9 @@ describe("a page pool", function()
     refuses("sequences must be a list of sequences", pool.grow, pool, one, 1)
     refuses("sequences[1] belongs to another pool", pool.grow, fi.pages { pages = 1 }, { one }, 1)
     refuses("are the same sequence", pool.grow, pool, { one, one }, 1)
+    local twice = { one, one }
+    pool:tables(twice) -- which takes them
+    refuses("are the same sequence", pool.grow, pool, twice, 1)
     refuses("counts[1] must be an integer from 0", pool.grow, pool, { one }, { -1 })
     refuses("counts has 2 entries, but there are 1 sequences", pool.grow, pool, { one }, { 1, 1 })
     refuses('form must be "flashinfer" or "vllm"', pool.tables, pool, { one }, { form = "other" })

@@ -95,6 +95,22 @@ function native.open_zip(path) end
 ---@return string? repeated or else the key that came twice
 function native.decode_json(source, null, object, array) end
 
+---@class fi.native.Packed a list of i32 that never changes
+
+---A list of `count` entries. Those from `first` to `last` are from `values`, and the others from `list`.
+---@param list? fi.native.Packed
+---@param count integer
+---@param values integer[]
+---@param first integer
+---@param last integer
+---@return fi.native.Packed
+function native.pack(list, count, values, first, last) end
+
+---@param list fi.native.Packed
+---@param array integer[]
+---@return integer[] array with the list's entries after its own
+function native.unpack(list, array) end
+
 ---The name that is the fewest edits from `word`.
 ---@param word string
 ---@param names string[]

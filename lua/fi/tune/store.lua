@@ -243,7 +243,8 @@ function Walk:value(value, depth)
   if kind == "function" then
     self:closure(value, depth + 1)
   elseif kind == "table" then
-    self:fields(value, depth + 1)
+    local unpack = rawget(debug.getmetatable(value) or {}, "__unpack") -- the page ids of fi.pages
+    self:fields(unpack and unpack() or value, depth + 1)
     self:value(getmetatable(value), depth + 1)
   elseif call.is_a(value, "tensor") then
     local ok, failure = pcall(self.tensor, self, value) -- it may have been freed

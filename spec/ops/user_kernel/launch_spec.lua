@@ -84,6 +84,17 @@ describe("through the double, a launch", function()
 
   after_each(function() folder:remove() end)
 
+  it("takes the page ids of fi.pages as an array", function()
+    local _, parameters = launches [[
+      local pool = fi.pages { pages = 1024, page_size = 1 }
+      local batch = { pool:sequence() }
+      pool:grow(batch, 1024)
+      local k = fi.kernel("struct S { short ids[1024]; }; __global__ void k(S s) {}", "k")
+      k:launch(ONE, { ids = pool:tables(batch).kv_indices })
+    ]]
+    assert.equal(1023, (("<i2"):unpack(parameters[1], 2047)))
+  end)
+
   it("refuses a view that is not dense, wherever its pointer is, unless it says strided", function()
     local lines = launches [[
       local k = fi.kernel("struct S { const float *p[2]; }; __global__ void k(void *out, S s) {}", "k")
