@@ -18,6 +18,7 @@ from firt.flash_attn import flash_attn_func
 
 # As in lib/limits/bare_launch.c. A burst is far shorter than the driver's queue, so no launch has to wait.
 BURSTS, LAUNCHES, ROUNDS = 21, 100, 7
+FLOOR = "torch.empty_like of out and lse, which launches nothing"
 
 
 def microseconds(call: Callable[[], object]) -> float:
@@ -41,6 +42,7 @@ calls: dict[str, Callable[[], object]] = {
     "plan.run, given out": lambda: plan.run(q, k, v, out=out),
     "plan.run": lambda: plan.run(q, k, v),
     "flash_attn_func": lambda: flash_attn_func(*prompt, causal=True),
+    FLOOR: lambda: (torch.empty_like(out), torch.empty_like(lse)),
 }
 
 bare: list[float] = []
@@ -53,6 +55,7 @@ for _ in range(ROUNDS):
     bare.append(float(subprocess.check_output([sys.argv[1], "launch"])))
 
 print(f"a bare cuLaunchKernel on {torch.cuda.get_device_name()}: {min(bare):.2f} us")
+print(f"{FLOOR}: {min(rounds.pop(FLOOR)):.2f} us")
 for name, medians in rounds.items():
     best, typical = min(medians) - min(bare), statistics.median(medians) - statistics.median(bare)
     print(f"{name}: {min(medians):.2f} us, {best:.2f} us more ({typical:.2f} in the median round)", flush=True)

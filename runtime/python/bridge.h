@@ -92,8 +92,9 @@ typedef struct firt_py_frame {
   bool is_brief, has_allocated;
   firt_stream *stream; // that torch last gave; a brief call asks only once
   firt_device stream_device;
-  bool reuses_handles; // for the tensors that are pushed now
-  int handles;         // that this call and those around it reuse
+  bool is_on_current_gpu; // that stream is known to be
+  bool reuses_handles;    // for the tensors that are pushed now
+  int handles;            // that this call and those around it reuse
 } firt_py_frame;
 extern firt_py_frame firt_py_current;
 
@@ -120,6 +121,7 @@ typedef struct firt_py_value {
   int options_at;  // the first place for the table of keywords, from 0; if negative, `arrange` places it
   int too_many;    // the least number of arguments that is refused, or 0
   PyObject *named; // a set of the parameters that a keyword may name, or NULL
+  PyObject *plain_names; // the last keywords that named none
 } firt_py_value;
 
 extern PyTypeObject *firt_py_value_type;

@@ -147,10 +147,15 @@ static PyObject *call_lua(request r) {
   return r.result;
 }
 
-static bool needs_arranging(const firt_py_value *function, PyObject *names) {
+static bool needs_arranging(firt_py_value *function, PyObject *names) {
+  if (names == function->plain_names) return false;
+  if (function->options_at < 0) return true;
   for (Py_ssize_t i = 0; function->named && i < Py_SIZE(names); i++)
     if (PySet_Contains(function->named, PyTuple_GetItem(names, i)) != 0) return true;
-  return function->options_at < 0;
+  PyObject *replaced = function->plain_names;
+  function->plain_names = Py_NewRef(names);
+  Py_XDECREF(replaced);
+  return false;
 }
 
 // The type of Lua's values
@@ -163,7 +168,7 @@ PyAPI_FUNC(PyObject *) PyVectorcall_Call(PyObject *callable, PyObject *arguments
 static PyObject *function_call(PyObject *self, PyObject *const *values, size_t count, PyObject *names) {
   request r = {(firt_py_value *)self, values, (Py_ssize_t)(count & PY_SSIZE_T_MAX), // the top bit is a flag
                .names = names && Py_SIZE(names) > 0 ? names : NULL};
-  if (!r.names || !needs_arranging(r.function, names)) return call_lua(r);
+  if (!r.names || !needs_arranging((firt_py_value *)self, names)) return call_lua(r);
   PyObject *given = PyTuple_New(r.count + Py_SIZE(names));
   for (Py_ssize_t i = 0; given && i < Py_SIZE(given); i++) PyTuple_SetItem(given, i, Py_NewRef(values[i]));
   PyObject *arranged = given ? PyObject_CallFunctionObjArgs(firt_py.arrange, self, given, names, NULL) : NULL;
@@ -186,6 +191,7 @@ static void value_dealloc(PyObject *self) {
   (PyType_GetFlags(type) & Py_TPFLAGS_HAVE_GC ? PyObject_GC_Del : PyObject_Free)(self);
   Py_DECREF(type);
   Py_XDECREF(value.named);
+  Py_XDECREF(value.plain_names);
   Py_XDECREF(value.attributes);
   if (value.reference) firt_py_drop(value.reference, value.holds_memory);
 }

@@ -58,6 +58,8 @@ static LIST_HEAD(, firt_py_loan) fresh; // that those calls made, the newest fir
 static LIST_HEAD(, firt_py_loan) kept;
 static _Atomic(firt_py_loan *) ended; // a stack, since any thread may release a tensor
 static _Atomic int64_t allocated;
+static firt_py_loan *unused[16]; // for the next call
+static size_t unused_count;
 
 static void end_loan(firt_loan *base) {
   firt_py_loan *loan = (firt_py_loan *)base;
@@ -67,7 +69,7 @@ static void end_loan(firt_loan *base) {
 }
 
 firt_py_loan *firt_py_lend(PyObject *object) {
-  firt_py_loan *loan = PyMem_Malloc(sizeof *loan);
+  firt_py_loan *loan = unused_count ? unused[--unused_count] : PyMem_Malloc(sizeof *loan);
   if (!loan) return (firt_py_loan *)PyErr_NoMemory();
   // Clearing the whole struct shows in the time of a call.
   loan->loan = (firt_loan){sizeof loan->loan, .release = end_loan};
@@ -128,7 +130,10 @@ void firt_py_settle(void) {
     LIST_REMOVE(loan, entry);
     firt_py_note_base(loan);
     Py_DECREF(loan->object);
-    PyMem_Free(loan);
+    if (unused_count < sizeof unused / sizeof *unused)
+      unused[unused_count++] = loan;
+    else
+      PyMem_Free(loan);
   }
 }
 
@@ -255,10 +260,10 @@ bool firt_py_enter(void) {
 }
 
 void firt_py_leave(bool collect) {
-  PyObject *type, *exception, *traceback;
-  PyErr_Fetch(&type, &exception, &traceback);
+  PyObject *type = NULL, *exception, *traceback;
+  if (PyErr_Occurred()) PyErr_Fetch(&type, &exception, &traceback);
   end_call(collect);
-  PyErr_Restore(type, exception, traceback);
+  if (type) PyErr_Restore(type, exception, traceback);
   if (--depth == 0) pthread_mutex_unlock(&lock);
 }
 

@@ -74,6 +74,7 @@ static firt_status torch_stream(firt_device device, firt_stream **stream) {
     firt_status status = find_stream(device, native, &frame->stream);
     if (status != FIRT_OK) return status;
     frame->stream_device = device;
+    frame->is_on_current_gpu = false;
   }
   *stream = frame->stream;
   return FIRT_OK;
@@ -329,10 +330,14 @@ static PyObject *arguments_for(const firt_layout *layout) {
 
 static PyObject *call_empty(const firt_layout *layout) {
   bool on_cpu = layout->device == FIRT_CPU;
-  PyObject *gpu = on_cpu ? NULL : PyObject_CallNoArgs(firt_py.current_gpu); // which also starts torch's CUDA
-  if (!on_cpu && !gpu) return NULL;
-  bool is_current = on_cpu || PyLong_AsLong(gpu) == layout->device;
-  Py_XDECREF(gpu);
+  firt_py_frame *frame = &firt_py_current;
+  bool is_current = on_cpu || (frame->is_brief && frame->is_on_current_gpu);
+  if (!is_current) {
+    PyObject *gpu = PyObject_CallNoArgs(firt_py.current_gpu); // which also starts torch's CUDA
+    if (!gpu) return NULL;
+    is_current = frame->is_on_current_gpu = PyLong_AsLong(gpu) == layout->device;
+    Py_DECREF(gpu);
+  }
   PyObject *arguments = Py_XNewRef(arguments_for(layout));
   if (!arguments) return NULL;
   PyObject *made = is_current ? PyObject_Call(on_cpu ? firt_py.empty_on_cpu : firt_py.empty_on_current_gpu,

@@ -222,21 +222,51 @@ static bool push_argument(firt_call *call, PyObject *object) {
   return is_tensor ? firt_py_push_tensor(call, object) : push(call, object, 0);
 }
 
+// Keywords that are all tensors come in the same handles each time, so a loop's table of them stays right.
+typedef struct keywords {
+  PyObject *names; // whose table the registry has under this struct's address
+  int first_handle;
+} keywords;
+
+static bool push_keywords(firt_call *call, PyObject *const *values, PyObject *names) {
+  static keywords remembered[31];
+  lua_State *L = call->L;
+  keywords *last = &remembered[(uintptr_t)names % (sizeof remembered / sizeof *remembered)];
+  int count = (int)Py_SIZE(names), first = lua_gettop(L) + 1, first_handle = firt_py_current.handles;
+  bool are_tensors = true;
+  for (int i = 0; i < count; i++) {
+    are_tensors &= Py_IS_TYPE(values[i], (PyTypeObject *)firt_py.Tensor);
+    if (!push_argument(call, values[i])) return false;
+  }
+  bool are_reused = are_tensors && firt_py_current.handles == first_handle + count;
+  if (are_reused && last->names == names && last->first_handle == first_handle) {
+    lua_settop(L, first - 1);
+    lua_rawgetp(L, LUA_REGISTRYINDEX, last);
+    return true;
+  }
+  lua_createtable(L, 0, count);
+  lua_insert(L, first);
+  for (int i = count - 1; i >= 0; i--) {
+    if (!push_string(L, PyTuple_GetItem(names, i))) return false;
+    lua_insert(L, -2);
+    lua_rawset(L, first);
+  }
+  if (!are_reused) return true;
+  lua_pushvalue(L, first);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, last);
+  PyObject *replaced = last->names;
+  *last = (keywords){Py_NewRef(names), first_handle};
+  Py_XDECREF(replaced);
+  return true;
+}
+
 bool firt_py_push_arguments(firt_call *call, PyObject *const *values, int count, int places,
                             PyObject *names) {
-  lua_State *L = call->L;
-  luaL_checkstack(L, places + 2 * LUA_MINSTACK, "too many arguments");
+  luaL_checkstack(call->L, places + (names ? (int)Py_SIZE(names) : 0) + 2 * LUA_MINSTACK,
+                  "too many arguments");
   for (int i = 0; i < places - (names != NULL); i++)
     if (!push_argument(call, i < count ? values[i] : Py_None)) return false;
-  if (!names) return true;
-  lua_createtable(L, 0, (int)Py_SIZE(names));
-  for (int i = 0; i < Py_SIZE(names); i++) {
-    PyObject *value = values[count + i];
-    if (value == Py_None) continue;
-    if (!push_string(L, PyTuple_GetItem(names, i)) || !push_argument(call, value)) return false;
-    lua_rawset(L, -3);
-  }
-  return true;
+  return !names || push_keywords(call, values + count, names);
 }
 
 // To Python

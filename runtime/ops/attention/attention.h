@@ -6,7 +6,7 @@
 //   heuristics.c                chooses one or two kernels; mma.c and wgmma.c describe the families
 //   scheduler.c                 cuts the batch into work items, and balances them over the SMs
 //   gpu.c, workspace.c          compile the kernels, and load the items
-//   operands.c                  checks a run's tensors against the problem
+//   operands.c                  checks a run's tensors against the problem, unless last_run.c knows them
 //   launch.c or reference.c     run; copies.c first copies what the kernels cannot address
 //
 // plan.c has the public calls, and tuning.c those for a tuner. cascade.c joins two plans.
@@ -166,9 +166,11 @@ static inline int firt_partial_row_bytes(const firt_problem *problem) {
 typedef struct firt_operands {
   firt_tensor *q, *k, *v, *out, *lse; // v is NULL in a packed format, and lse if it is not wanted
   firt_kv_view k_view, v_view;
-  firt_layer layer;                // the run's, over the planned one
+  const firt_layer *given;         // by the run
+  firt_layer layer;                // that, over the planned one
   double scale, v_scale;           // with their defaults; `scale` includes the numbers q_scale and k_scale
   const firt_param_values *params; // NULL without mods
+  int64_t repeats;                 // the number of the firt_last_run that they are like, or 0
 } firt_operands;
 
 // check.c
@@ -426,6 +428,27 @@ firt_status firt_workspace_load_mask(firt_workspace *workspace, firt_tensor *mas
 firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
                                 const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream);
 
+// last_run.c
+
+typedef struct firt_last_run {
+  int64_t number; // from 1; 0 while there is none
+  bool v_starts_k;
+  firt_layer given;
+  firt_layout layouts[5]; // of q, k, v, out and lse
+  firt_operands operands; // whose pointers are stale
+  firt_attention_params params[2];
+} firt_last_run;
+
+// For a run that has copied nothing.
+void firt_remember_run(firt_last_run *last, const firt_operands *o, const firt_mapped_params *arguments,
+                       int passes);
+// Does what firt_check_run() would, if the inputs are like the last run's.
+bool firt_recall_inputs(const firt_last_run *last, firt_operands *o);
+// Whether the results are too, so that the params can be recalled.
+bool firt_repeats_run(const firt_last_run *last, const firt_operands *o);
+void firt_recall_params(const firt_last_run *last, int pass, const firt_operands *o,
+                        firt_attention_params *p);
+
 // gpu.c and launch.c
 
 typedef struct firt_gpu_plan {
@@ -439,6 +462,7 @@ typedef struct firt_gpu_plan {
   int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
   firt_async_error *mailbox;
+  firt_last_run last_run;
 } firt_gpu_plan;
 
 // The source of a kernel, for the caller to free; NULL, with a message, if memory is short.
@@ -477,7 +501,8 @@ typedef struct firt_copies {
   int64_t kv_size; // of the run's own k
 } firt_copies;
 
-// Points the operands at copies of the inputs that the kernels cannot address, and at a dense `out`.
+// Points the operands at copies of the inputs that the kernels cannot address, and at a dense `out`. `made`
+// starts with none.
 firt_status firt_copy_operands(const firt_gpu_plan *plan, firt_operands *operands, bool is_known,
                                firt_copies *made, firt_stream *stream);
 

@@ -133,7 +133,7 @@ static firt_status copy_cache(const firt_gpu_plan *plan, firt_operands *o, bool 
 
 firt_status firt_copy_operands(const firt_gpu_plan *plan, firt_operands *o, bool is_known, firt_copies *made,
                                firt_stream *stream) {
-  made->count = 0, made->page_ids = NULL, made->kv_size = firt_kv_size(&plan->problem, o->k);
+  made->kv_size = firt_kv_size(&plan->problem, o->k);
   if (o->k->layout.shape[0] > INT32_MAX)
     return firt_fail(FIRT_UNSUPPORTED, "k has more than the 2^31 tokens or pages that a GPU takes");
   FIRT_TRY(convert_floats(&o->layer.bias, made, stream));

@@ -140,20 +140,26 @@ static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, fi
 }
 
 static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, const firt_copies *made,
-                                 bool is_known, firt_stream *stream) {
+                                 bool repeats, bool is_known, firt_stream *stream) {
   if (plan->generation != firt_jit_generation()) FIRT_TRY(catch_up(plan));
   firt_mapped_params arguments[2];
-  for (int i = 0; i < plan->passes.count; i++) {
+  int first = 0, end = plan->passes.count;
+  for (int i = 0; i < end; i++) {
     const firt_tiling *tiling = &plan->passes.each[i].tiling;
     // Stale bytes in the padding before the maps could pass for pointers. Other kernels take no maps.
     if (tiling->family->prepare) memset(&arguments[i], 0, sizeof arguments[i]);
-    arguments[i].params = plan->params[i];
-    FIRT_TRY(complete_params(&plan->problem, o, made, &arguments[i].params));
+    if (repeats) {
+      firt_recall_params(&plan->last_run, i, o, &arguments[i].params);
+    } else {
+      arguments[i].params = plan->params[i];
+      FIRT_TRY(complete_params(&plan->problem, o, made, &arguments[i].params));
+    }
     if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments[i]));
   }
+  if (!repeats && made->count == 0 && !plan->bounds.fixed)
+    firt_remember_run(&plan->last_run, o, arguments, end);
   FIRT_TRY(declare_uses(plan, o, made, stream));
   // A pass with no work is left out, unless a later update may give it some.
-  int first = 0, end = plan->passes.count;
   if (end == 2 && is_known && !firt_stream_was_capturing(stream)) {
     end -= plan->schedule.is_idle[1];
     first = end == 2 && plan->schedule.is_idle[0];
@@ -176,8 +182,10 @@ firt_status firt_gpu_plan_run(firt_gpu_plan *plan, firt_operands *operands, bool
     return firt_refuse("the plan's last update failed midway; update it again");
   firt_tensor *out = operands->out;
   firt_copies made;
-  firt_status status = firt_copy_operands(plan, operands, is_known, &made, stream);
-  if (status == FIRT_OK) status = launch_passes(plan, operands, &made, is_known, stream);
+  made.count = 0, made.page_ids = NULL;
+  bool repeats = firt_repeats_run(&plan->last_run, operands);
+  firt_status status = repeats ? FIRT_OK : firt_copy_operands(plan, operands, is_known, &made, stream);
+  if (status == FIRT_OK) status = launch_passes(plan, operands, &made, repeats, is_known, stream);
   if (status == FIRT_OK && operands->out != out) status = firt_copy(out, operands->out, stream);
   operands->out = out;
   while (made.count > 0) firt_tensor_release(made.each[--made.count]);

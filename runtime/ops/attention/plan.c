@@ -346,6 +346,8 @@ static firt_status queue_run(firt_plan *plan, firt_operands *o, firt_stream *str
 
 static firt_status run(firt_plan *plan, const firt_layer *layer, firt_operands *operands, bool wants_lse,
                        firt_stream *stream) {
+  if (!plan->gpu || !firt_recall_inputs(&plan->gpu->last_run, operands))
+    FIRT_TRY(firt_check_run(plan, layer, operands));
   int64_t q_rows = operands->q->layout.shape[0], kv_size = firt_kv_size(&plan->problem, operands->k);
   FIRT_TRY(check_sizes(plan, operands, stream));
   FIRT_TRY(firt_check_results(&plan->problem, operands, wants_lse, stream));
@@ -367,8 +369,8 @@ firt_status firt_plan_run(firt_plan *plan, firt_tensor *q, firt_tensor *k, firt_
   firt_layer read;
   firt_operands operands; // firt_check_run() sets the rest
   operands.q = q, operands.k = k, operands.v = v, operands.out = *out, operands.lse = lse ? *lse : NULL;
+  operands.given = &read, operands.repeats = 0;
   FIRT_TRY(firt_read_options("layer", layer, &read, sizeof read));
-  FIRT_TRY(firt_check_run(plan, &read, &operands));
 
   pthread_mutex_lock(&plan->mutex);
   firt_status status = run(plan, &read, &operands, lse != NULL, stream);

@@ -145,7 +145,7 @@ def require(name: str) -> Any:
     """The members of an embedded Lua module, whose functions are called at the least cost.
 
     Each must end soon, since Ctrl-C does not stop it. It must not keep a tensor that it is given, whose handle the next
-    call reuses, nor a new one that it returns. It may keep a view of either.
+    call reuses, nor a new one that it returns. It may keep a view of either. It must not change its table of keywords.
     """
     listed = _require(name)
     members = dict(zip(listed[::2], listed[1::2], strict=True))

@@ -60,6 +60,20 @@ def test_calls_in_turn_see_their_own_tensors(device):
     assert firt.logsumexp(wide[0]).shape == ()
 
 
+def test_runs_in_turn_see_their_own_tensors(device):
+    def random(*shape):
+        return torch.randn(shape, device=device).bfloat16()
+
+    tables = {"kv_indptr": [0, 100, 300]}
+    layers = [(random(2, 8, 64), random(300, 2, 64), random(300, 2, 64)) for _ in range(3)]
+    plan = firt.plan(*layers[0], **tables)
+    results = [(random(2, 8, 64), random(2, 8).float()) for _ in layers] + [(None, random(2, 8).float())] * 2
+    for layer, (out, lse) in zip(layers * 2, [*results, results[0]], strict=True):
+        given = plan.run(*layer, out=out, lse=lse)
+        assert given[1] is lse and (out is None or given[0] is out)
+        torch.testing.assert_close(given, firt.attention(*layer, **tables))
+
+
 def test_a_script_keeps_what_it_stores(lua, device):
     store = lua("local kept return { put = function(t) kept = t end, sum = function() return kept:sum():item() end }")
     held, is_alive = watched(device, 8)

@@ -1,0 +1,92 @@
+-- A run that is like its plan's last one skips most checks, so what it launches and refuses must not tell.
+local shell = require "spec.support.shell"
+
+local PRELUDE = [[
+  local refuses = dofile("common.lua").refuses
+  local function new(shape, dtype) return fi.empty(shape, dtype or "bf16") end
+  local function layer(rows, dim)
+    return { new { rows, 8, dim }, new { 300, 2, dim }, new { 300, 2, dim },
+      { out = new { rows, 8, dim }, lse = new({ rows, 8 }, "f32") } }
+  end
+  local function with(base, at, value)
+    local changed = { base[1], base[2], base[3], { out = base[4].out, lse = base[4].lse } }
+    if type(at) == "number" then changed[at] = value else changed[4][at] = value end
+    return changed
+  end
+  local function off_by(shape, count) -- elements from an aligned address
+    return new({ shape[1] * shape[2] * shape[3] + count }):narrow(1, count + 1, shape[1] * shape[2] * shape[3]):view(shape)
+  end
+  local a, b = layer(201, 128), layer(201, 128)
+  local plan = fi.plan(a[1], a[2], a[3], { qo_indptr = { 0, 200, 201 }, kv_indptr = { 0, 200, 300 }, causal = true,
+    capacity = { requests = 64, q_tokens = 2048, q_len = 2048, kv_len = 8192 } }) -- which takes two passes
+  local function run(arguments) plan:run(table.unpack(arguments)) end
+]]
+
+describe("through the double, a run after a like one", function()
+  local folder
+
+  -- Gives the launches after each line that the script writes to stderr, as one text.
+  local function launches(script)
+    local env = { FIRT_DEVICE = "cuda", FIRT_DRIVER = shell.double, FIRT_DOUBLE_TRACE = 1, FIRT_DOUBLE_BYTES = 1 }
+    local result = folder:run { "-e", PRELUDE .. script, env = env }
+    assert.equal(0, result.code, result.err:sub(-500))
+    local found = {}
+    for text in result.err:gmatch "<<\n(.-)>>\n" do
+      table.insert(found, text)
+    end
+    return found
+  end
+
+  before_each(function()
+    folder = shell.folder()
+    assert(os.execute("cp spec/support/common.lua " .. shell.quote(folder.path)))
+  end)
+
+  after_each(function() folder:remove() end)
+
+  it("launches the bytes that it would after an unlike one", function()
+    local found = launches [[
+      local cases = { b, with(b, "scale", 0.5), with(b, 3, b[2]), with(b, 1, off_by({ 201, 8, 128 }, 8)),
+        with(b, 1, new({ 8, 201, 128 }):transpose(1, 2)), with(b, 2, new { 400, 2, 128 }),
+        with(b, "out", new({ 8, 201, 128 }):transpose(1, 2)), with(b, "lse", new({ 8, 201 }, "f32"):transpose(1, 2)) }
+      cases[6][3] = new { 400, 2, 128 }
+      for _, case in ipairs(cases) do
+        for _, before in ipairs { a, with(a, "scale", 7) } do
+          run(before) fi.sync() io.stderr:write "<<\n" run(case) fi.sync() io.stderr:write ">>\n"
+        end
+      end
+    ]]
+    assert.equal(16, #found)
+    for i = 1, #found, 2 do
+      assert.equal(2, select(2, found[i]:gsub("double: bytes", "")))
+      assert.equal(found[i + 1], found[i])
+      assert.is_true(i == 1 or found[i] ~= found[1])
+    end
+  end)
+
+  it("still copies what is not aligned, and refuses what does not fit", function()
+    local found = launches [[
+      for at, shape in pairs { { 201, 8, 128 }, { 300, 2, 128 }, { 300, 2, 128 }, out = { 201, 8, 128 } } do
+        run(a) fi.sync() io.stderr:write "<<\n" run(with(b, at, off_by(shape, 1))) fi.sync() io.stderr:write ">>\n"
+      end
+      for message, case in pairs {
+        ["out overlaps q"] = with(b, "out", b[1]),
+        ["q is f16"] = with(b, 1, new({ 201, 8, 128 }, "f16")),
+        ["k is on cpu"] = with(b, 2, fi.empty({ 300, 2, 128 }, "bf16", { device = "cpu" })),
+        ["lse is bf16"] = with(b, "lse", new { 201, 8 }),
+        ["sinks is given"] = with(b, "sinks", new({ 8 }, "f32")),
+        ["v is missing"] = { b[1], b[2] },
+      } do
+        run(a)
+        refuses(message, run, case)
+      end
+    ]]
+    assert.equal(4, #found)
+    for _, text in ipairs(found) do
+      local hex = text:match ".*double: bytes (%x*)"
+      for operand = 0, 3 do -- the lowest digit of each address, from q to out
+        assert.equal("0", hex:sub(48 * operand + 2, 48 * operand + 2))
+      end
+    end
+  end)
+end)
