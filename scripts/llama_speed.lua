@@ -8,7 +8,7 @@ local fi = require "fi"
 local random_llama = require "random_llama"
 local time_decode = require "time_decode"
 
-local CONTEXT, SKIPPED, TIMED, ROUNDS, COPIED = 128, 4, 32, 3, 1 << 30
+local CONTEXT, SKIPPED, TIMED, ROUNDS, COPIES, COPIED = 128, 4, 32, 3, 15, 1 << 30
 
 local parser = argparse("./fi scripts/llama_speed.lua", "Times the example's decode in the shape of Llama 3.2 1B.")
 parser:argument("batches", "Numbers of prompts; 1 by default."):args("*"):convert(tonumber)
@@ -19,7 +19,14 @@ assert(fi.device() ~= "cpu", "this needs a GPU")
 local function copy_bandwidth()
   local from <close> = fi.randn({ COPIED // 4 }, "f32")
   local to <close> = fi.empty(from.shape, "f32")
-  return 2 * COPIED / fi.bench(function() to:copy(from) end, { cache = "warm" }).us * 1e6
+  local stream, times = fi.current_stream(), {}
+  for i = 1, COPIES do -- not by fi.bench, since a graph gives a copy to a slower engine
+    stream:sleep(0.5)
+    local start = stream:record()
+    to:copy(from)
+    times[i] = start:elapsed(stream:record()) / 1e3
+  end
+  return 2 * COPIED / Timer.median(times)
 end
 
 local bandwidth = copy_bandwidth()
