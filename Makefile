@@ -135,7 +135,8 @@ $(B)/embedded/%.o: $(B)/embedded/%.c runtime/base/embedded.h $(B)/flags.txt
 # minizip and zlib become local symbols of their one user, so a host needs neither, and may have its own.
 $(B)/obj/runtime/bind/zip.o: private COMPILE += -fno-lto
 $(B)/embedded/zip.o: $(B)/obj/runtime/bind/zip.o
-	$(call show,join) $(LD) -r -o $@ $< $(foreach name,minizip z,"$$($(CC) -print-file-name=lib$(name).a)")
+	$(call show,join) $(LD) -r --wrap=malloc --wrap=free -o $@ $< \
+	  $(foreach name,minizip z,"$$($(CC) -print-file-name=lib$(name).a)")
 	@objcopy --wildcard --keep-global-symbol='firt_*' $@
 
 $(B)/embedded/kernels.c: scripts/make/embed.sh $(KERNEL_FILES) $(B)/files.txt

@@ -17,8 +17,8 @@ enum { LONGEST_NAME = UINT16_MAX, LARGEST_PIECE = 1 << 30, UTF8_NAMES = 1 << 11 
 // nothing, and its version 1.1 cannot find one past 2 GiB.
 typedef struct archive {
   unzFile file;
-  FILE *input;   // within the open member
-  uint64_t left; // of its bytes in the archive
+  FILE *input;   // which minizip borrows
+  uint64_t left; // of the open member's bytes in the archive
   bool is_deflated, has_ended;
   z_stream inflater;
   uLong checksum;
@@ -126,6 +126,17 @@ static int get_checksum(lua_State *L) {
   return 1;
 }
 
+// If minizip owned the stream, it would leak it when memory is short.
+static voidpf lend_stream(voidpf stream, const void *path, int mode) {
+  (void)path, (void)mode;
+  return stream;
+}
+
+static int keep_stream(voidpf unused, voidpf stream) {
+  (void)unused, (void)stream;
+  return 0;
+}
+
 int firt_bind_open_zip(firt_call *call) {
   static const luaL_Reg methods[] = {{"members", list_members},
                                      {"open", open_member},
@@ -149,7 +160,14 @@ int firt_bind_open_zip(firt_call *call) {
   if (inflateInit2(&a->inflater, -MAX_WBITS) != Z_OK) return fail(L, "not enough memory");
   a->input = fopen(path, "rbe");
   if (!a->input) return fail(L, strerror(errno));
-  a->file = unzOpen64(path);
+  zlib_filefunc64_def functions;
+  fill_fopen64_filefunc(&functions);
+  functions.zopen64_file = lend_stream;
+  functions.zclose_file = keep_stream;
+  functions.opaque = a->input;
+  errno = 0;
+  a->file = unzOpen2_64(path, &functions);
+  if (!a->file && errno == ENOMEM) return fail(L, "not enough memory");
   return a->file ? 1 : fail(L, "the archive is cut short or damaged: it has no list of members");
 }
 
@@ -159,22 +177,51 @@ typedef struct packing {
   lua_State *L; // with the writer and its argument on top
   zipFile file; // while the writer runs
   int method;
-  bool raised;
+  bool raised, has_member;
+  size_t left;                    // of `room`, while a member is being started
+  uint64_t room[1 << 16]; // for a member's record and the state of its deflate
 } packing;
+
+// minizip crashes or leaks if an allocation fails as it starts a member, so the Makefile sends its calls
+// here, and those come from `room`. `saving` is set while minizip starts or ends a member.
+static _Thread_local packing *saving;
+
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker chooses the names
+void *__real_malloc(size_t size), *__wrap_malloc(size_t size);
+void __real_free(void *block), __wrap_free(void *block);
+
+void *__wrap_malloc(size_t size) {
+  size_t units = size / sizeof(uint64_t) + 1;
+  return saving && units <= saving->left ? saving->room + (saving->left -= units) : __real_malloc(size);
+}
+
+void __wrap_free(void *block) {
+  if (!saving || (uintptr_t)block - (uintptr_t)saving->room >= sizeof saving->room) __real_free(block);
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*)
+
+static bool start_member(packing *p, const char *name, bool is_large) {
+  static const zip_fileinfo fixed = {.tmz_date = {.tm_mday = 1, .tm_year = 1980}}; // so that saves repeat exactly
+  int level = p->method ? Z_DEFAULT_COMPRESSION : Z_NO_COMPRESSION;
+  saving = p;
+  bool has_ended = !p->has_member || zipCloseFileInZip(p->file) == ZIP_OK;
+  p->left = sizeof p->room / sizeof *p->room;
+  p->has_member = has_ended && zipOpenNewFileInZip4_64(p->file, name, &fixed, NULL, 0, NULL, 0, NULL, p->method, level,
+                                             false, -MAX_WBITS, DEF_MEM_LEVEL, Z_DEFAULT_STRATEGY, NULL, 0, 0,
+                                             UTF8_NAMES, is_large) == ZIP_OK;
+  p->left = 0;
+  saving = NULL;
+  return p->has_member;
+}
 
 // The function that a save gives to its writer. With a name, the bytes start a new member of `size` bytes.
 static int put_bytes(lua_State *L) {
   size_t count = 0, length = 0;
   const char *bytes = luaL_checklstring(L, 1, &count), *name = luaL_optlstring(L, 2, NULL, &length);
   lua_Integer size = luaL_optinteger(L, 3, 0);
-  const packing *p = lua_touserdata(L, lua_upvalueindex(1));
+  packing *p = lua_touserdata(L, lua_upvalueindex(1));
   luaL_argcheck(L, p->file && count <= LARGEST_PIECE && length <= LONGEST_NAME, 1, "out of range");
-  static const zip_fileinfo fixed = {
-      .tmz_date = {.tm_mday = 1, .tm_year = 1980}}; // so that saves repeat exactly
-  int level = p->method ? Z_DEFAULT_COMPRESSION : Z_NO_COMPRESSION;
-  bool ok = !name || zipOpenNewFileInZip4_64(p->file, name, &fixed, NULL, 0, NULL, 0, NULL, p->method, level,
-                                             false, -MAX_WBITS, DEF_MEM_LEVEL, Z_DEFAULT_STRATEGY, NULL, 0, 0,
-                                             UTF8_NAMES, size > INT32_MAX) == ZIP_OK;
+  bool ok = !name || start_member(p, name, size > INT32_MAX);
   return luaL_fileresult(L, ok && zipWriteInFileInZip(p->file, bytes, (unsigned)count) == ZIP_OK, NULL);
 }
 
@@ -196,7 +243,9 @@ static bool run_writer(void *context, int descriptor) {
   p->file = zipOpen2_64(&descriptor, APPEND_STATUS_CREATE, NULL, &functions);
   if (!p->file) return false;
   p->raised = lua_pcall(p->L, 1, 0, 0) != LUA_OK;
+  saving = p;
   bool closed = zipClose(p->file, NULL) == ZIP_OK;
+  saving = NULL;
   p->file = NULL;
   return closed && !p->raised;
 }
@@ -205,8 +254,9 @@ int firt_bind_save_zip(firt_call *call) {
   lua_State *L = call->L;
   const char *path = firt_arg_string(call, 1, "the path");
   firt_arg_expect(call, 2, "the writer", LUA_TFUNCTION);
-  packing *p = lua_newuserdatauv(L, sizeof *p, 0);
-  *p = (packing){.L = L, .method = lua_toboolean(L, 3) ? Z_DEFLATED : 0};
+  packing *p = memset(lua_newuserdatauv(L, sizeof *p, 0), 0, offsetof(packing, room));
+  p->L = L;
+  p->method = lua_toboolean(L, 3) ? Z_DEFLATED : 0;
   lua_pushvalue(L, 2);
   lua_pushvalue(L, -2);
   lua_pushcclosure(L, put_bytes, 1);

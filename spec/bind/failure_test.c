@@ -95,7 +95,7 @@ static void sweep_script(const char *name, const char *device) {
                                 {0}};
   luaL_newlib(state, functions);
   lua_setglobal(state, "sweep");
-  run_script(state, "for _, name in ipairs { 'formats.npy', 'formats.safetensors',"
+  run_script(state, "for _, name in ipairs { 'formats.npy', 'formats.npz', 'formats.safetensors',"
                     "'output.tensor' } do require('fi.' .. name) end\n"
                     "collectgarbage()\n"
                     "return assert(loadfile 'spec/support/failure/scenarios.lua')(sweep)");
@@ -116,6 +116,7 @@ SWEEP_ON_BOTH(streams)
 SWEEP_ON_BOTH(graphs)
 SWEEP_ON_BOTH(pools)
 SWEEP_ON_DOUBLE(files)
+SWEEP_ON_DOUBLE(archives)
 SWEEP_ON_BOTH(merges)
 SWEEP_ON_BOTH(maps)
 SWEEP_ON_BOTH(products)

@@ -120,6 +120,17 @@ function scenarios.files(folder)
   end
 end
 
+function scenarios.archives(folder)
+  local tensors, path = { a = input({ 2, 3 }, "f32"), b = input({ 4 }, "f16") }, folder .. "a.npz"
+  for _, compress in ipairs { false, true } do
+    step(fi.save, path, tensors, { compress = compress })
+    local loaded = step(fi.load, path)
+    read(loaded.a)
+    read(loaded.b)
+  end
+  os.remove(path)
+end
+
 function scenarios.merges()
   local v, s = input({ 2, 2, 2, 8 }, "f16"), input({ 2, 2, 2 }, "f32")
   local v_a, s_a = v:select(2, 1), s:select(2, 1)
@@ -135,6 +146,7 @@ function scenarios.maps()
   result(x.sum, long)
   result(x.max, x, 1)
   result(x.argmax, x, 2)
+  result(long.cumsum, long, 1)
   if on_gpu() then result(fi.map, "a * x + y", { a = 2.5, x = x, y = x }, { out = x }) end
 end
 
