@@ -107,6 +107,8 @@ int firt_bind_unpack(firt_call *call);
 int firt_arg_dim(firt_call *call, int index, const char *name, int dims);
 // Fills `list` from an array of the same, and gives its length.
 int firt_arg_dims(firt_call *call, int index, const char *name, int dims, int list[FIRT_MAX_DIMS]);
+// Refuses a table at `index` that names dim, as PyTorch's keywords do.
+void firt_refuse_dim_option(firt_call *call, int index);
 // Options may come in the place of any optional argument from `first` on. This moves them to `last`, their
 // own.
 void firt_move_options(firt_call *call, int first, int last);

@@ -107,6 +107,7 @@ static const firt_own_options varying = {[KEEPDIM] = "keepdim", [CORRECTION] = "
 static int tensor_reduce(firt_call *call) {
   lua_State *L = call->L;
   firt_move_options(call, 2, 3);
+  firt_refuse_dim_option(call, 3);
   firt_options_read_own(call, 3, NULL, FIRT_METHOD_OPTIONS, call->variant == FIRT_VAR ? varying : reducing);
   firt_reduce_options options = {.size = sizeof options,
                                  .keepdim = firt_option_boolean(call, KEEPDIM, false),
@@ -141,6 +142,10 @@ static int tensor_length(firt_call *call) {
   if (layout.dims == 0) firt_call_fail(call, "the tensor has no dimensions");
   lua_pushinteger(call->L, layout.shape[0]);
   return 1;
+}
+
+static int tensor_assign(firt_call *call) {
+  firt_call_fail(call, "a tensor takes no assignment; write to a view, as in t[1]:fill(5) or t[1]:copy(source)");
 }
 
 static const firt_binding functions[] = {
@@ -210,5 +215,6 @@ const firt_binding firt_math_operators[] = {
     {"__mod", tensor_operator, .arguments = 2, .name = "operator %", .variant = FIRT_MODULO},
     {"__unm", tensor_unary, .arguments = 1, .name = "operator -", .variant = FIRT_NEGATE},
     {"__len", tensor_length, .arguments = 1, .name = "operator #"},
+    {"__newindex", tensor_assign, .arguments = 3, .name = "operator ="},
     {0},
 };

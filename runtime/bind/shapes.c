@@ -6,10 +6,19 @@
 
 // Dimensions
 
+void firt_refuse_dim_option(firt_call *call, int index) {
+  if (!lua_istable(call->L, index)) return;
+  lua_pushliteral(call->L, "dim");
+  if (lua_rawget(call->L, index) != LUA_TNIL)
+    firt_call_fail(call, "dim is an argument, not an option; give it with no name, before any options");
+  lua_pop(call->L, 1);
+}
+
 int firt_arg_dim(firt_call *call, int index, const char *name, int dims) {
   if (dims == 0) firt_call_fail(call, "%s is given, but the tensor has no dimensions", name);
   lua_Integer dim = lua_type(call->L, index) == LUA_TNUMBER ? lua_tointeger(call->L, index) : 0;
   if (dim != 0 && dim >= -dims && dim <= dims) return (int)(dim < 0 ? dim + dims : dim - 1);
+  firt_refuse_dim_option(call, index);
   char wanted[80];
   (void)snprintf(wanted, sizeof wanted, "an integer from 1 to %d or from -%d to -1", dims, dims);
   firt_call_reject(call, index, name, wanted);
@@ -38,6 +47,7 @@ static int read_length(firt_call *call, int index, const char *name, int most) {
 }
 
 int firt_arg_dims(firt_call *call, int index, const char *name, int dims, int list[FIRT_MAX_DIMS]) {
+  firt_refuse_dim_option(call, index);
   int count = read_length(call, index, name, FIRT_MAX_DIMS);
   for (int i = 0; i < count; i++) {
     char entry[32];
@@ -220,6 +230,7 @@ enum { CAT, STACK, MOST_JOINED = 1 << 19 }; // each lies on Lua's stack
 static int fi_join(firt_call *call) {
   lua_State *L = call->L;
   firt_move_options(call, 2, 3);
+  firt_refuse_dim_option(call, 3);
   firt_options_read(call, 3, NULL, FIRT_METHOD_OPTIONS);
   int count = read_length(call, 1, "tensors", MOST_JOINED);
   if (count == 0) firt_call_fail(call, "tensors is empty, but must have at least one");
