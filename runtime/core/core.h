@@ -164,12 +164,14 @@ __attribute__((format(printf, 2, 3))) firt_status firt_refuse_capture(const firt
 
 // What a write leaves in a tensor, if that is LSEs. Any other write is `true`.
 typedef enum firt_lse_base { FIRT_BASE_2 = 2, FIRT_BASE_E } firt_lse_base;
+// A write in place that may leave any element as it was, and so does not change what the tensor holds.
+enum { FIRT_KEEPS_BASES = FIRT_BASE_E + 1 };
 
 static inline firt_lse_base firt_base_of(bool natural_log) { return natural_log ? FIRT_BASE_E : FIRT_BASE_2; }
 
 typedef struct firt_use {
   firt_tensor *tensor; // NULL is skipped
-  int written;         // false, true or a firt_lse_base
+  int written;         // false, true, a firt_lse_base or FIRT_KEEPS_BASES
 } firt_use;
 
 // Declares the GPU tensors that the work queued next will touch, so that their memory outlives it and

@@ -342,6 +342,7 @@ static firt_status log_and_take(firt_lse_log *log, const firt_lse_step *step) {
 }
 
 firt_status firt_note_write_locked(const firt_stream *stream, const firt_tensor *tensor, int written) {
+  if (written == FIRT_KEEPS_BASES) return FIRT_OK;
   firt_lse_log *log = log_of(stream);
   if (!log) return put(NULL, tensor, written);
   return log_and_take(log, &(firt_lse_step){.kind = WRITE, .a = view_of(tensor), .base = written});

@@ -161,5 +161,6 @@ firt_status firt_topk(firt_tensor *x, int64_t k, const firt_topk_options *option
                     chosen.sorted,
                     {rows_of(x, x), rows_of(*values, x), rows_of(*ids, x), .length = (int)length,
                      .slice = (int)length, .slices = 1, .k = (int)k}};
-  return FIRT_RUN_OP(&op, &call, topk_reference, launch_topk);
+  FIRT_TRY(FIRT_DISPATCH_OP(&op, &call, topk_reference, launch_topk));
+  return firt_op_end(&op, length > 0 ? firt_note_gather(stream, *values, x) : FIRT_OK);
 }

@@ -238,6 +238,25 @@ static firt_status check_comparable(const firt_map_input *inputs) {
   return FIRT_OK;
 }
 
+// An op that only chooses among its operands passes on the bases of their LSEs. An operand that overlaps the
+// result is the result, which is the op's first use.
+static firt_status run(firt_op *op, const arithmetic *work) {
+  int which = work->op, count = 0;
+  bool chooses = which == WHERE || which == CLAMP || which == FIRT_FN_MAXIMUM || which == FIRT_FN_MINIMUM ||
+                 which == FIRT_FN_RELU;
+  const firt_tensor *others[MOST_TERMS];
+  for (int i = which == WHERE; chooses && i < OPERATORS[which].operands; i++) {
+    const firt_tensor *operand = work->terms[i].tensor;
+    if (operand && firt_tensors_overlap(operand, work->out))
+      op->uses[0].written = FIRT_KEEPS_BASES;
+    else if (operand)
+      others[count++] = operand;
+  }
+  FIRT_TRY(FIRT_DISPATCH_OP(op, work, arithmetic_reference, launch_arithmetic));
+  for (int i = 0; i < count; i++) FIRT_TRY(firt_note_gather_more(op->stream, work->out, others[i]));
+  return firt_op_end(op, FIRT_OK);
+}
+
 static firt_status apply(int which, const firt_map_input *inputs, int count, firt_stream *stream,
                          firt_tensor **out) {
   static const char *const names[MOST_TERMS] = {"a", "b", "c"};
@@ -249,6 +268,8 @@ static firt_status apply(int which, const firt_map_input *inputs, int count, fir
   FIRT_TRY(firt_check_optional("out", *out, FIRT_TENSOR));
   if (rule == TRUTH && count == 2) FIRT_TRY(check_comparable(inputs));
   firt_dtype dtype = operand_dtype(rule, common.result.dtype, *out);
+  if (which == WHERE && dtype == FIRT_I32 && common.dtypes == FIRT_DTYPE_BIT(FIRT_BOOL))
+    dtype = FIRT_I64; // no tensor says how wide the integers are
   for (int i = 0; i < count; i++) {
     if (rule == TRUTH) dtype = widen_to_compare(dtype, &inputs[i].value);
     FIRT_TRY(check_integer(&inputs[i], dtype));
@@ -270,12 +291,7 @@ static firt_status apply(int which, const firt_map_input *inputs, int count, fir
     term->dtype = work.working;
   }
   if (firt_op_is_empty(&op)) return firt_op_end(&op, FIRT_OK);
-  FIRT_TRY(FIRT_DISPATCH_OP(&op, &work, arithmetic_reference, launch_arithmetic));
-  // These only choose among their operands, so LSEs stay LSEs.
-  bool chooses = which == WHERE || which == CLAMP || which == FIRT_FN_MAXIMUM || which == FIRT_FN_MINIMUM;
-  for (int i = which == WHERE; chooses && i < count; i++)
-    if (work.terms[i].tensor) FIRT_TRY(firt_note_gather_more(stream, *out, work.terms[i].tensor));
-  return firt_op_end(&op, FIRT_OK);
+  return run(&op, &work);
 }
 
 firt_status firt_arithmetic(firt_operator op, const firt_value *a, const firt_value *b, firt_stream *stream,

@@ -118,7 +118,7 @@ static firt_status run(firt_op *op, const index_call *call) {
               *from = call->selects ? call->indexed : call->listed;
   FIRT_TRY(FIRT_DISPATCH_OP(op, call, index_reference, launch_index)); // an empty one still checks its ids
   if (firt_tensor_count(to) > 0 && firt_tensor_count(from) > 0)
-    FIRT_TRY(firt_note_gather(op->stream, to, from));
+    FIRT_TRY((call->selects ? firt_note_gather : firt_note_gather_more)(op->stream, to, from));
   return firt_op_end(op, FIRT_OK);
 }
 
@@ -154,7 +154,7 @@ firt_status firt_index_copy(firt_tensor *tensor, int dim, firt_tensor *ids, firt
   firt_op_input(&op, "the tensor", tensor, FIRT_APART_OR_SAME);
   firt_op_input(&op, "ids", ids, FIRT_APART);
   firt_op_input(&op, "source", source, FIRT_APART);
-  FIRT_TRY(firt_op_result(&op, "out", &tensor->layout, true, out));
+  FIRT_TRY(firt_op_result(&op, "out", &tensor->layout, FIRT_KEEPS_BASES, out));
   FIRT_TRY(firt_copy(*out, tensor, stream));
   call.indexed = *out;
   return run(&op, &call);

@@ -284,7 +284,10 @@ firt_status firt_reduce_dims(firt_reduction reduction, firt_tensor *tensor,
   FIRT_TRY(firt_op_result(&op, "out", &wanted, true, out));
   reduce.out = *out;
   reduce.rows = firt_walk_of(&rows, &reduce.out->layout);
-  return FIRT_RUN_OP(&op, &reduce, reduce_reference, launch_reduce);
+  if (firt_op_is_empty(&op)) return firt_op_end(&op, FIRT_OK);
+  FIRT_TRY(FIRT_DISPATCH_OP(&op, &reduce, reduce_reference, launch_reduce));
+  bool chooses = REDUCTIONS[reduction].rule == SAME; // so an LSE stays one
+  return firt_op_end(&op, chooses ? firt_note_gather(stream, *out, tensor) : FIRT_OK);
 }
 
 firt_status firt_reduce(firt_reduction reduction, firt_tensor *tensor, int dim, firt_stream *stream,

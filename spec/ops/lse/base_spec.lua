@@ -62,6 +62,55 @@ devices.each(function(device)
   local function capture(fn) return fi.capture(fn, { stream = fi.current_stream(device) }) end
   local function replay(graph) graph:replay { stream = fi.current_stream(device) } end
 
+  describe("a choice among LSEs", function()
+    local function low(rows) return fi.full({ rows, 4 }, -9, on) end
+
+    -- Each is given LSEs that all equal log(3), and gives them back.
+    local choices = {
+      where = function(s, into) return fi.where(fi.full({ 1 }, true, "bool", on), s, low(2), into) end,
+      ["where not"] = function(s, into) return fi.where(fi.zeros({ 1 }, "bool", on), low(2), s, into) end,
+      clamp = function(s, into) return s:clamp(-9, 9, into) end,
+      maximum = function(s, into) return low(2):maximum(s, into) end,
+      relu = function(s, into) return s:relu(into) end,
+      index_copy = function(s, into) return s:index_copy(1, fi.zeros({ 1 }, "i32", on), low(1):fill(math.log(3)), into) end,
+    }
+
+    local function check(s, name)
+      assert.equal("e", base_of(s), name)
+      values.check_near(math.log(6), merge(s, s), 0, 1e-5)
+    end
+
+    it("keeps their base in a new result, in another's place and in their own", function()
+      for name, choose in pairs(choices) do
+        local s = lses "e"
+        check(choose(s, {}), name)
+        check(choose(s, { out = lses(2) }), name)
+        check(choose(s, { out = s }), name)
+      end
+      check(lses("e"):max(1, { keepdim = true }), "max")
+      if device == "cpu" then check(fi.topk(lses "e", 4), "topk") end
+    end)
+
+    it("keeps in place the base that they have at a replay", function()
+      for name, choose in pairs(choices) do
+        local s = lses(2)
+        local graph <close> = capture(function() choose(s, { out = s }) end)
+        write(s, "e")
+        replay(graph)
+        check(s, name)
+      end
+    end)
+
+    it("does not take the base of one for all", function()
+      local a, b = lses "e", lses "e"
+      a:maximum(lses(2), { out = a })
+      b:index_copy(1, { 0 }, lses(2):narrow(1, 1, 1), { out = b })
+      refuses("s_a was gathered from LSEs in base 2 and in base e", merge, a, a)
+      refuses("s_a was gathered from LSEs in base 2 and in base e", merge, b, b)
+      assert.equal("unknown", base_of(low(2):clamp(-9, 9, { out = lses "e" })))
+    end)
+  end)
+
   describe("a merge with no lse_base", function()
     local q, kv, parts, want_out, want_lse
 
