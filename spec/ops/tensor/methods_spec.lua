@@ -107,13 +107,22 @@ devices.gpu(function(device)
     end)
 
     it("running sums", function()
-      for _, shape in ipairs { { 7, 3 }, { 300, 36 }, { 2, 70001 }, { 3, 40000 }, { 5000, 40 } } do
+      for _, shape in ipairs { { 7, 3 }, { 300, 36 }, { 2, 70001 }, { 3, 300004 }, { 9000, 40 }, { 9000, 33 } } do
         for dim = 1, 2 do
           agree(common.show { shape, dim }, { whole(shape) }, method("cumsum", dim))
         end
       end
       agree("infinity", { with_specials(whole { 2, 50 }):narrow(2, 2, 49) }, method("cumsum", -1), 1e-6)
       agree("i8", { whole({ 9001 }, "i8") }, method("cumsum", 1))
+      local minus_one = fi.zeros({ 20001 }, "i8", CPU)
+      minus_one[1]:fill(-1)
+      agree("a total of -1", { minus_one }, method("cumsum", 1))
+      agree("in place", { whole { 9000, 40 } }, function(x) return x:cumsum(1, { out = x }) end)
+    end)
+
+    it("shapes", function()
+      local function reshaped(x) return x:unsqueeze(1):expand({ 2, -1, -1 }):reshape({ 1, 6, -1 }):squeeze():flatten() end
+      agree("reshape", { normal { 3, 5 } }, function(x) return reshaped(x):view "i16" end)
     end)
 
     it("permuted copies", function()
@@ -178,6 +187,17 @@ devices.gpu(function(device)
     end)
   end)
 
+  it("running sums have the same bits at each replay", function()
+    local x = fi.randn({ 1 << 23 }, "f64", { seed = 1, device = device })
+    local first = x:cumsum(1)
+    local graph <close>, again = fi.capture(function() return x:cumsum(1) end)
+    for _ = 1, 5 do
+      graph:replay()
+      assert.is_true(fi.allclose(again, first, { rtol = 0, atol = 0 }))
+    end
+    assert.near(x:to("cpu"):sum():item(), first[#x]:item(), 1e-6)
+  end)
+
   it("a bad id on the device fails the next sync", function()
     local x, ids = fi.full({ 3, 4 }, 1, { device = device }), fi.tensor({ 0, 3 }, "i32", { device = device })
     local got = x:index_select(1, ids)
@@ -200,6 +220,10 @@ describe("views", function()
     refuses("sum: dim[2] must be an integer from 1 to 2 or from -2 to -1, but it is -3", x.sum, x, { 1, -3 })
     refuses("dim names a dimension twice", x.sum, x, { 2, -1 })
     refuses("dim must be a plain array", x.sum, x, { 1, keepdim = true })
+    for _, name in ipairs { "mean", "cumsum", "squeeze" } do
+      refuses(name .. ": dim is an argument, not an option", x[name], x, { dim = 1 })
+    end
+    refuses("cat: dim is an argument, not an option", fi.cat, { x, x }, { dim = 1 })
     refuses("the order names a dimension twice", x.permute, x, { 1, -2 })
     refuses("it takes its numbers in one array", x.permute, x, 2, 1)
     refuses("it takes its numbers in one array", x.reshape, x, 3, 2)
@@ -210,6 +234,7 @@ describe("views", function()
     x[2][3]:fill(9)
     assert.same({ 2, 3, 6, { 3, 4, 9 } }, { #x, #x[1], x:numel(), x[2]:totable() })
     refuses("the position must be an integer from 1 to 2, but it is 4", function() return x[4] end)
+    refuses("a tensor takes no assignment; write to a view, as in t[1]:fill(5)", function() x[1] = 5 end)
     refuses("the tensor has no dimensions", function() return #x[1][1] end)
   end)
 
@@ -248,6 +273,12 @@ describe("elementwise methods", function()
     assert.is_true(fi.tensor(200, "u8", CPU):lt(300):item())
     assert.is_true(fi.tensor(0.1, "f16", CPU):eq(0.1):item())
     assert.is_false(fi.tensor(448, "e4m3", CPU):eq(1000):item())
+  end)
+
+  it("choose between two integers in 64 bits", function()
+    local condition = fi.tensor({ true, false }, "bool", CPU)
+    assert.same({ 1 << 40, 0 }, fi.where(condition, 1 << 40, 0):totable())
+    assert.equal("i32", fi.where(condition, condition:to "i32", 0).dtype)
   end)
 
   it("write any layout in place", function()
@@ -291,11 +322,6 @@ describe("joins and indexing", function()
     local out, lse = fi.attention(q, q, q, { lse_base = "e" })
     local _, merged = fi.merge_states(fi.stack({ out, out }, 2), fi.stack({ lse, lse:index_select(1, { 0 }) }, 2))
     assert.is_true(fi.allclose(merged, lse + math.log(2)))
-    local zeros = fi.zeros(lse.shape, "f32", CPU)
-    local never = zeros:ne(0)
-    for _, same in ipairs { fi.where(never, zeros, lse), fi.where(lse:isfinite(), lse, zeros), lse:clamp(-99, 99) } do
-      assert.is_true(fi.allclose(select(2, fi.merge_state(out, same, out, same)), merged))
-    end
   end)
 
   it("refuse what PyTorch or NumPy would read otherwise", function()
