@@ -75,10 +75,7 @@ devices.each(function(device)
       index_copy = function(s, into) return s:index_copy(1, fi.zeros({ 1 }, "i32", on), low(1):fill(math.log(3)), into) end,
     }
 
-    local function check(s, name)
-      assert.equal("e", base_of(s), name)
-      values.check_near(math.log(6), merge(s, s), 0, 1e-5)
-    end
+    local function check(s, name) assert.near(math.log(6), merge(s, s)[1][1]:item(), 1e-5, name) end
 
     it("keeps their base in a new result, in another's place and in their own", function()
       for name, choose in pairs(choices) do
@@ -107,7 +104,8 @@ devices.each(function(device)
       b:index_copy(1, { 0 }, lses(2):narrow(1, 1, 1), { out = b })
       refuses("s_a was gathered from LSEs in base 2 and in base e", merge, a, a)
       refuses("s_a was gathered from LSEs in base 2 and in base e", merge, b, b)
-      assert.equal("unknown", base_of(low(2):clamp(-9, 9, { out = lses "e" })))
+      local plain = low(2):clamp(-9, 9, { out = lses "e" })
+      values.check_near(-8, merge(plain, plain), 0, 1e-5) -- in base 2
     end)
   end)
 
