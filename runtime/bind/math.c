@@ -145,7 +145,8 @@ static int tensor_length(firt_call *call) {
 }
 
 static int tensor_assign(firt_call *call) {
-  firt_call_fail(call, "a tensor takes no assignment; write to a view, as in t[1]:fill(5) or t[1]:copy(source)");
+  firt_call_fail(call,
+                 "a tensor takes no assignment; write to a view, as in t[1]:fill(5) or t[1]:copy(source)");
 }
 
 static const firt_binding functions[] = {

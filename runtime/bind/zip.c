@@ -178,7 +178,7 @@ typedef struct packing {
   zipFile file; // while the writer runs
   int method;
   bool raised, has_member;
-  size_t left;                    // of `room`, while a member is being started
+  size_t left;            // of `room`, while a member is being started
   uint64_t room[1 << 16]; // for a member's record and the state of its deflate
 } packing;
 
@@ -201,14 +201,16 @@ void __wrap_free(void *block) {
 // NOLINTEND(*-reserved-identifier,cert-dcl*)
 
 static bool start_member(packing *p, const char *name, bool is_large) {
-  static const zip_fileinfo fixed = {.tmz_date = {.tm_mday = 1, .tm_year = 1980}}; // so that saves repeat exactly
+  static const zip_fileinfo fixed = {
+      .tmz_date = {.tm_mday = 1, .tm_year = 1980}}; // so that saves repeat exactly
   int level = p->method ? Z_DEFAULT_COMPRESSION : Z_NO_COMPRESSION;
   saving = p;
   bool has_ended = !p->has_member || zipCloseFileInZip(p->file) == ZIP_OK;
   p->left = sizeof p->room / sizeof *p->room;
-  p->has_member = has_ended && zipOpenNewFileInZip4_64(p->file, name, &fixed, NULL, 0, NULL, 0, NULL, p->method, level,
-                                             false, -MAX_WBITS, DEF_MEM_LEVEL, Z_DEFAULT_STRATEGY, NULL, 0, 0,
-                                             UTF8_NAMES, is_large) == ZIP_OK;
+  p->has_member =
+      has_ended && zipOpenNewFileInZip4_64(p->file, name, &fixed, NULL, 0, NULL, 0, NULL, p->method, level,
+                                           false, -MAX_WBITS, DEF_MEM_LEVEL, Z_DEFAULT_STRATEGY, NULL, 0, 0,
+                                           UTF8_NAMES, is_large) == ZIP_OK;
   p->left = 0;
   saving = NULL;
   return p->has_member;
