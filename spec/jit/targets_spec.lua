@@ -109,7 +109,7 @@ local function check(target, patterns, env)
   end
   assert.is_true(launches >= #patterns)
   for _, name in ipairs(patterns[1] == "" and kernel_names() or {}) do
-    assert.truthy(result.err:find("launch " .. name, 1, true), "no case launches " .. name)
+    assert.truthy(result.err:find("launch %S*" .. name), "no case launches " .. name)
   end
 end
 
