@@ -1,9 +1,10 @@
 -- Whatever a function of ours is given, it returns or raises a string, and the state stays usable.
--- JUNK_SEED and JUNK_COUNT choose the calls. JUNK_REPORT=1 prints how many were made.
+-- JUNK_SEED, JUNK_COUNT and JUNK_ONLY choose the calls. JUNK_REPORT=1 prints how many were made.
 local common = require "spec.support.common"
 local fi = require "fi"
 local lfs = require "lfs"
 local new_scratch = require "spec.support.scratch"
+local shell = require "spec.support.shell"
 local tables = require "spec.support.junk.tables"
 
 local SEED, COUNT = os.getenv "JUNK_SEED" or "1", os.getenv "JUNK_COUNT" or "4000"
@@ -51,6 +52,8 @@ describe("junk leaves the state usable", function()
   it("through the double", function()
     scratch.run { "--compile-kernels", "kernels", "--archs", "90", SCRIPT, SEED, "0", env = FINDS_SUPPORT }
     local env = { FIRT_DEVICE = "cuda", FIRT_DOUBLE_ARCH = 90, FIRT_DOUBLE_MEMORY = 1 << 28, FIRT_DOUBLE_LEAKS = 1 }
+    env.FIRT_NCCL, env.FIRT_DOUBLE_NCCL = shell.build .. "/double/nccl.so", "."
+    env.JUNK_PEER = shell.quote(shell.fi) .. [[ -e "fi.comm { rank = 1, size = 2, file = 'ranks' }"]]
     for refusal in survive("double", { "--kernels", "kernels", env = env }) do
       local lacks_tool = refusal:find "NVRTC" or refusal:find "cuBLASLt" or refusal:find "nvdisasm"
       assert(

@@ -50,13 +50,20 @@ local function check_state()
   fi.sync()
 end
 
+local function is_chosen(name)
+  for word in (os.getenv "JUNK_ONLY" or "."):gmatch "%S+" do
+    if name:find(word) then return true end
+  end
+  return false
+end
+
 local names, turns = kit.sorted_keys(calls.functions), {}
 for _, name in ipairs(names) do
   local arguments = calls.valid_arguments(name)
   local ok, message = pcall(calls.functions[name], table.unpack(arguments, 1, arguments.n))
   if not ok then print(("refused %s: %s"):format(name, message)) end
   kit.made = {}
-  for _ = 1, calls.weight(name) do
+  for _ = 1, is_chosen(name) and calls.weight(name) or 0 do
     table.insert(turns, name)
   end
 end

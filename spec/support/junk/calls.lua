@@ -1,4 +1,5 @@
 -- Every function that a script can reach, in C or in Lua, and valid arguments for each.
+local cached = require "fi.native.cached"
 local fi = require "fi"
 local kit = require "spec.support.junk.kit"
 local native = require "fi.native"
@@ -18,7 +19,36 @@ local function paged(options)
   return heads(2, 2, 64), heads(3, 2, 1, 64), heads(3, 2, 1, 64), options
 end
 
+-- Each gives attention's arguments with options that junk alone would hardly get right.
+local VARIANTS = {
+  function()
+    local q, k, v, options = paged { q_start = { 4, 2 }, kv_start = 1, kv_step = 2, kv_skip = 1, attention_chunk = 2 }
+    options.capacity = { kv_tokens = 8 }
+    return q, k, v, options
+  end,
+  function()
+    local kv = heads(3, 1, 64)
+    return heads(2, 2, 64), kv, kv, { bias = zeros("f32", 2, 1, 3), mask = zeros("bool", 1, 2, 2, 3) }
+  end,
+  function() return paged { indices = zeros("i32", 2, 1, 4), index_block = 2 } end,
+  function() return paged { q_rope = heads(2, 2, 8), k_rope = heads(3, 2, 1, 8), scale = 1, k_scale = zeros("f32", 2, 1) } end,
+  function()
+    local cache, scales = zeros("u8", 3, 2, 1, 32), zeros("e4m3", 3, 2, 1, 4)
+    local q, _, _, options = paged { kv_format = "fp4", k_block_scales = scales, v_block_scales = scales }
+    return q, cache, cache, options
+  end,
+  function()
+    local options = { kv_format = "deepseek-v4", indices = zeros("i32", 2, 4) }
+    return heads(2, 2, 512), zeros("u8", 3, 2, 1, 584), nil, options
+  end,
+  function()
+    local cache = keep(zeros("e4m3", 3, 1, 64, 2):transpose(3, 4))
+    return zeros("e4m3", 2, 2, 64), cache, cache, select(4, paged { layout = "HND" })
+  end,
+}
+
 local function problem()
+  if random:chance(0.5) then return random:pick(VARIANTS)() end
   local form = random:between(1, 5)
   if form == 5 then return paged { score_mod = "score + a[0] + b", params = { a = { 1, 2 }, b = 0.5 } } end
   if form == 1 then return paged { capacity = { requests = 2, kv_len = 4 } } end
@@ -51,6 +81,19 @@ local handles = {
   kernel = on_gpu and function() return keep(fi.kernel(SOURCE, "scale")) end or nil,
   ["tensor map"] = on_gpu and function() return keep(fi.tensor_map(matrix(), { box = { 2, 4 } })) end or nil,
 }
+
+-- JUNK_PEER is a command that starts the other rank of a communicator, for the checks that one rank skips. Its doubles
+-- move nothing, so it may leave at once.
+local peer = os.getenv "JUNK_PEER" and assert(io.popen(os.getenv "JUNK_PEER"))
+local pair = peer and fi.comm { rank = 0, size = 2, file = "ranks" }
+assert(not peer or peer:close())
+
+local function any_comm() return random:chance(0.7) and pair or handles.comm() end
+
+local function archive()
+  fi.save("loaded.npz", { t = matrix() })
+  return native.open_zip "loaded.npz"
+end
 
 local function records()
   return { { n = 1, us = 6.5, name = "a", flops = 4e9, bytes = 1e9 }, { n = 2, us = 9, name = "b" } }
@@ -114,7 +157,8 @@ local examples = {
   ["allclose silu_mul gelu_mul tensor:copy"] = function() return matrix(), matrix(), {} end,
   ["tensor:__add tensor:__sub tensor:__mul"] = function() return matrix(), matrix() end,
   ["tensor:__div tensor:__pow tensor:__idiv tensor:__mod"] = function() return matrix(), 2 end,
-  ["softmax logsumexp tensor:clone tensor:abs"] = function() return matrix(), {} end,
+  ["softmax logsumexp tensor:clone tensor:abs tensor:contiguous"] = function() return matrix(), {} end,
+  ["tensor:exp tensor:gelu tensor:round tensor:isnan"] = function() return matrix(), {} end, -- one of each kind
   ["tensor:sum tensor:max tensor:argmax tensor:fill"] = function() return matrix(), 2, {} end,
   ["tensor:min tensor:argmin tensor:mean tensor:var tensor:norm tensor:any tensor:all"] = function()
     return matrix(), { 1, -1 }, { keepdim = true }
@@ -137,7 +181,10 @@ local examples = {
   layernorm = function() return matrix(), zeros("f32", 8), zeros("f32", 8), { eps = 1 } end,
   topk = function() return matrix(), 3, { sorted = true } end,
   index_scores = function()
-    local q, k, _, options = paged { causal = true }
+    local q, k, _, options = paged { causal = true, k_block_scales = zeros("f32", 3, 2, 1, 1) }
+    if random:chance(0.5) then
+      options.block_table, options.kv_lens, options.out = zeros("i32", 2, 2), zeros("i32", 2), matrix():narrow(1, 1, 2)
+    end
     return q, k, zeros("f32", 2, 2), options
   end,
   delta_rule = function()
@@ -168,6 +215,10 @@ local examples = {
     local q, k_cache, v_cache, options = paged {}
     if random:chance(0.5) then options = { slots = { 5, -1 } } end
     options.rope = { q = q, positions = { 2, 1 } }
+    if random:chance(0.4) then
+      options.kv_format, options.k_block_scales = "fp4", zeros("e8m0", 3, 2, 1, 2)
+      return heads(2, 1, 64), nil, zeros("u8", 3, 2, 1, 32), nil, options
+    end
     return heads(2, 1, 64), heads(2, 1, 64), k_cache, v_cache, options
   end,
   ["attention plan workspace_size"] = problem,
@@ -186,7 +237,7 @@ local examples = {
   lse_from_md = function() return zeros("f32", 3, 2), {} end,
   stream = function() return {} end,
   on = function() return handles.stream(), nothing end,
-  capture = function() return nothing, {} end,
+  capture = function() return matrix, { pool = handles.graph() } end,
   range = function() return "name", nothing end,
   ["stream:wait"] = function() return handles.stream(), handles.event() end,
   ["stream:sleep"] = function() return handles.stream(), 0 end,
@@ -202,6 +253,11 @@ local examples = {
   tensor_map = function() return matrix(), { box = { 2, 4 } } end,
   save = function() return "saved", { t = matrix() }, { note = "text" } end,
   load = function()
+    if random:chance(0.5) then
+      local path = random:pick { "loaded.safetensors", "loaded.npz" }
+      fi.save(path, { t = matrix(), u = matrix() })
+      return path, { only = { "t" } }
+    end
     fi.save("loaded.npy", matrix())
     return "loaded.npy", {}
   end,
@@ -220,6 +276,16 @@ local examples = {
   ["native.open_zip"] = function()
     fi.save("loaded.npz", { t = matrix() })
     return "loaded.npz"
+  end,
+  ["archive:open"] = function() return archive(), 0, 64, false end,
+  ["archive:read archive:members archive:checksum archive:__close archive:__gc"] = function() return archive(), 8 end,
+  ["cached.key"] = function() return heads(1, 2, 2, 64), heads(1, 3, 1, 64), heads(1, 3, 1, 64), { a = matrix(), b = 1 } end,
+  ["cached.empty"] = function() return { 2, 3 }, "i32", fi.device() end,
+  ["cached.indices"] = function() return { { 1, 2 }, { 3, 4 } }, fi.device() end,
+  ["cached.result"] = function() return heads(2, 2, 64), heads(3, 1, 8) end,
+  ["cached.run"] = function()
+    local _, k, v = paged {}
+    return handles.plan(), heads(2, 1, 2, 64), k, v, heads(2, 1, 2, 64), zeros("f32", 2, 2), 0.5
   end,
   ["native.decode_json"] = function() return '{"a":[1,null,"\\u00e9"]}', {}, {}, {} end,
   ["native.from_bytes"] = function() return { 2 }, "12345678", true, "i32", fi.device() end,
@@ -244,14 +310,22 @@ local examples = {
     return handles.cascade(), q, k, v, { out = heads(2, 2, 64) }
   end,
   comm = function() return { rank = 0, size = 1, timeout = 0.01, device = fi.device() } end,
-  ["comm:all_gather comm:all_to_all"] = function() return handles.comm(), matrix(), { out = matrix() } end,
-  ["comm:all_reduce comm:reduce_scatter"] = function() return handles.comm(), matrix(), { op = "max" } end,
-  ["comm:broadcast comm:send comm:recv"] = function() return handles.comm(), matrix(), 0 end,
-  ["comm:merge_states"] = function() return handles.comm(), heads(2, 2, 64), zeros("f32", 2, 2), { scatter = true } end,
-  ["comm:attention"] = function() return handles.comm(), paged { scatter = true } end,
-  ["comm:chunks"] = function() return handles.comm(), 9 end,
+  ["comm:all_gather comm:all_to_all"] = function() return any_comm(), matrix(), {} end,
+  ["comm:all_reduce comm:reduce_scatter"] = function() return any_comm(), matrix(), { op = "max" } end,
+  ["comm:broadcast comm:send comm:recv"] = function() return any_comm(), matrix(), 0 end,
+  ["comm:merge_states"] = function() return any_comm(), heads(2, 2, 64), zeros("f32", 2, 2), { scatter = true } end,
+  ["comm:attention"] = function()
+    if random:chance(0.3) then return any_comm(), heads(4, 2, 64), heads(4, 1, 64), heads(4, 1, 64), { ring = true } end
+    if random:chance(0.3) then
+      local q, k, v = paged {}
+      return any_comm(), q, k, v, { plan = handles.plan() }
+    end
+    return any_comm(), paged { scatter = true }
+  end,
+  ["comm:barrier"] = function() return any_comm(), {} end,
+  ["comm:chunks"] = function() return any_comm(), 9 end,
   ["cascade:update"] = function() return handles.cascade(), select(4, paged { prefix = prefixed() }), {} end,
-  pages = function() return { pages = 4, page_size = 2 } end,
+  pages = function() return { pages = 4, page_size = 2, comm = random:chance(0.3) and any_comm() or nil } end,
   ["pool:join"] = function()
     local pool, sequences = pool_in_use()
     return pool, { keep(pool:sequence()), sequences[1] }
@@ -308,6 +382,8 @@ find_functions("", fi)
 find_functions("fi.", getmetatable(fi))
 find_functions("native.", native)
 find_functions("tuning.", tuning)
+find_functions("cached.", cached)
+find_functions("archive:", getmetatable(archive()))
 find_functions("range:", debug.getregistry()["fi.Range"])
 for kind, metatable in pairs(native.metatables) do
   find_functions(kind .. ":", metatable)
@@ -344,7 +420,7 @@ function calls.weight(name) return example_of[name] == problem and 20 or example
 -- Whether the call may be valid, but would take much time or memory.
 function calls.is_costly(name, first, second)
   if name == "stream:sleep" then return type(second) == "number" and second > 1 and second < 1e6 end
-  if example_of[name] ~= example_of.zeros and name ~= "full" or type(first) ~= "table" then return false end
+  if example_of[name] ~= example_of.zeros and name ~= "full" and name ~= "cached.empty" or type(first) ~= "table" then return false end
   local elements = 1.0
   for _, size in next, first do
     elements = elements * math.max(1, type(size) == "number" and size or 1)

@@ -9,7 +9,7 @@ local random, keep, nothing, attempt, VAST = kit.random, kit.keep, kit.nothing, 
 local sorted_keys, is_tensor, is_plain = kit.sorted_keys, kit.is_tensor, kit.is_plain
 local sparse, heir_of = tables.sparse, tables.heir_of
 
-local DTYPES = { "f16", "bf16", "f32", "f64", "e4m3", "e5m2", "i32", "i64", "u8", "bool", "i8", "u16", "u64" }
+local DTYPES = sorted_keys(native.dtypes)
 local SIZES = { 0, 0, 1, 1, 2, 2, 3, 4, 8, 64 }
 local NUMBERS = { 0, 1, -1, 2, 3, 7, 64, 255, 0.5, -0.0, 1e-320, 1e308, 2.0 ^ 63, 0 / 0, 1 / 0, -1 / 0, VAST }
 for _, edge in ipairs { 1 << 31, 1 << 32, 1 << 62, math.mininteger } do
@@ -20,6 +20,9 @@ local STRINGS = { "", "\0", "f32\0", "%s%n", "\xff\xfe", "\n", "1", "x", "x.npy"
 for word in ("cpu cuda cuda:-1 cuda:99999999999 cuda: HND mma wgmma tanh nan shape f16 i64 bool"):gmatch "%S+" do
   table.insert(STRINGS, word)
 end
+for word in ("fp4 deepseek-v3.2 deepseek-v4 deepseek-v4.1-fp4 silu max x.npz"):gmatch "%S+" do
+  table.insert(STRINGS, word)
+end
 table.insert(STRINGS, ("long"):rep(2000))
 
 local CLOSED_FILE = assert(io.open("closed", "w"))
@@ -28,9 +31,10 @@ CLOSED_FILE:close()
 local OPTIONS =
   table.move(native.own_options, 1, #native.own_options, #native.options + 1, { table.unpack(native.options) })
 
--- A view with gaps, or with its last dimension outermost, or a dense tensor; at times with extreme values.
+-- A view with gaps, with its last dimension outermost or with a repeated row, or a dense tensor; at times with
+-- extreme values.
 local function tensor_of(shape, dtype, device)
-  local dims, form = #shape, random:between(1, 4)
+  local dims, form = #shape, random:between(1, 5)
   if dims > 0 and form == 1 then shape[dims] = shape[dims] + 1 end
   if dims > 0 and form == 2 then
     shape[1], shape[dims] = shape[dims], shape[1]
@@ -39,6 +43,7 @@ local function tensor_of(shape, dtype, device)
   local host = attempt(fi.full, shape, value, dtype, { device = "cpu" }) or fi.zeros(shape, dtype, { device = "cpu" })
   local t = keep(host:to(device or fi.device()))
   if dims > 0 and form == 1 then return keep(t:narrow(dims, 2, shape[dims] - 1)) end
+  if dims > 0 and form == 3 and shape[1] > 0 then return keep(keep(t[1]):expand(shape)) end
   return dims > 0 and form == 2 and keep(t:transpose(1, dims)) or t
 end
 
@@ -200,8 +205,8 @@ local options_of = setmetatable({}, {
 })
 
 local NESTED = {
-  config = { "splits", "tile_q", "tile_kv", "stages", "teams", "heads", "blocks" },
-  capacity = { "requests", "q_tokens", "q_len", "kv_len" },
+  config = { "splits", "tile_q", "tile_kv", "stages", "teams", "heads", "blocks", "family" },
+  capacity = { "requests", "q_tokens", "q_len", "kv_len", "kv_tokens", "mask_entries", "prefixes", "prefix_len" },
   params = { "name", "", "a b" },
 }
 
