@@ -85,7 +85,7 @@ DEVICE void hide_rest(const Arguments &a, int token, int key) {
 DEVICE void check_tables(const Arguments &a) {
   if (!a.has_lengths || a.requests == 0) return;
   Checker checker = {a.tables, PAGE, a.kv_size};
-  int parts = max(gridDim.x / a.requests, 1u);
+  int parts = min(max(gridDim.x / a.requests, 1u), 1u << 16); // so that their threads fit an int
 #pragma unroll 1
   for (u32 item = blockIdx.x; item < a.requests * parts; item += gridDim.x) {
     int index = item / parts;

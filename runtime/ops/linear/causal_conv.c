@@ -90,7 +90,8 @@ static firt_status launch_conv(firt_op *op, conv_call *call, const firt_state_ta
   int64_t turns =
       firt_divide_up(groups * a->slabs.value + 1, (int64_t)info->sms * FIRT_CONV_RESIDENT(has_runs));
   a->shares = firt_divisor_of(firt_divide_up(a->slabs.value, firt_min(turns, MOST_TURNS)));
-  a->lead_blocks = (int)(groups * a->shares.value);
+  int64_t lead_blocks = groups * a->shares.value; // the launch refuses more than an int holds
+  a->lead_blocks = (int)lead_blocks;
   int64_t tiles = has_runs ? firt_divide_up(t->tokens, (int64_t)FIRT_CONV_WARPS * FIRT_CONV_RUN) : 0;
   char stub[640];
   (void)snprintf(
@@ -108,7 +109,7 @@ static firt_status launch_conv(firt_op *op, conv_call *call, const firt_state_ta
       !a->bias.data || firt_has_fours(a->bias.data, call->bias_dtype, a->channels, a->bias.row, 0),
       fours_of(a->state, call->state_dtype, a->channels, call->width - 1),
       is_staged && firt_has_fours(a->x.data, call->dtype, t->tokens, a->x.token, a->x.channel));
-  firt_launch_config launch = {stub, a, .items = 1 + a->lead_blocks + tiles * a->slabs.value,
+  firt_launch_config launch = {stub, a, .items = 1 + lead_blocks + tiles * a->slabs.value,
                                .items_per_block = 1, .block_x = FIRT_CONV_WARPS * FIRT_WARP};
   return firt_op_launch(op, "causal_conv", &launch);
 }
