@@ -24,7 +24,7 @@ test-threads: $(B)/fi $(B)/double/libcuda.so.1 $(THREADED_TESTS:%.c=$(B)/%)
 	$(B)/fi spec/run.lua --jobs $(JOBS) --filter thread $(THREADED_TESTS)
 
 # Fails every allocation and driver call of spec/bind/failure_test.c, not one of each call site. It takes minutes.
-test-failures: $(FAILURE_TEST) $(B)/double/libcuda.so.1
+test-failures: $(FAILURE_TEST) $(B)/double/libcuda.so.1 $(B)/double/nccl.so
 	FIRT_FAILURES=all FIRT_BUILD=$(B) FIRT_CACHE_DIR="$${FIRT_CACHE_DIR:-$(B)/cache}" $<
 
 dist: programs
@@ -47,7 +47,7 @@ $(B)/spec/bind/%_test: $(B)/obj/spec/bind/%_test.o $(B)/spec/libcheck.a $(B)/lib
 
 $(FAILURE_TEST): $(B)/obj/spec/bind/failure_test.o $(call objects,spec/support/failure) $(B)/spec/libcheck.a \
     $(B)/libfirt-lua.a $(B)/libfirt.a
-	$(call show,link) $(LINK) -Wl,--wrap=dlopen,--wrap=mmap,--wrap=pthread_create -o $@ $^ $(LUA_LIBS) $(SYSTEM_LIBS)
+	$(call show,link) $(LINK) -Wl,--wrap=mmap,--wrap=pthread_create -o $@ $^ $(LUA_LIBS) $(SYSTEM_LIBS)
 
 $(B)/spec/%_test: $(B)/obj/spec/%_test.o $(B)/spec/libcheck.a $(B)/libfirt.a
 	$(call show,link) $(LINK) -o $@ $^ $(SYSTEM_LIBS)

@@ -32,6 +32,7 @@ static firt_status explain_absence(const char *folder, const firt_source *source
 firt_status firt_aot_load(const char *folder, const firt_source *source, firt_key key, firt_entry **entry) {
   firt_path path = path_of(folder, source->arch, key.digest);
   firt_entry *found = key.complete ? firt_entry_read(path.text) : NULL;
+  if (key.complete && !found && errno == ENOMEM) return firt_out_of_host_memory();
   if (!found || !firt_digest_equal(firt_entry_key(found), key.digest)) {
     free(found);
     return explain_absence(folder, source);

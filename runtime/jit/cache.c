@@ -96,6 +96,7 @@ static bool is_intact(const firt_entry *entry, size_t size) {
 
 firt_entry *firt_entry_read(const char *path) {
   size_t size = 0;
+  errno = 0;
   void *bytes = firt_read_file(path, LARGEST_ENTRY, &size);
   if (bytes && is_intact(bytes, size)) return bytes;
   free(bytes);
@@ -318,16 +319,18 @@ static void evict(void) {
 
 // Loading and storing
 
-firt_entry *firt_cache_load(firt_digest key, const firt_toolchain *toolchain) {
+firt_status firt_cache_load(firt_digest key, const firt_toolchain *toolchain, firt_entry **entry) {
   firt_path path = firt_cache_path(key, FIRT_KERNEL_SUFFIX);
-  firt_entry *entry = firt_entry_read(path.text);
-  if (entry && firt_digest_equal(entry->key, key) && entry->cccl_version == toolchain->cccl_version &&
-      firt_digest_equal(entry->nvrtc_build, toolchain->nvrtc_build)) {
+  firt_entry *found = firt_entry_read(path.text);
+  if (!found) return errno == ENOMEM ? firt_out_of_host_memory() : FIRT_OK; // a compile would need far more
+  if (firt_digest_equal(found->key, key) && found->cccl_version == toolchain->cccl_version &&
+      firt_digest_equal(found->nvrtc_build, toolchain->nvrtc_build)) {
     firt_cache_note_use(path.text);
-    return entry;
+    *entry = found;
+  } else {
+    free(found);
   }
-  free(entry);
-  return NULL;
+  return FIRT_OK;
 }
 
 void firt_cache_store(const firt_entry *entry) {

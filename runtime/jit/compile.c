@@ -105,13 +105,13 @@ static firt_status attempt(const firt_translation_unit *unit, const firt_binary 
   if (is_async) FIRT_TRY(firt_pool_poll(name));
   slot *slot = NULL;
   FIRT_TRY(lock_slot(name, (int64_t)(uintptr_t)unit->toolchain, &slot));
+  firt_status status = FIRT_OK;
   if (!slot->entry) {
-    slot->entry = firt_cache_load(name, unit->toolchain);
+    status = firt_cache_load(name, unit->toolchain, &slot->entry);
     if (slot->entry) note_hit(slot, &unit->source);
   }
-  firt_status status = FIRT_OK;
   firt_arena arena = {0};
-  if (!slot->entry)
+  if (status == FIRT_OK && !slot->entry)
     status = is_async ? firt_pool_submit(compile_now, &unit->source, firt_setting("FIRT_KERNELS"), name)
                       : fill_from_nvrtc(slot, unit, key, name, &arena);
   firt_arena_free(&arena);

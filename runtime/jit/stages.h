@@ -18,7 +18,8 @@ firt_status firt_entry_create(firt_digest key, const firt_toolchain *toolchain, 
                               firt_entry **entry);
 firt_binary firt_entry_binary(const firt_entry *entry); // which points into the entry
 firt_digest firt_entry_key(const firt_entry *entry);
-firt_entry *firt_entry_read(const char *path); // NULL if the file is missing or damaged
+// NULL if the file is missing or damaged, or if memory is short; only then is errno ENOMEM.
+firt_entry *firt_entry_read(const char *path);
 // `write` is firt_publish_file or firt_save_file. Makes the file's folder too. A failure leaves the reason in
 // errno.
 bool firt_entry_write(const firt_entry *entry, const char *path,
@@ -26,8 +27,8 @@ bool firt_entry_write(const firt_entry *entry, const char *path,
 
 firt_path firt_cache_path(firt_digest digest, const char *suffix); // empty if no setting names a cache
 void firt_cache_note_use(const char *path);
-// NULL if the entry is missing, damaged, or from another NVRTC or CCCL.
-firt_entry *firt_cache_load(firt_digest key, const firt_toolchain *toolchain);
+// Leaves `*entry` alone if it is missing, damaged, or from another NVRTC or CCCL.
+firt_status firt_cache_load(firt_digest key, const firt_toolchain *toolchain, firt_entry **entry);
 // The first failure in a process is a warning, and the others are silent.
 void firt_cache_store(const firt_entry *entry);
 // The cache's folder, which may not exist yet. It fails, and names the setting, if that cannot be written.

@@ -102,12 +102,6 @@ static bool allocates(const point *at) { return !at->in_driver || strstr(at->fun
 
 bool lacks_memory(void) { return run.failure.point >= 0 && allocates(&usual->points[run.failure.point]); }
 
-// A cache entry that cannot be read is compiled again, which would take a second in each run.
-void *__real_dlopen(const char *path, int flags);
-void *__wrap_dlopen(const char *path, int flags) {
-  return run.has_failed && path && strstr(path, "nvrtc") ? NULL : __real_dlopen(path, flags);
-}
-
 // Steps
 
 void observe(const void *bytes, size_t size) { firt_digest_add(&run.results, bytes, size); }
