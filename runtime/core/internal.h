@@ -187,8 +187,9 @@ typedef struct firt_graph_use {
 } firt_graph_use;
 
 typedef struct firt_graph_uses {
-  firt_graph_use *items;
-  int count;
+  firt_graph_use *items; // in the order of their first use
+  int count, room;
+  int *buckets; // 2 * room, after the items: a hash table of an item's index plus 1, by its storage
 } firt_graph_uses;
 
 // Gives storage with no memory yet, or NULL, with a message, if the host's is short.

@@ -122,7 +122,7 @@ static bool is_free(const firt_reuse *reuse, const firt_stretch *stretch, const 
 static firt_stretch *best_fit(const firt_reuse *reuse, size_t bytes, const firt_stream *stream) {
   firt_stretch *best = NULL;
   size_t least = SIZE_MAX;
-  for (firt_stretch *each = reuse->stretches; each; each = each->next) {
+  for (firt_stretch *each = reuse->stretches; each && least != bytes; each = each->next) {
     if (!is_free(reuse, each, stream)) continue;
     firt_stretch *first = each;
     while (each->next && each->next->block == first->block && is_free(reuse, each->next, stream))

@@ -5,6 +5,7 @@
 // done. Later calls look at that queue, since a callback of the driver's could call neither the driver nor a
 // deleter that does.
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/internal.h"
 
@@ -94,18 +95,34 @@ firt_status firt_storage_check(const firt_storage *storage) {
 // Uses by graphs
 
 // The search starts at the end, since an op mostly takes what the ops just before it made.
+// The storage's bucket, or the empty one that it would take.
+static int *bucket_of(const firt_graph_uses *uses, const firt_storage *storage) {
+  size_t mask = 2 * (size_t)uses->room - 1,
+         at = (uintptr_t)storage * UINT64_C(0x9e3779b97f4a7c15) >> 32 & mask;
+  while (uses->buckets[at] && uses->items[uses->buckets[at] - 1].storage != storage) at = (at + 1) & mask;
+  return &uses->buckets[at];
+}
+
 firt_graph_use *firt_graph_uses_find(const firt_graph_uses *uses, const firt_storage *storage) {
-  for (int i = uses->count - 1; i >= 0; i--)
-    if (uses->items[i].storage == storage) return &uses->items[i];
-  return NULL;
+  int number = uses->count ? *bucket_of(uses, storage) : 0;
+  return number ? &uses->items[number - 1] : NULL;
+}
+
+static firt_status grow(firt_graph_uses *uses) {
+  int room = uses->room ? 2 * uses->room : 8;
+  firt_graph_use *items = realloc(uses->items, (size_t)room * (sizeof *items + 2 * sizeof(int)));
+  if (!items) return firt_out_of_host_memory();
+  *uses =
+      (firt_graph_uses){items, uses->count, room, memset(items + room, 0, 2 * (size_t)room * sizeof(int))};
+  for (int i = 0; i < uses->count; i++) *bucket_of(uses, items[i].storage) = i + 1;
+  return FIRT_OK;
 }
 
 firt_status firt_graph_uses_add(firt_graph_uses *uses, firt_graph_use use) {
-  firt_graph_use *items = realloc(uses->items, (size_t)(uses->count + 1) * sizeof *items);
-  if (!items) return firt_out_of_host_memory();
+  if (uses->count == uses->room) FIRT_TRY(grow(uses));
   firt_storage_retain(use.storage);
-  uses->items = items;
-  items[uses->count++] = use;
+  uses->items[uses->count++] = use;
+  *bucket_of(uses, use.storage) = uses->count;
   return FIRT_OK;
 }
 
