@@ -13,6 +13,7 @@
 #include "core_host.h"
 #include "failure/sweep.h"
 #include "lua_support.h"
+#include "ops/comm/nccl.h"
 
 static double_state *use_devices(const char *device) {
   double_state *driver = use_double();
@@ -119,9 +120,11 @@ SWEEP_ON_DOUBLE(files)
 SWEEP_ON_DOUBLE(archives)
 SWEEP_ON_BOTH(merges)
 SWEEP_ON_BOTH(maps)
+SWEEP_ON_BOTH(methods)
 SWEEP_ON_BOTH(products)
 SWEEP_ON_BOTH(layers)
 SWEEP_ON_BOTH(sampling)
+SWEEP_ON_BOTH(indexer)
 SWEEP_ON_BOTH(linear)
 SWEEP_ON_BOTH(attention)
 SWEEP_ON_DOUBLE(prefill)
@@ -132,6 +135,11 @@ SWEEP_ON_BOTH(device_updates)
 SWEEP_ON_DOUBLE(masked_device_updates)
 SWEEP_ON_BOTH(cascades)
 SWEEP_ON_BOTH(copied_pages)
+SWEEP_ON_BOTH(formats)
+SWEEP_ON_BOTH(sparse)
+SWEEP_ON_BOTH(biases)
+SWEEP_ON_BOTH(cached_plans)
+SWEEP_ON_BOTH(one_rank)
 SWEEP_ON_BOTH(replays)
 SWEEP_ON_DOUBLE(synchronised_launches)
 
@@ -331,6 +339,48 @@ static void embed_lua(void) {
   firt_tensor_release(lent);
   firt_tensor_release(taken);
   firt_stream_release(stream);
+}
+
+// Several ranks
+
+static void leave_running(void *unused) { (void)unused; }
+
+// A call that fails once its transfer has begun ends the communicator, so the next try has a new one.
+#define STEP_AMONG_RANKS(call)                                                                               \
+  while (FAILS(call)) {                                                                                      \
+    firt_comm_release(comm);                                                                                 \
+    CHECK_OK(firt_comm_create(&adopted, &comm));                                                             \
+  }
+
+static void work_among_ranks(void) {
+  firt_comm_options adopted = {.size = sizeof adopted, .abort = leave_running};
+  firt_nccl_config config = {.size = sizeof config, .magic = 0xcafebeef};
+  CHECK_EQUAL(firt_nccl.ncclCommInitRankConfig(&adopted.nccl, 2, (firt_nccl_id){""}, 0, &config),
+              FIRT_NCCL_SUCCESS);
+  firt_stream *stream = new_stream(0);
+  firt_comm *comm = NULL;
+  firt_tensor *q = NULL, *turned = NULL, *all = NULL, *out = NULL, *lse = NULL;
+  CHECK_OK(firt_tensor_create(0, FIRT_F16, SHAPE(2, 2, 64), stream, &q));
+  CHECK_OK(firt_tensor_transpose(q, 0, 1, &turned));
+  firt_comm_attention_options scatter = {.size = sizeof scatter, .scatter = true};
+  firt_comm_attention_options ring = {.size = sizeof ring, .ring = true};
+  STEP(firt_comm_create(&adopted, &comm));
+  STEP_AMONG_RANKS(firt_comm_all_gather(comm, turned, stream, &all));
+  STEP_AMONG_RANKS(firt_comm_recv(comm, turned, 1, stream));
+  STEP_AMONG_RANKS(firt_comm_attention(comm, q, q, q, &scatter, stream, &out, &lse));
+  STEP_AMONG_RANKS(firt_comm_merge_states(comm, out, lse, NULL, stream, &out, &lse));
+  STEP_AMONG_RANKS(firt_comm_attention(comm, q, turned, q, &ring, stream, &out, &lse));
+  DO(firt_comm_release(comm));
+  firt_tensor *tensors[] = {q, turned, all, out, lse};
+  for (int i = 0; i < 5; i++) firt_tensor_release(tensors[i]);
+  firt_stream_release(stream);
+}
+
+TEST(work_among_ranks) {
+  double_state *driver = use_devices("cuda");
+  setenv("FIRT_NCCL", firt_path_of("%s/double/nccl.so", getenv("FIRT_BUILD")).text, true);
+  CHECK_OK(firt_nccl_open(false));
+  sweep(driver, work_among_ranks);
 }
 
 // Files and the compiler

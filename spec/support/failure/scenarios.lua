@@ -2,6 +2,8 @@
 -- and `fails(fn, ...)` once. `observe(value)` adds to the results, which must not depend on the failure.
 local fi = require "fi"
 
+local cached = require "fi.native.cached"
+
 local sweep = ...
 local step, fails, observe, lacks_memory = sweep.step, sweep.fails, sweep.observe, sweep.lacks_memory
 
@@ -150,9 +152,26 @@ function scenarios.maps()
   if on_gpu() then result(fi.map, "a * x + y", { a = 2.5, x = x, y = x }, { out = x }) end
 end
 
+function scenarios.methods()
+  local x, long = input({ 4, 8 }, "f32"), fi.zeros { on_gpu() and 1 << 20 or 4 }
+  local turned = x:transpose(1, 2)
+  result(fi.where, result(x.gt, x, 0), x, 1)
+  result(x.var, long)
+  result(x.cumsum, long, 1)
+  result(x.reshape, turned, { -1 })
+  result(fi.cat, { x, fi.zeros({ 1, 8 }, "f16") })
+  result(fi.stack, { x, x }, 2)
+  result(x.index_select, x, 1, { 3, 0 })
+  result(x.index_copy, x, 1, { 3, 0, 1, 2 }, x)
+  result(fi.layernorm, x, x[1], x[2])
+  result(fi.arange, 5)
+  result(fi.randperm, 5, { seed = 1 })
+end
+
 function scenarios.products()
   local a, b = input({ 4, 8 }, "f16"), input({ 8, 8, 2 }, "f16")
   result(fi.matmul, a, a, { transpose_b = true })
+  result(fi.matmul, a:expand { 2, 4, 8 }, b:permute { 3, 1, 2 })
   result(fi.matmul, a, b:select(3, 1), { bias = a:select(1, 1), out = fi.empty({ 8, 4 }):transpose(1, 2) })
 end
 
@@ -176,16 +195,26 @@ function scenarios.sampling()
   result(fi.sample, logits, { repetition_penalty = 2, prompt_ids = { { 1 }, {} }, seed = 1 })
   result(fi.softmax, logits)
   result(fi.logsumexp, logits)
-  result(fi.topk, logits, 3, { sorted = true })
+end
+
+function scenarios.indexer()
+  local q, k, weights = input({ 2, 16, 16 }, "f16"), input({ 2, 2, 1, 16 }, "f16"), input({ 2, 16 }, "f32")
   local tables = { block_table = { { 1, 0 }, { 0 } }, kv_lens = { 3, 2 } }
-  result(fi.index_scores, input({ 2, 16, 16 }, "f16"), input({ 2, 2, 1, 16 }, "f16"), logits, tables)
+  result(fi.index_scores, q, k, weights, tables)
+  tables = { block_table = fi.tensor({ { 1, 0 }, { 0, 0 } }, "i32"), kv_lens = fi.tensor({ 3, 2 }, "i32") }
+  tables.out = result(fi.index_scores, q, k, weights, tables)
+  result(fi.index_scores, q, k, weights, tables)
+  result(fi.topk, weights, 3, { sorted = true })
+  if on_gpu() then result(fi.topk, fi.zeros { 40000 }, 5000, { sorted = true }) end -- in slices, and sorted in scratch
 end
 
 function scenarios.linear()
-  local x, gates = input({ 40, 64, 2 }, "bf16"):transpose(2, 3), input({ 40, 2 }, "f32"):fill(-0.1)
+  local x, gates = input({ 40, 64, 2 }, "f16"):transpose(2, 3), input({ 40, 2 }, "f32"):fill(-0.1)
   local options = { qo_indptr = { 0, 1, 40 }, state_indices = { 1, 0 }, state = input({ 2, 2, 64, 64 }, "f32") }
   options.has_state = { false, false } -- so that a call which failed halfway can be made again
+  options.normalize = true
   result(fi.delta_rule, x, x, x, gates, gates, options)
+  options.normalize = nil
   options.state = input({ 2, 2, 3 }, "f32")
   result(fi.causal_conv, gates, input({ 2, 4 }, "f32"), options)
 end
@@ -258,6 +287,38 @@ function scenarios.copied_pages()
   result(fi.attention, q, wide:select(5, 1), wide:select(5, 2), first_batch {})
 end
 
+function scenarios.formats()
+  local q, new, cache = paged(), input({ 4, 1, 64 }, "f16"), fi.zeros({ 3, 2, 1, 32 }, "u8")
+  local options = first_batch { kv_format = "fp4", k_block_scales = fi.zeros({ 3, 2, 1, 4 }, "e4m3") }
+  options.qo_indptr, options.rope = { 0, 3, 4 }, {}
+  step(fi.append_kv, new, nil, cache, nil, options)
+  options.qo_indptr, options.rope, options.v_block_scales, options.k_scale = nil, nil, options.k_block_scales, { 2 }
+  result(fi.attention, q, cache, cache, options)
+end
+
+function scenarios.sparse()
+  local q, kv = paged()
+  local plan = step(fi.plan, q, kv, kv, first_batch { indices = { { 2, 0 }, { 0, -1 } }, q_start = { 5, 0 }, kv_skip = 0 })
+  step(plan.update, plan, next_batch { q_start = 3, kv_skip = { 0, 1 } })
+  result(plan.run, plan, q, kv, kv, { indices = { { 0 }, { 1 } } })
+end
+
+-- With batch_invariant, a run lists its tiles however brief it is.
+function scenarios.biases()
+  local q, kv = paged()
+  local options = first_batch { bias = input({ 2, 2, 1, 1 }, "f64"), batch_invariant = true }
+  options.mask = fi.tensor(true, "bool", { device = "cpu" })
+  local plan = step(fi.plan, q, kv, kv, options)
+  result(plan.run, plan, q, kv, kv, { mask = { 1 } })
+end
+
+function scenarios.cached_plans()
+  local q, kv = paged()
+  local plan = fi.plan(q, kv, kv, first_batch {})
+  result(cached.run, plan, q:unsqueeze(2), kv, kv)
+  read(step(cached.indices, { 1, 2 }, fi.device()))
+end
+
 function scenarios.updates() check_update({ mask = { 1, 0, 1, 1 } }, { mask = { 1, 1, 1, 0 } }) end
 
 function scenarios.mods()
@@ -309,6 +370,14 @@ function scenarios.cascades()
   step(cascade.update, cascade, next_batch { prefix = { block_table = { { 0 } }, kv_lens = { 1 } } })
   result(cascade.run, cascade, q, kv, kv)
   step(cascade.free, cascade)
+end
+
+-- spec/bind/failure_test.c has several ranks.
+function scenarios.one_rank()
+  local comm, q, kv = step(fi.comm, { rank = 0, size = 1 }), paged()
+  result(comm.all_gather, comm, fi.tensor(1))
+  result(comm.merge_states, comm, step(comm.attention, comm, q, kv, kv, first_batch {}))
+  step(comm.free, comm)
 end
 
 -- The JIT

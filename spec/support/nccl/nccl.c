@@ -3,7 +3,8 @@
 // hang, and a rank that is gone is waited for. Work goes on only while the communicator is asked for its
 // state.
 //
-// It moves the CPU's memory. Given a stream, which is the driver's double's, it moves nothing.
+// It moves the CPU's memory. Given a stream, which is the driver's double's, it moves nothing. A
+// communicator with an empty id waits for no other rank, and is on the first GPU.
 // With FIRT_DOUBLE_TRACE=1 each launch is printed on stderr, with the bytes that it sends.
 #include "ops/comm/nccl.h"
 
@@ -146,12 +147,12 @@ int ncclGetUniqueId(firt_nccl_id *id) {
 
 int ncclCommInitRankConfig(void **comm, int ranks, firt_nccl_id id, int rank, firt_nccl_config *config) {
   static char greetings[MOST_RANKS];
-  if (ranks > MOST_RANKS || !getenv("FIRT_DOUBLE_NCCL")) return INVALID_USAGE;
+  if (ranks > MOST_RANKS || (*id.bytes && !getenv("FIRT_DOUBLE_NCCL"))) return INVALID_USAGE;
   require(config->magic == 0xcafebeef && !config->blocking, "the communicator must be non-blocking");
   communicator *c = *comm = calloc(1, sizeof *c);
   require(c, "out of memory");
   c->id = id, c->rank = rank, c->ranks = ranks;
-  return collect("init", c, "", 0, greetings, 1, NULL);
+  return !*id.bytes ? FIRT_NCCL_SUCCESS : collect("init", c, "", 0, greetings, 1, NULL);
 }
 
 int ncclCommGetAsyncError(void *comm, int *status) {
@@ -174,7 +175,7 @@ int ncclCommUserRank(void *comm, int *rank) {
 }
 
 int ncclCommCuDevice(void *comm, int *device) {
-  return *device = FIRT_CPU, comm ? FIRT_NCCL_SUCCESS : INVALID_USAGE;
+  return *device = *((communicator *)comm)->id.bytes ? FIRT_CPU : 0, FIRT_NCCL_SUCCESS;
 }
 
 int ncclCommAbort(void *comm) {
