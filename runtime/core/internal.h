@@ -183,7 +183,8 @@ static inline bool firt_storage_is_withdrawn(const firt_storage *storage) {
 typedef struct firt_graph_use {
   firt_storage *storage; // retained
   bool written;
-  firt_stream *latest; // meaningful while the capture is open; a graph of the host's retains it
+  firt_stream *latest;  // meaningful while the capture is open; a graph of the host's retains it
+  firt_lse_marks draft; // only in a firt_lse_log
 } firt_graph_use;
 
 typedef struct firt_graph_uses {
@@ -305,8 +306,8 @@ bool firt_layout_repeats(const firt_layout *layout);
 typedef struct firt_lse_log {
   struct firt_lse_step *steps;
   int count;
-  bool merges, closed; // whether it has a merge, and whether its capture is over
-  firt_lse_marks draft;
+  bool merges, closed;    // whether it has a merge, and whether its capture is over
+  firt_graph_uses drafts; // one for each storage that a step names, which this retains
 } firt_lse_log;
 
 // As firt_note_write(), but it needs the lock.

@@ -21,7 +21,7 @@ typedef struct firt_lse_mark {
 
 typedef struct firt_lse_step {
   enum { WRITE, COPY, GATHER, GATHER_MORE, MERGE } kind;
-  firt_tensor a, b; // no handles, but they retain their storage; a copy or a gather goes from a to b
+  firt_tensor a, b; // no handles; a copy or a gather goes from a to b
   int base;         // that is written, or merged in
   bool given;       // by the merge's caller
 } firt_lse_step;
@@ -29,6 +29,12 @@ typedef struct firt_lse_step {
 // A function that takes a `log` puts marks in its draft, and looks there first. With NULL it uses the
 // storage's own.
 static bool is_capturing(const firt_lse_log *log) { return log && !log->closed; }
+
+static firt_lse_marks *marks_of(const firt_lse_log *log, firt_storage *storage) {
+  static firt_lse_marks none; // which is only read, since a step's storage has a draft
+  firt_graph_use *use = log ? firt_graph_uses_find(&log->drafts, storage) : NULL;
+  return !log ? &storage->marks : use ? &use->draft : &none;
+}
 
 // Views
 
@@ -85,7 +91,7 @@ static bool advance(const firt_layout *layout, int64_t *index, int64_t offset, i
 // Whether `view` lies under the mark. A cautious no is possible, if it is no box in the mark's indices.
 static bool covers(const firt_lse_mark *mark, const firt_tensor *view, const char *end) {
   const firt_layout *outer = &mark->view.layout, *inner = &view->layout;
-  if (view->storage != mark->view.storage || view->data < mark->view.data || end > mark->end) return false;
+  if (view->data < mark->view.data || end > mark->end) return false;
   if (outer->dims == 1 && outer->strides[0] == 1) return true;
   int64_t index[FIRT_MAX_DIMS] = {0};
   bool inside = outer->dtype == inner->dtype &&
@@ -118,7 +124,7 @@ static firt_tensor folded(const firt_tensor *view, int dim, int64_t row) {
 static const firt_lse_mark *newest_on(const firt_lse_marks *marks, const firt_tensor *view, const char *end) {
   for (int i = marks->count - 1; i >= 0; i--) {
     const firt_lse_mark *mark = &marks->items[i];
-    if (mark->view.storage == view->storage && mark->view.data < end && view->data < mark->end &&
+    if (mark->view.data < end && view->data < mark->end &&
         (covers(mark, view, end) || firt_tensors_overlap(&mark->view, view)))
       return mark;
   }
@@ -131,8 +137,8 @@ static bool absorb(firt_lse_mark *mark, const firt_lse_mark *before) {
   firt_layout *layout = &both.layout;
   const firt_layout *added = &mark->view.layout;
   int last = layout->dims - 1;
-  if (mark->holds != before->holds || mark->view.storage != both.storage || added->dtype != layout->dtype ||
-      added->dims != layout->dims || layout->strides[last] != 1 ||
+  if (mark->holds != before->holds || added->dtype != layout->dtype || added->dims != layout->dims ||
+      layout->strides[last] != 1 ||
       mark->view.data - both.data != layout->shape[last] * firt_element_size(layout->dtype) ||
       memcmp(added->shape, layout->shape, (size_t)last * sizeof(int64_t)) != 0 ||
       memcmp(added->strides, layout->strides, (size_t)layout->dims * sizeof(int64_t)) != 0)
@@ -158,7 +164,7 @@ static void tell_lender(const firt_storage *storage) {
 static firt_status put(firt_lse_log *log, const firt_tensor *view, int holds) {
   firt_storage *storage = view->storage;
   if (holds == UNKNOWN && !storage->has_held_lses) return FIRT_OK;
-  firt_lse_marks *marks = log ? &log->draft : &storage->marks;
+  firt_lse_marks *marks = marks_of(log, storage);
   const char *end = end_of(view);
   const firt_lse_mark *top = newest_on(marks, view, end);
   if (top ? top->holds == holds && covers(top, view, end) : holds == UNKNOWN && !log) return FIRT_OK;
@@ -241,7 +247,8 @@ static bool all_hold(const firt_lse_marks *marks, int holds) {
 static firt_status read_marks(reading *reading, const firt_tensor *from, const firt_tensor *to) {
   const firt_storage *storage = from->storage;
   const char *end = end_of(from);
-  const firt_lse_mark *drafted = reading->log ? newest_on(&reading->log->draft, from, end) : NULL;
+  const firt_lse_mark *drafted =
+      reading->log ? newest_on(marks_of(reading->log, from->storage), from, end) : NULL;
   const firt_lse_mark *top = drafted ? drafted : newest_on(&storage->marks, from, end);
   bool is_settled = !top || covers(top, from, end) ||
                     end - from->data == firt_element_size(from->layout.dtype) ||
@@ -265,7 +272,7 @@ static firt_status gather_marks(firt_lse_log *log, const firt_tensor *table, con
   if (!held) return put(log, to, UNKNOWN);
   int holds = held == 1U << FIRT_BASE_2 ? FIRT_BASE_2 : held == 1U << FIRT_BASE_E ? FIRT_BASE_E : EITHER;
   const char *end = end_of(table);
-  const firt_lse_mark *top = newest_on(log ? &log->draft : &table->storage->marks, table, end);
+  const firt_lse_mark *top = newest_on(marks_of(log, table->storage), table, end);
   bool is_sure = reading.seen == 1U << holds && top && covers(top, table, end);
   return put(log, to, is_sure ? holds : holds | IN_DOUBT);
 }
@@ -328,15 +335,20 @@ static firt_lse_log *log_of(const firt_stream *stream) {
   return capture ? &capture->lse_log : NULL;
 }
 
+static firt_status start_draft(firt_lse_log *log, firt_storage *storage) {
+  if (!storage || firt_graph_uses_find(&log->drafts, storage)) return FIRT_OK;
+  return firt_graph_uses_add(&log->drafts, (firt_graph_use){.storage = storage});
+}
+
 static firt_status log_and_take(firt_lse_log *log, const firt_lse_step *step) {
   if (log) {
+    FIRT_TRY(start_draft(log, step->a.storage));
+    FIRT_TRY(start_draft(log, step->b.storage));
     firt_lse_step *steps = realloc(log->steps, (size_t)(log->count + 1) * sizeof *steps);
     if (!steps) return firt_out_of_host_memory();
     log->steps = steps;
     steps[log->count++] = *step;
     log->merges |= step->kind == MERGE;
-    firt_storage_retain(step->a.storage);
-    if (step->b.storage) firt_storage_retain(step->b.storage);
   }
   return take(log, step);
 }
@@ -408,7 +420,7 @@ firt_status firt_choose_lse_base(const firt_stream *stream, const firt_tensor *a
 // Merges are checked on the draft first, so that a replay that is refused changes nothing.
 firt_status firt_lse_log_replay(firt_lse_log *log) {
   FIRT_LOCK(firt_order_lock);
-  log->draft.count = 0;
+  for (int i = 0; log->merges && i < log->drafts.count; i++) log->drafts.items[i].draft.count = 0;
   for (int i = 0; log->merges && i < log->count; i++)
     FIRT_TRY((log->steps[i].kind == MERGE ? check_merge : take)(log, &log->steps[i]));
   for (int i = 0; i < log->count; i++) FIRT_TRY(firt_unrepeatable(take(NULL, &log->steps[i])));
@@ -428,10 +440,7 @@ void firt_lse_log_move(firt_lse_log *log, const firt_storage *storage, const cha
 }
 
 void firt_lse_log_release(const firt_lse_log *log) {
-  for (int i = 0; i < log->count; i++) {
-    firt_storage_release(log->steps[i].a.storage);
-    firt_storage_release(log->steps[i].b.storage);
-  }
+  for (int i = 0; i < log->drafts.count; i++) free(log->drafts.items[i].draft.items);
+  firt_graph_uses_release(&log->drafts);
   free(log->steps);
-  free(log->draft.items);
 }

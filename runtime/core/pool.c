@@ -167,7 +167,7 @@ static firt_status make_part(firt_graph *capture, const firt_stretch *room, size
                              firt_storage **part) {
   firt_storage *block = room->block;
   if (!firt_graph_uses_find(&capture->uses, block)) { // so it is the pool's, and replays must take turns
-    FIRT_TRY(firt_graph_uses_add(&capture->uses, (firt_graph_use){block, true, stream}));
+    FIRT_TRY(firt_graph_uses_add(&capture->uses, (firt_graph_use){block, true, .latest = stream}));
     block->serialized = true;
   }
   *part = firt_storage_new(block->device, bytes);
@@ -192,7 +192,7 @@ static firt_status fill_in(firt_temporary *made, firt_stretch *spare, size_t byt
     pthread_mutex_lock(&firt_order_lock);
     FIRT_TRY(status);
   }
-  FIRT_TRY(firt_graph_uses_add(&capture->uses, (firt_graph_use){made->storage, true, stream}));
+  FIRT_TRY(firt_graph_uses_add(&capture->uses, (firt_graph_use){made->storage, true, .latest = stream}));
   if (room)
     occupy(room, made, spare);
   else

@@ -24,7 +24,7 @@ static firt_status use_in_capture(firt_stream *stream, firt_storage *storage, bo
   firt_graph *capture = stream->capture;
   if (storage->temporary) FIRT_TRY(use_temporary(stream, storage->temporary));
   firt_graph_use *use = firt_graph_uses_find(&capture->uses, storage);
-  if (!use) return firt_graph_uses_add(&capture->uses, (firt_graph_use){storage, written, stream});
+  if (!use) return firt_graph_uses_add(&capture->uses, (firt_graph_use){storage, written, .latest = stream});
   if (storage->serialized && use->latest != stream)
     FIRT_TRY(FIRT_ON_DEVICE(stream->device, firt_link_streams(capture->link, use->latest, stream)));
   use->written |= written;
