@@ -66,6 +66,16 @@ describe("the limits of", function()
       size "score_mod = 'score', params = { w = fi.empty { 1, 1, 1, 1 } }",
       size "score_mod = 'score', params = { w = fi.empty { 1, 1, 1, 1, 1 } }",
     }
+    local wide = "fi.workspace_size(fi.empty({ 1, 4, 64 }, 'f16'), q, q, { capacity = { q_tokens = 1 << 29 } })"
+    local vast = "capacity = { requests = 1 << 16, kv_len = 1 << 29 }, "
+    assert.matches(
+      "2%^31 rows[^\n]*\n[^\n]*2%^29 tiles[^\n]*\n[^\n]*too many[^\n]*\n$",
+      on_double {
+        wide,
+        size(vast .. "batch_invariant = true, bias = fi.empty {}"),
+        size(vast .. "mask_mod = 'true'"),
+      }
+    )
     assert.matches("^true\n[^\n]*1024[^\n]*\ntrue\n[^\n]*65536[^\n]*\ntrue\n[^\n]* 4[^\n]*\n$", answers)
   end)
 
@@ -94,6 +104,35 @@ describe("the limits of", function()
       "fi.tensor_map(fi.empty { 512 }, { box = 260 })",
     }
     assert.matches("16000[^\n]*\n[^\n]*63[^\n]*\n[^\n]* 5[^\n]*\n[^\n]*256[^\n]*\n$", answers)
+  end)
+
+  it("sparse and linear attention, and several GPUs", function()
+    local most = 1 << 29
+    local function repeated(dtype, ...) return fi.zeros({}, dtype, CPU):expand { ... } end
+    local function plan(options) return fi.plan(row, row, row, options) end
+    plan { indices = repeated("i32", 1, most // 65536), index_block = 65536 }
+    refuses("at most 8192", plan, { indices = repeated("i32", 1, most // 65536 + 1), index_block = 65536 })
+    refuses("at most 65536", plan, { indices = repeated("i32", 1, 1), index_block = 65537 })
+    refuses("1 to 65536", fi.index_scores, empty("f16", 0, 65537, 8), row, empty("f32", 0, 65537))
+    refuses("at most 536870912", fi.topk, empty("f32", 0, most + 1), 1)
+    refuses("0 to 536870912", fi.topk, row, most + 1)
+
+    local function delta(tokens, heads, dim, v_dim)
+      local k, g = repeated("f16", tokens, heads, dim), repeated("f16", tokens, heads)
+      return fi.delta_rule(k, k, repeated("f16", tokens, heads, v_dim), g, g)
+    end
+    refuses("1 to 16384 heads", delta, 0, 16385, 1, 1)
+    refuses("1 to 512 channels", delta, 0, 1, 513, 1)
+    refuses("1 to 16384 channels", delta, 0, 1, 1, 16385)
+    refuses("at most 536870912", delta, most + 1, 1, 1, 1)
+    refuses("from 1 to 8", fi.causal_conv, row[1], empty("f16", 8, 9))
+    refuses("1 to 536870912 channels", fi.causal_conv, empty("f16", 0, most + 1), row[1])
+    refuses("4294967295", row.index_copy, row[1][1], 1, repeated("i32", 1 << 32), repeated("f16", 1 << 32))
+
+    local comm <close> = fi.comm { rank = 0, size = 1, timeout = 1000000 }
+    refuses("0 to 268435456", comm.chunks, comm, (1 << 28) + 1)
+    refuses("1 to 4096", fi.comm, { rank = 0, size = 4097 })
+    refuses("at most 1000000", fi.comm, { timeout = 1000001 })
   end)
 
   it("a kernel's arguments", function()
@@ -149,6 +188,28 @@ describe("ten times the input takes at most fifteen times the work", function()
       pool:grow(sequences, 100)
       pool:tables(sequences)
     end)
+  end)
+
+  -- That work is in C, so this takes the best of several CPU times. One that grew by the square would pass 60 times.
+  it("in the replay of a graph with merges, allowing for caches", function()
+    local v, s = empty("f32", 1, 1, 1):fill(0), empty("f32", 1, 1):fill(0)
+    local function seconds(size)
+      local on_cpu = { stream = fi.current_stream "cpu" }
+      local graph <close> = fi.capture(function()
+        for _ = 1, size do
+          fi.merge_state(v, s, v, s)
+        end
+      end, on_cpu)
+      local best = math.huge
+      for _ = 1, 5 do
+        local start = os.clock()
+        graph:replay(on_cpu)
+        best = math.min(best, os.clock() - start)
+      end
+      return best
+    end
+    local small, large = seconds(300), seconds(3000)
+    assert.is_true(large <= 40 * small, ("from %g to %g seconds"):format(small, large))
   end)
 
   it("in tables and plots", function()
