@@ -190,26 +190,26 @@ describe("ten times the input takes at most fifteen times the work", function()
     end)
   end)
 
-  -- That work is in C, so this takes the best of several CPU times. One that grew by the square would pass 60 times.
-  it("in the replay of a graph with merges, allowing for caches", function()
+  -- That work is in C, so it takes a clock. Ten small graphs crowd the processor's caches as one large one does.
+  it("in the replay of a graph with merges, with room for noise", function()
     local v, s = empty("f32", 1, 1, 1):fill(0), empty("f32", 1, 1):fill(0)
-    local function seconds(size)
-      local on_cpu = { stream = fi.current_stream "cpu" }
-      local graph <close> = fi.capture(function()
-        for _ = 1, size do
-          fi.merge_state(v, s, v, s)
-        end
-      end, on_cpu)
-      local best = math.huge
-      for _ = 1, 5 do
-        local start = os.clock()
-        graph:replay(on_cpu)
-        best = math.min(best, os.clock() - start)
+    local on_cpu = { stream = fi.current_stream "cpu" }
+    local function least_seconds(count, size)
+      local function merges()
+        list(size, function() return fi.merge_state(v, s, v, s) end)
       end
-      return best
+      local graphs, least = list(count, function() return fi.capture(merges, on_cpu) end), math.huge
+      for _ = 1, 7 do
+        local start = os.clock()
+        for _, graph in ipairs(graphs) do
+          graph:replay(on_cpu)
+        end
+        least = math.min(least, os.clock() - start)
+      end
+      return least
     end
-    local small, large = seconds(300), seconds(3000)
-    assert.is_true(large <= 40 * small, ("from %g to %g seconds"):format(small, large))
+    local small, large = least_seconds(10, 300), least_seconds(1, 3000)
+    assert.is_true(large <= 3 * small, ("from %g to %g seconds"):format(small, large))
   end)
 
   it("in tables and plots", function()

@@ -150,6 +150,8 @@ end)
 describe("scripts/large.lua", function()
   it(
     "runs its cases at small sizes",
-    function() assert_prints({ "^ok  ", "\nok   sparse_prefill" }, "cpu", build .. "/fi", "scripts/large.lua", "--small") end
+    function()
+      assert_prints({ "^ok  ", "\nok   sparse_prefill" }, "cpu", build .. "/fi", "scripts/large.lua", "--small")
+    end
   )
 end)

@@ -298,7 +298,8 @@ end
 
 function scenarios.sparse()
   local q, kv = paged()
-  local plan = step(fi.plan, q, kv, kv, first_batch { indices = { { 2, 0 }, { 0, -1 } }, q_start = { 5, 0 }, kv_skip = 0 })
+  local plan =
+    step(fi.plan, q, kv, kv, first_batch { indices = { { 2, 0 }, { 0, -1 } }, q_start = { 5, 0 }, kv_skip = 0 })
   step(plan.update, plan, next_batch { q_start = 3, kv_skip = { 0, 1 } })
   result(plan.run, plan, q, kv, kv, { indices = { { 0 }, { 1 } } })
 end

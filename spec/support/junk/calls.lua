@@ -31,7 +31,9 @@ local VARIANTS = {
     return heads(2, 2, 64), kv, kv, { bias = zeros("f32", 2, 1, 3), mask = zeros("bool", 1, 2, 2, 3) }
   end,
   function() return paged { indices = zeros("i32", 2, 1, 4), index_block = 2 } end,
-  function() return paged { q_rope = heads(2, 2, 8), k_rope = heads(3, 2, 1, 8), scale = 1, k_scale = zeros("f32", 2, 1) } end,
+  function()
+    return paged { q_rope = heads(2, 2, 8), k_rope = heads(3, 2, 1, 8), scale = 1, k_scale = zeros("f32", 2, 1) }
+  end,
   function()
     local cache, scales = zeros("u8", 3, 2, 1, 32), zeros("e4m3", 3, 2, 1, 4)
     local q, _, _, options = paged { kv_format = "fp4", k_block_scales = scales, v_block_scales = scales }
@@ -279,7 +281,9 @@ local examples = {
   end,
   ["archive:open"] = function() return archive(), 0, 64, false end,
   ["archive:read archive:members archive:checksum archive:__close archive:__gc"] = function() return archive(), 8 end,
-  ["cached.key"] = function() return heads(1, 2, 2, 64), heads(1, 3, 1, 64), heads(1, 3, 1, 64), { a = matrix(), b = 1 } end,
+  ["cached.key"] = function()
+    return heads(1, 2, 2, 64), heads(1, 3, 1, 64), heads(1, 3, 1, 64), { a = matrix(), b = 1 }
+  end,
   ["cached.empty"] = function() return { 2, 3 }, "i32", fi.device() end,
   ["cached.indices"] = function() return { { 1, 2 }, { 3, 4 } }, fi.device() end,
   ["cached.result"] = function() return heads(2, 2, 64), heads(3, 1, 8) end,
@@ -420,7 +424,9 @@ function calls.weight(name) return example_of[name] == problem and 20 or example
 -- Whether the call may be valid, but would take much time or memory.
 function calls.is_costly(name, first, second)
   if name == "stream:sleep" then return type(second) == "number" and second > 1 and second < 1e6 end
-  if example_of[name] ~= example_of.zeros and name ~= "full" and name ~= "cached.empty" or type(first) ~= "table" then return false end
+  if example_of[name] ~= example_of.zeros and name ~= "full" and name ~= "cached.empty" or type(first) ~= "table" then
+    return false
+  end
   local elements = 1.0
   for _, size in next, first do
     elements = elements * math.max(1, type(size) == "number" and size or 1)
