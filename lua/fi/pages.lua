@@ -100,16 +100,15 @@ local function check_sequences(pool, sequences)
   call.expect(call.kinds.list[2](sequences), "sequences", "a list of sequences", sequences)
   local batch = pool.last.batch
   if batch and are_same(sequences, batch) then return batch end
-  batch = copy_of(sequences)
-  for i = 1, #sequences do
-    local sequence = batch[i]
+  for i = 1, #sequences do -- before the copy, since a list with gaps may have a vast length
+    local sequence = sequences[i]
     if getmetatable(sequence) ~= Sequence then
       call.expect(false, ("sequences[%d]"):format(i), "a sequence", sequence)
     end
     if sequence.pool ~= pool then call.refuse("sequences[%d] belongs to another pool", i) end
   end
-  pool.last.batch = batch
-  return batch
+  pool.last.batch = copy_of(sequences)
+  return pool.last.batch
 end
 
 ---@param pool fi.PagePool

@@ -76,6 +76,7 @@ const firt_page_list *firt_push_page_lists(firt_call *call, int index, bool has_
     return NULL;
   int parts = lua_gettop(L);
   *count = (int64_t)lua_rawlen(L, parts);
+  if (*count > INT32_MAX) firt_call_fail(call, "a packed table has too many parts");
   firt_page_list *lists = lua_newuserdatauv(L, (size_t)*count * sizeof *lists, 0);
   for (int64_t i = 0; i < *count; i++) {
     lua_rawgeti(L, parts, i + 1);

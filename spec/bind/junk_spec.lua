@@ -99,6 +99,13 @@ describe("what is small in memory but vast to walk is refused at once", function
     common.refuses("too large", fi.attention, q, q, q, { params = { name = tables.sparse(1) } })
   end)
 
+  it("as sequences or packed lists with gaps", function()
+    local pool, q = fi.pages { pages = 4 }, zeros(1, 1, 64)
+    common.refuses("sequences[5] must be a sequence", pool.grow, pool, tables.sparse(pool:sequence()), 1)
+    local ids = setmetatable({}, { __packed = tables.sparse(require("fi.native").pack(nil, 1, { 0 }, 1, 1)) })
+    common.refuses("too many parts", fi.attention, q, zeros(1, 1, 1, 64), zeros(1, 1, 1, 64), { kv_indices = ids })
+  end)
+
   it("as tokens with no elements", function()
     local vast, wanted = 1 << 44, "but a token must have 1 to"
     common.refuses(wanted, fi.append_kv, zeros(1, vast, 0), nil, zeros(1, 1, vast, 0), nil, { slots = { 0 } })
