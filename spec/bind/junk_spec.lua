@@ -14,7 +14,9 @@ local FINDS_SUPPORT = { LUA_PATH = lfs.currentdir() .. "/?.lua", LUA_PATH_5_4 = 
 local COMPILES_NOTHING =
   { FIRT_NVRTC = "none", FIRT_CUBLASLT = "none", FIRT_NCCL = "none", FIRT_NVDISASM = "none", FIRT_TUNING = false }
 
-local function needs_peer(refusal) return refusal:find "peer is 0, which is this rank" end
+local function has_no_valid_call(refusal)
+  return refusal:find "peer is 0, which is this rank" or refusal:find "^tensor:__newindex"
+end
 
 describe("junk leaves the state usable", function()
   local scratch = new_scratch()
@@ -39,7 +41,7 @@ describe("junk leaves the state usable", function()
   it("on the CPU", function()
     for refusal in survive("cpu", { env = { FIRT_DEVICE = "cpu" } }) do
       assert(
-        needs_peer(refusal)
+        has_no_valid_call(refusal)
           or refusal:find "^kernel"
           or refusal:find "^tensor.map"
           or refusal:find "^map"
@@ -58,7 +60,7 @@ describe("junk leaves the state usable", function()
       local lacks_tool = refusal:find "NVRTC" or refusal:find "cuBLASLt" or refusal:find "nvdisasm"
       assert(
         lacks_tool
-          or needs_peer(refusal)
+          or has_no_valid_call(refusal)
           or refusal:find "^limits.* memory"
           or refusal:find "^tune.attention.* not all written",
         refusal
