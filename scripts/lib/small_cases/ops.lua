@@ -64,6 +64,11 @@ return {
     return { normed, residual, fi.silu_mul(x), fi.gelu_mul(x, x), fi.gather(x, { 2, 0 }) }
   end, { 4096, 30 }),
 
+  rope = case(function(random, width)
+    local q, scaling = random("f16", 3, 2, width), { type = "dynamic", factor = 2, max_position_embeddings = 2 }
+    return { (fi.rope(q, nil, fi.tensor({ 0, 9, 4 }, "i32", { device = q.device }), { scaling = scaling })) }
+  end, { 128, 12 }),
+
   append_fp4 = case(function(random, width)
     local k, cache, scales =
       random("f16", 3, 2, width), random("f16", 4, 5, 2, width // 2):to "u8", random("f32", 4, 5, 2, width // 8)
