@@ -2,9 +2,9 @@
 //
 // The threads that share a row stride along it, and stream it through registers, in 16-byte chunks if it
 // is dense. Where neighbouring rows are neighbours in memory, a thread takes COLUMNS of them at once. The
-// threads of one block then combine their accumulators, by a tree in shared memory. Where rows are too few to
-// fill a GPU, several blocks share each, and a second launch combines their results in the same way. There
-// are no atomics, so the order of the additions is always the same.
+// threads of one block then combine their accumulators, by a tree in shared memory and shuffles. Where rows
+// are too few to fill a GPU, several blocks share each, and a second launch combines their results in the
+// same way. There are no atomics, so the order of the additions is always the same.
 #pragma once
 
 #include "tensor/accumulators.cuh"
@@ -21,10 +21,11 @@ DEVICE void add_chunks(Accumulator &acc, const Row<Type> &row, i64 first, i64 ch
                        Locate locate) {
 #pragma unroll 1
   for (i64 chunk = lane.index; chunk < chunks; chunk += i64(lane.count) * IN_FLIGHT) {
-    Vector<Type, WIDTH> held[IN_FLIGHT];
+    Vector<Type, WIDTH> held[IN_FLIGHT] = {};
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) // those past the end repeat the last, so that loads need no test
-      held[i].load(row.data + locate(first + min(chunk + i * lane.count, chunks - 1) * WIDTH));
+    for (int i = 0; i < IN_FLIGHT; i++) // without the test, ptxas delays a load until the same test below
+      if (chunk + i * lane.count < chunks)
+        held[i].load(row.data + locate(first + (chunk + i * lane.count) * WIDTH));
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
       if (chunk + i * lane.count < chunks)
@@ -40,9 +41,15 @@ DEVICE void add_row(Accumulator &acc, const firt_reduce_arguments &arguments, co
   const firt_walk &walk = row.walk;
   auto strided = [&](i64 index) { return index * walk.axes[0].stride.b; };
   auto walked = [&](i64 index) { return firt_walk_to(&walk, index).b; };
+  auto pieces = [&](i64 index) { // a walk's loop would be slower than the memory, and two axes are usual
+    const firt_axis *axes = walk.axes;
+    return walk.dims > 2
+               ? walked(index)
+               : index + firt_divide(index, &axes[0].size) * (axes[1].stride.b - axes[0].size.value);
+  };
   auto dense = [](i64 index) { return index; };
   if (arguments.has_wide_rows)
-    return add_chunks<Type, WIDTH, FIRT_IN_FLIGHT>(acc, row, 0, walk.count / WIDTH, lane, walked);
+    return add_chunks<Type, WIDTH, FIRT_IN_FLIGHT>(acc, row, 0, walk.count / WIDTH, lane, pieces);
   if (walk.dims > 1) return add_chunks<Type, 1, 2>(acc, row, 0, walk.count, lane, walked);
   if (!arguments.has_dense_rows)
     return add_chunks<Type, 1, FIRT_NARROW_IN_FLIGHT>(acc, row, 0, walk.count, lane, strided);
@@ -87,12 +94,23 @@ DEVICE void add_columns(Accumulator (&accs)[COLUMNS], const Row<Type> &row, Lane
   add_runs<1>(accs, row, runs * DEPTH, row.walk.count - runs * DEPTH, lane);
 }
 
+template <class Accumulator>
+DEVICE Accumulator shuffle_down(Accumulator acc, int distance) {
+  u32 words[sizeof acc / sizeof(u32)];
+  memcpy(words, &acc, sizeof acc);
+#pragma unroll
+  for (u32 &word : words) word = __shfl_down_sync(ALL_LANES, word, distance);
+  memcpy(&acc, words, sizeof acc);
+  return acc;
+}
+
 // Leaves the results with lane 0. A row's lanes are `spacing` threads apart.
 template <class Accumulator, int COLUMNS>
 DEVICE void combine_lanes(Accumulator (&accs)[COLUMNS], int lane, int lanes, int spacing) {
   __shared__ Accumulator shared[COLUMNS][FIRT_THREADS];
+  int half = lanes / 2;
 #pragma unroll 1
-  for (int half = lanes / 2; half > 0; half /= 2) {
+  for (; half * spacing >= WARP; half /= 2) {
 #pragma unroll
     for (int i = 0; i < COLUMNS; i++)
       if (lane >= half && lane < 2 * half) shared[i][threadIdx.x] = accs[i]; // once for each thread
@@ -101,6 +119,11 @@ DEVICE void combine_lanes(Accumulator (&accs)[COLUMNS], int lane, int lanes, int
     for (int i = 0; i < COLUMNS; i++)
       if (lane < half) accs[i].combine(shared[i][threadIdx.x + half * spacing]);
   }
+#pragma unroll 1
+  for (; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS; i++) accs[i].combine(shuffle_down(accs[i], half * spacing));
+  }
 }
 
 template <template <class> class Reduction, class Type, int COLUMNS>
@@ -108,12 +131,12 @@ __global__ void __launch_bounds__(FIRT_THREADS, COLUMNS > 1 ? 3 : 4)
     reduce(const __grid_constant__ firt_reduce_arguments arguments) {
   using Accumulator = Reduction<Type>;
   static_assert(sizeof(Accumulator) <= FIRT_PARTIAL_BYTES);
-  int lanes = 1 << arguments.lane_bits, rows = FIRT_THREADS >> arguments.lane_bits;
-  int lane = arguments.along_rows ? threadIdx.x % lanes : threadIdx.x / rows;
-  int splits = arguments.combines_splits ? 1 : arguments.splits;
-  int groups = gridDim.x / splits, split = blockIdx.x / groups;
-  i64 row =
-      i64(blockIdx.x % groups) * rows + (arguments.along_rows ? threadIdx.x / lanes : threadIdx.x % rows);
+  int thread = threadIdx.x, lanes = 1 << arguments.lane_bits, rows = FIRT_THREADS >> arguments.lane_bits;
+  int lane = arguments.along_rows ? thread & (lanes - 1) : thread * lanes / FIRT_THREADS;
+  int splits = arguments.combines_splits ? 1 : arguments.splits, split = 0;
+  u32 group = blockIdx.x;
+  if (splits > 1) split = group / (gridDim.x / splits), group %= gridDim.x / splits;
+  i64 row = i64(group) * rows + (arguments.along_rows ? thread >> arguments.lane_bits : thread & (rows - 1));
   bool exists = row < arguments.rows.count;
   firt_offsets at = firt_walk_to(&arguments.rows, exists ? row : 0);
   auto *from = static_cast<const typename Element<Type>::Bits *>(arguments.from) + at.a;
