@@ -106,17 +106,19 @@ typedef struct firt_reduce_arguments {
   double correction;     // of a variance
 } firt_reduce_arguments;
 
-// A team of threads takes one segment of a row.
+// A tile is one segment of some rows. Each entry of `rows` may stand for several neighbours.
 typedef struct firt_cumsum_arguments {
   const void *from;
   void *to;
-  void *totals;      // [splits, rows], if there are splits
+  unsigned *tickets; // if rows are split: a count of the tiles that blocks have taken,
+  void *posts;       // and [2, tiles, rows of a tile] sums; all zeros at first
   firt_walk rows;    // of `from` and `to`
   firt_offsets step; // along a row
-  long long length, segment;
-  int splits;       // segments in a row
-  int lane_bits;    // 2^lane_bits neighbouring threads of a warp are a team
-  bool only_totals; // this is the first of two launches
+  long long length;
+  firt_divisor groups; // tiles of the same segment
+  int tiles;
+  int window;    // segments in a look-back
+  int lane_bits; // 2^lane_bits threads of a block share a row
 } firt_cumsum_arguments;
 
 // The values or LSEs of attention states, with strides in elements; 0 for a dimension that it lacks.

@@ -60,3 +60,14 @@ DEVICE u64 load_in_order(const u64 *word) {
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
+
+// These two pass one word between running blocks, and order nothing else.
+DEVICE void store_relaxed(u64 *word, u64 value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+DEVICE u64 load_relaxed(const u64 *word) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}

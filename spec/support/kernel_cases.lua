@@ -251,7 +251,7 @@ end)
 case("tensor methods", function()
   local x, ids = fi.empty({ 512, 256 }, "bf16"), fi.randperm(256)
   fi.where(x:isfinite(), x:gelu(), 0):var(1)
-  fi.layernorm(x:transpose(1, 2):contiguous()):cumsum(2)
+  fi.layernorm(x:transpose(1, 2):contiguous()):flatten():cumsum(1)
   return x:index_select(2, ids):argmin(2), x:view("bool"):all()
 end)
 

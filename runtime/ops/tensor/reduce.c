@@ -172,10 +172,11 @@ static void share_rows(firt_reduce_arguments *arguments, int size, int columns) 
   bool has_chunks = arguments->has_dense_rows || arguments->has_wide_rows;
   int64_t batch = has_chunks ? FIRT_IN_FLIGHT * FIRT_WIDE / size : FIRT_NARROW_IN_FLIGHT;
   int row_bits = arguments->along_rows ? 0 : firt_lane_bits(arguments->rows.count, 1, FIRT_WARP_BITS);
-  // No load is in flight while lanes combine, so where rows are plenty each lane gets several batches.
+  // No load is in flight while lanes combine, so where rows are plenty each lane gets several batches. Under
+  // four lanes, a warp's load is scattered over too many lines, so there two batches will do.
   int most_bits = BLOCK_BITS - row_bits, fewest_bits = has_chunks ? 1 : 3; // two chunks fill a sector
   while (most_bits > fewest_bits && arguments->rows.count >> (BLOCK_BITS - most_bits + 1) >= ENOUGH_BLOCKS &&
-         length < batch * 2 * FEWEST_BATCHES << most_bits)
+         length < batch * 2 * (most_bits > 2 ? FEWEST_BATCHES : 1) << most_bits)
     most_bits--;
   arguments->lane_bits = firt_lane_bits(length, batch, most_bits);
 
@@ -304,18 +305,33 @@ firt_status firt_reduce(firt_reduction reduction, firt_tensor *tensor, int dim, 
 
 typedef struct scan_operands {
   firt_tensor *from, *out;
-  firt_cumsum_arguments plan;
-  bool is_last; // the dimension
+  int dim;
 } scan_operands;
+
+// `columns` neighbours along the last dimension count as one row.
+static firt_cumsum_arguments scan_of(const scan_operands *scan, int columns) {
+  firt_layout from = scan->from->layout, to = scan->out->layout;
+  int dim = scan->dim, last = from.dims - 1;
+  from.shape[dim] = 1;
+  from.shape[last] /= columns;
+  from.strides[last] *= columns;
+  to.strides[last] *= columns;
+  return (firt_cumsum_arguments){.from = scan->from->data,
+                                 .to = scan->out->data,
+                                 .rows = firt_walk_of(&from, &to),
+                                 .step = {from.strides[dim], to.strides[dim]},
+                                 .length = to.shape[dim]};
+}
 
 static firt_status scan_reference(const void *arguments) {
   const scan_operands *scan = arguments;
   firt_dtype dtype = scan->from->layout.dtype;
-  for (int64_t row = 0; row < scan->plan.rows.count; row++) {
-    firt_offsets at = firt_walk_to(&scan->plan.rows, row);
+  firt_cumsum_arguments plan = scan_of(scan, 1);
+  for (int64_t row = 0; row < plan.rows.count; row++) {
+    firt_offsets at = firt_walk_to(&plan.rows, row);
     double total = 0;
     uint64_t whole = 0;
-    for (int64_t i = 0; i < scan->plan.length; i++, at.a += scan->plan.step.a, at.b += scan->plan.step.b) {
+    for (int64_t i = 0; i < plan.length; i++, at.a += plan.step.a, at.b += plan.step.b) {
       const char *element = scan->from->data + at.a * firt_dtype_size(dtype);
       if (firt_is_floating(dtype))
         firt_store(scan->out->layout.dtype, scan->out->data, at.b, total += firt_load(dtype, element, 0));
@@ -326,42 +342,63 @@ static firt_status scan_reference(const void *arguments) {
   return FIRT_OK;
 }
 
-// Splits cost a second read of the tensor, and each team reads the totals of all before it.
-static void share_scan(firt_cumsum_arguments *plan, int width) {
-  enum { FEW_THREADS = 1 << 15, ENOUGH_THREADS = 1 << 18, FEWEST_SPLITS = 4, FEWEST_BATCHES = 4 };
-  bool along_rows = width > 1 || plan->rows.count < FIRT_WARP || plan->step.a < plan->rows.axes[0].stride.a;
-  int64_t held = (int64_t)FIRT_IN_FLIGHT * FIRT_PACK; // the most elements for a thread
-  plan->lane_bits = along_rows ? firt_lane_bits(plan->length, held, FIRT_WARP_BITS) : 0;
-  int64_t batch = held << plan->lane_bits, threads = plan->rows.count << plan->lane_bits;
-  int64_t splits = threads > FEW_THREADS ? 1 : ENOUGH_THREADS / threads;
-  while (splits > 0 &&
-         (splits > plan->length / (FEWEST_BATCHES * batch) || splits * splits > plan->length / held))
-    splits /= 2;
-  if (splits < FEWEST_SPLITS) splits = 1;
-  plan->segment = ((plan->length - 1) / (splits * batch) + 1) * batch;
-  plan->splits = (int)splits;
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// How threads hold a tile; the names are those of cumsum.cuh.
+typedef struct scan_tiling {
+  int width, held;
+  bool along, split;
+} scan_tiling;
+
+// Neighbouring threads go whichever way memory is closer together. Across rows, a tile is narrow and long,
+// since each of its rows posts two sums. The tiles depend on the problem alone, and so do the bits.
+static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *arguments) {
+  enum { HELD_BYTES = 128, MOST_ALONG = 16, MOST_ACROSS = 32 };
+  enum { WINDOW = 1024 }; // tiles: twice those that a GPU loads at once, so the running totals have come too
+  _Static_assert(FIRT_PACK == FIRT_WIDE / sizeof(float), "the width is that of f32");
+  const firt_layout *from = &scan->from->layout;
+  int64_t length = from->shape[scan->dim];
+  int size = firt_dtype_size(from->dtype), width = FIRT_VECTOR_WIDTH(FIRT_F32, scan->from, scan->out);
+  bool is_last = scan->dim == from->dims - 1,
+       has_few_rows = firt_tensor_count(scan->from) / length < FIRT_WARP;
+  if (!is_last) width = width > 1 && size < 4 && !has_few_rows ? 2 : 1;
+  *arguments = scan_of(scan, is_last ? 1 : width);
+  bool along = width > 1 ? is_last : has_few_rows || arguments->step.a < arguments->rows.axes[0].stride.a;
+  int64_t held = least(HELD_BYTES / (width * size), along ? MOST_ALONG : MOST_ACROSS),
+          run = along ? width : 1;
+
+  int bits = firt_lane_bits(length, held * run, along ? BLOCK_BITS : BLOCK_BITS - FIRT_WARP_BITS);
+  if (along && bits < 2)
+    bits = firt_lane_bits(length, least(held, FIRT_IN_FLIGHT) * run, 2); // to write whole sectors
+  int64_t groups = (arguments->rows.count - 1) / (FIRT_THREADS >> bits) + 1;
+  int64_t segments = (length - 1) / (held * run << bits) + 1;
+  arguments->lane_bits = bits;
+  arguments->groups = firt_divisor_of(groups);
+  arguments->tiles = (int)(groups * segments);
+  arguments->window = (int)least((WINDOW - 1) / groups + 1, FIRT_IN_FLIGHT << bits);
+  return (scan_tiling){width, (int)held, along, segments > 1};
 }
 
 static firt_status launch_scan(firt_op *op, const scan_operands *scan) {
-  firt_cumsum_arguments arguments = scan->plan;
-  arguments.from = scan->from->data;
-  arguments.to = scan->out->data;
-  _Static_assert(FIRT_PACK == FIRT_WIDE / sizeof(float), "the width is that of f32");
-  int width = scan->is_last ? FIRT_VECTOR_WIDTH(FIRT_F32, scan->from, scan->out) : 1;
-  share_scan(&arguments, width);
-  firt_kernel_name kernel = firt_instance("cumsum<%s, %s, %d>", firt_element_type(scan->from->layout.dtype),
-                                          firt_element_type(scan->out->layout.dtype), width);
-  firt_launch_config launch = {FIRT_STUB("tensor/cumsum.cuh"), &arguments,
-                               .items = arguments.rows.count * arguments.splits,
-                               .items_per_block = FIRT_THREADS >> arguments.lane_bits};
-  if (arguments.splits > 1) {
-    firt_tensor *totals = NULL;
-    FIRT_TRY(firt_op_scratch(op, FIRT_I64, launch.items, true, &totals));
-    arguments.totals = totals->data;
-    arguments.only_totals = true;
-    FIRT_TRY(firt_op_launch(op, kernel.text, &launch));
-    arguments.only_totals = false;
+  enum { ENOUGH_BLOCKS = 1024, LINE = 16 }; // the tickets have a cache line to themselves
+  firt_dtype dtype = scan->from->layout.dtype;
+  firt_cumsum_arguments arguments;
+  scan_tiling tiling = tile_scan(scan, &arguments);
+  firt_launch_config launch = {FIRT_STUB("tensor/cumsum.cuh"), &arguments, .items = arguments.tiles,
+                               .items_per_block = 1};
+  if (tiling.split) {
+    int64_t sums =
+        2 * launch.items * (FIRT_THREADS >> arguments.lane_bits) * (tiling.along ? 1 : tiling.width);
+    firt_tensor *room = NULL;
+    FIRT_TRY(firt_op_scratch(op, FIRT_I64, LINE + sums * (firt_is_floating(dtype) ? 1 : 2), true, &room));
+    FIRT_TRY(firt_fill(room, FIRT_I64, &(int64_t){0}, op->stream));
+    arguments.tickets = (unsigned *)room->data;
+    arguments.posts = (int64_t *)room->data + LINE;
+    launch.items = least(launch.items, ENOUGH_BLOCKS);
   }
+  firt_kernel_name kernel = firt_instance("cumsum<%s, %s, %d, %d, %d, %d>", firt_element_type(dtype),
+                                          firt_element_type(scan->out->layout.dtype), tiling.width,
+                                          tiling.held, tiling.along, tiling.split);
   return firt_op_launch(op, kernel.text, &launch);
 }
 
@@ -374,13 +411,6 @@ firt_status firt_cumsum(firt_tensor *tensor, int dim, firt_stream *stream, firt_
   wanted.dtype = result_dtype(TOTAL, from->dtype);
   firt_op_input(&op, "the tensor", tensor, FIRT_APART_OR_SAME);
   FIRT_TRY(firt_op_result(&op, "out", &wanted, true, out));
-  const firt_layout *to = &(*out)->layout;
-  firt_layout rows = part_of(from, ~(1U << dim), true);
-  scan_operands scan = {tensor,
-                        *out,
-                        {.rows = firt_walk_of(&rows, to),
-                         .step = {from->strides[dim], to->strides[dim]},
-                         .length = from->shape[dim]},
-                        .is_last = dim == from->dims - 1};
+  scan_operands scan = {tensor, *out, dim};
   return FIRT_RUN_OP(&op, &scan, scan_reference, launch_scan);
 }

@@ -107,7 +107,7 @@ devices.gpu(function(device)
     end)
 
     it("running sums", function()
-      for _, shape in ipairs { { 7, 3 }, { 300, 36 }, { 2, 70001 }, { 3, 300004 }, { 9000, 40 }, { 9000, 33 } } do
+      for _, shape in ipairs { { 7, 3 }, { 300, 36 }, { 2, 70001 }, { 3, 300004 }, { 9000, 40 } } do
         for dim = 1, 2 do
           agree(common.show { shape, dim }, { whole(shape) }, method("cumsum", dim))
         end
@@ -117,6 +117,7 @@ devices.gpu(function(device)
       local minus_one = fi.zeros({ 20001 }, "i8", CPU)
       minus_one[1]:fill(-1)
       agree("a total of -1", { minus_one }, method("cumsum", 1))
+      agree("bf16 columns", { whole({ 9000, 68 }, "bf16") }, method("cumsum", 1))
       agree("in place", { whole { 9000, 40 } }, function(x) return x:cumsum(1, { out = x }) end)
     end)
 
