@@ -6,17 +6,14 @@
 #pragma once
 #include "attention/wgmma/convert.cuh"
 
-DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
+DEVICE void produce(const firt_mapped_params &all, const Item *items, int) {
   const Params &p = all.params;
   KPipeline keys;
   VPipeline values;
   QueryLoader queries;
-  for (; item; item = next_item(p, *item)) {
-    int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
-    if (first == end) queries.write_empty_rows(p, *item);
-    __syncwarp(); // else the compiler takes all that follows for divergent
-    if (first == end) continue;
-    auto rows_at = [&](int place) { return WarpRows::at(p, *item, place); };
+  for_each_item(p, items, [&](const Item &item, int first, int end) {
+    int head = uniform(item.first_head);
+    auto rows_at = [&](int place) { return WarpRows::at(p, item, place); };
     WarpRows rows = rows_at(first), next = rows_at(first + TILE_KV);
     prefetch_tile(p, head, rows);
 #pragma unroll 1
@@ -26,12 +23,12 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
       if constexpr (KTail::CHANNELS > 0)
         convert_part<KTail, QkFormat>(keys, TAIL_OFFSET, p.k_rope, p.k_scales, head, rows);
       hand_over(keys);
-      if (place == first) queries.load(p, *item);
+      if (place == first) queries.load(p, item);
       __syncwarp();
       WarpRows after = rows_at(place + 2 * TILE_KV);
       if (!MLA) convert_part<VPart, PFormat>(values, 0, p.v, p.v_scales, head, rows), hand_over(values);
       rows = next, next = after;
     }
-  }
+  });
   queries.finish(p);
 }

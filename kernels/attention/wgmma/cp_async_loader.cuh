@@ -5,19 +5,17 @@
 #pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
-DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
+DEVICE void produce(const firt_mapped_params &all, const Item *items, int) {
   const Params &p = all.params;
   KPipeline keys;
   VPipeline values;
   QueryLoader queries;
   bool has_started = false;
-  for (; item; item = next_item(p, *item)) {
-    int first = uniform(item->first_key), end = uniform(item->end_key), head = uniform(item->first_head);
-    if (first == end) queries.write_empty_rows(p, *item);
-    __syncwarp(); // else the compiler takes all that follows for divergent
+  for_each_item(p, items, [&](const Item &item, int first, int end) {
+    int head = uniform(item.first_head);
 #pragma unroll 1
     for (int place = first; place < end; place += TILE_KV) {
-      WarpRows rows = WarpRows::at(p, *item, place);
+      WarpRows rows = WarpRows::at(p, item, place);
       if (has_started) wait_for_copies<!MLA>(), hand_over(keys);
       keys.wait_until_empty();
       copy_part<KPart>(keys.tile(), p.k, head, rows);
@@ -29,11 +27,11 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int) {
         copy_part<VPart>(values.tile(), p.v, head, rows);
         commit_copies();
       }
-      if (place == first) queries.load(p, *item);
+      if (place == first) queries.load(p, item);
       __syncwarp();
       has_started = true;
     }
-  }
+  });
   if (has_started) wait_for_copies<!MLA>(), hand_over(keys);
   if (!MLA && has_started) wait_for_copies<0>(), hand_over(values);
   queries.finish(p);

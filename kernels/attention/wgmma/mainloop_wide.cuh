@@ -1,76 +1,254 @@
 // The consumers' mainloop for MLA and other wide heads, where 64 rows are too many for one warpgroup.
 //
 // As in FlashMLA's first kernel, both consumers take the same rows, and half of O's channels each. The leader
-// computes S and P, and passes P to the follower through shared memory. Only two tiles fit, be they
-// latents or one K and one V, so nothing here starts on one tile before it has released the last: that would
-// leave no buffer to load into.
+// computes S and P, and passes P to the follower through shared memory.
+//
+// Only two tiles fit, be they latents or one K and one V. A whole tile is therefore released before the next
+// is begun, or no buffer would be left to load into, and the tensor cores idle during the softmax. Of a tile
+// in two parts, only the leader's is released so early. The follower's P V is held back to fill the gap:
+//
+//   tensor cores   | Q K_j^T | follower's P V_(j-1) | leader's P V_j | Q K_(j+1)^T | ...
+//   leader                   | softmax of S_j       |
+//
+// That leaves the follower's part half a round in which to reload, so Q K^T takes this late part last.
 #pragma once
 #include "attention/wgmma/consumer.cuh"
 
-// The leader starts its P V before it tells the follower of P. The follower's then keeps the tensor cores
-// busy until the leader's next Q K^T.
-constexpr bool STAGGERS = GATHERS;
+// What the leader tells the follower. A thread writes to, or reads from, the thread in the same place of the
+// other warpgroup. The leader calls reserve(), writes and calls send(); the follower reads and calls
+// vacate().
+struct Exchange {
+  static DEVICE void reserve() { sync_threads<CONSUMER_THREADS>(VACANT); }
+  static DEVICE void send() { signal_threads<CONSUMER_THREADS>(SENT); }
+  static DEVICE void vacate() { signal_threads<CONSUMER_THREADS>(VACANT); }
 
-// P on its way from the leader to the follower. A thread writes to, or reads from, the thread in the same
-// place of the other warpgroup.
-struct PExchange {
+  // The follower's turn at the tensor cores, which lies between its receive_p() and its vacate().
+  static DEVICE void give_turn() { signal_threads<CONSUMER_THREADS>(TURN); }
+  static DEVICE void wait_for_turn() { sync_threads<CONSUMER_THREADS>(TURN); }
+
+  static DEVICE void write_p(const FragmentP &P, const OnlineSoftmax &softmax, bool must_rescale) {
+#pragma unroll
+    for (int i = 0; i < KEY_STEPS; i++) cell(i) = {P[i][0], P[i][1], P[i][2], P[i][3]};
+    note() = {softmax.correction[0], softmax.correction[1], float(must_rescale)};
+  }
+
+  // Returns whether O must be rescaled.
+  static DEVICE bool receive_p(FragmentP &P, OnlineSoftmax &softmax) {
+    float4 told = receive_note();
+#pragma unroll
+    for (int i = 0; i < KEY_STEPS; i++) {
+      uint4 step = cell(i);
+      P[i][0] = step.x, P[i][1] = step.y, P[i][2] = step.z, P[i][3] = step.w;
+    }
+    softmax.correction[0] = told.x, softmax.correction[1] = told.y;
+    return told.z != 0;
+  }
+
+  // Finishes the softmax for both.
+  static DEVICE void share_states(bool leads, OnlineSoftmax &softmax) {
+    SoftmaxState(&states)[2] = softmax.states;
+    if (leads) {
+      softmax.finish();
+      reserve();
+      note() = {states[0].row_max, states[0].row_sum, states[1].row_max, states[1].row_sum};
+      send();
+    } else {
+      float4 told = receive_note();
+      states[0] = {told.x, told.y}, states[1] = {told.z, told.w};
+      vacate();
+    }
+  }
+
+private:
+  static constexpr int SENT = FIRST_PINGPONG_BARRIER, VACANT = SENT + 1, TURN = FIRST_OWN_BARRIER + CONSUMERS;
+
   static DEVICE uint4 &cell(int index) {
     return reinterpret_cast<uint4 *>(shared_memory() +
                                      EXCHANGE_OFFSET)[index * WARPGROUP + threadIdx.x % WARPGROUP];
   }
   static DEVICE float4 &note() { return reinterpret_cast<float4 &>(cell(KEY_STEPS)); }
-
-  // Both consumers meet before the leader writes, and again before the follower reads.
-  static DEVICE void meet() { sync_threads_apart<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER); }
-  static DEVICE void receive() { meet(), meet(); }
+  static DEVICE float4 receive_note() { return sync_threads<CONSUMER_THREADS>(SENT), note(); }
 };
 
-// compute_p() and receive_p() return whether O must be rescaled.
-DEVICE bool compute_p(const Params &p, const Item &item, const Queries &Q, Logits &logits, KPipeline &keys,
-                      KeyTile at, OnlineSoftmax &softmax, FragmentP &P) {
-  FragmentS S;
-  issue_qk(S, Q, keys.tile());
-  if (GATHERS) at = logits.classify(p, item, at), logits.fetch(p, item, at.key + TILE_KV);
-  if (STAGGERS) PExchange::meet();
-  wgmma_wait<0>(S);
-  release_keys(keys);
-  logits.apply(p, item, S, at);
-  bool must_rescale = false;
-  softmax.update(logits, S, P, [&] { must_rescale = true; });
-  if (!STAGGERS) PExchange::meet();
-#pragma unroll
-  for (int i = 0; i < KEY_STEPS; i++) PExchange::cell(i) = {P[i][0], P[i][1], P[i][2], P[i][3]};
-  PExchange::note() = {softmax.correction[0], softmax.correction[1], float(must_rescale)};
-  if (!STAGGERS) PExchange::meet();
-  return must_rescale;
+constexpr int FOLLOWER_PANEL = V_PANELS - OUT_PANELS; // of an odd number, both take the middle one
+
+template <class Pipeline>
+DEVICE void wait_for_tile(const Pipeline &pipeline) {
+  pipeline.wait_until_full();
+  if (KEYS_ARRIVE_UNFENCED) fence_async_proxy();
 }
 
-DEVICE bool receive_p(KPipeline &keys, OnlineSoftmax &softmax, FragmentP &P) {
-  release_keys(keys);
-  PExchange::receive();
+// Starts those steps of S = Q K^T, from FIRST up to END, that lie in one part of the tile.
+template <bool LATE, int FIRST = 0, int END = Q_STEPS>
+DEVICE void issue_qk_part(FragmentS &S, const Queries &Q, u32 k_tile) {
+  // Unless its address is pinned, all of Q's descriptors are computed before the loop, and spill.
+  SharedMatrix q(pinned(Q.pipeline.tile()), TILE_Q * PANEL), k(k_tile, TILE_KV * PANEL);
+  wgmma_fence();
+  if (!LATE && FIRST == 0) multiply_async<QkFormat, false, false>(S, q, k);
 #pragma unroll
-  for (int i = 0; i < KEY_STEPS; i++) {
-    uint4 cell = PExchange::cell(i);
-    P[i][0] = cell.x, P[i][1] = cell.y, P[i][2] = cell.z, P[i][3] = cell.w;
-  }
-  float4 note = PExchange::note();
-  softmax.correction[0] = note.x, softmax.correction[1] = note.y;
-  return note.z != 0;
+  for (int step = FIRST + !FIRST; step < END; step++)
+    if (is_late(step_offset<1>(step) / PANEL) == LATE)
+      multiply_async<QkFormat, true, false>(S, q + step_offset<TILE_Q>(step), k + step_offset<TILE_KV>(step));
+  wgmma_commit();
 }
 
-DEVICE void share_state(bool leads, OnlineSoftmax &softmax) {
-  SoftmaxState(&states)[2] = softmax.states;
-  if (leads) {
-    softmax.finish();
-    PExchange::meet();
-    PExchange::note() = {states[0].row_max, states[0].row_sum, states[1].row_max, states[1].row_sum};
-    PExchange::meet();
-  } else {
-    PExchange::receive();
-    float4 note = PExchange::note();
-    states[0] = {note.x, note.y}, states[1] = {note.z, note.w};
+// A consumer's work on one item, up to its epilogue.
+struct ItemWork {
+  const Params &p;
+  const Item &item;
+  int first, end; // places
+  int2 seen;      // the range of keys that the request's queries see
+  Logits logits;
+  OnlineSoftmax softmax;
+  FragmentO O = {};
+  Segments<OUT_COLUMNS / 8> segments;
+  DirectGemm pv;
+
+  DEVICE ItemWork(const Params &p, const Item &item, int first_row, Carry<OUT_COLUMNS / 8> &carry)
+      : p(p), item(item), first(uniform(item.first_key)),
+        end(uniform(item.end_key)), seen{uniform(window_start(p, item)), uniform(window_end(p, item))},
+        logits(p, item, item.first_head, first_row), segments(carry, Walk::IS_DENSE ? first : 0) {}
+
+  DEVICE void lead(Queries &Q, KPipeline &keys, VPipeline &values) {
+    if (GATHERS) logits.fetch(p, item, first);
+    Q.acquire();
+    Q.scale(logits);
+    if constexpr (HAS_LATE_PART)
+      lead_in_parts(Q, keys, values);
+    else
+      lead_whole(Q, keys, values);
   }
-}
+
+  DEVICE void follow(VPipeline &values) {
+    for (int place = first; place < end; place += TILE_KV) {
+      KeyTile at = GATHERS ? KeyTile{place} : tile_at(place);
+      u32 v_tile = values.tile() + FOLLOWER_PANEL * TILE_KV * PANEL;
+      FragmentP P;
+      enter_segment(false, at);
+      wait_for_tile(values);
+      if (Exchange::receive_p(P, softmax)) softmax.rescale(O);
+      clear_values(at, v_tile, 1);
+      if (HAS_LATE_PART) Exchange::wait_for_turn();
+      pv.issue(O, P, v_tile);
+      Exchange::vacate();
+      pv.wait<0>(O, softmax);
+      values.release();
+    }
+    Exchange::share_states(false, softmax);
+  }
+
+private:
+  // Gathered keys are fetched a tile ahead.
+  DEVICE KeyTile tile_at(int place) {
+    KeyTile at = logits.classify(p, item, GATHERS ? KeyTile{place} : logits.fetch(p, item, place));
+    if (GATHERS) logits.fetch(p, item, place + TILE_KV);
+    return at;
+  }
+
+  DEVICE void enter_segment(bool leads, KeyTile at) {
+    if (segments.ends_before(at.key))
+      Exchange::share_states(leads, softmax), segments.start_next(at.key, O, softmax);
+  }
+
+  DEVICE bool has_stale_values(KeyTile at) const {
+    return BOX_KEYS && (at.key < seen.x) | (at.key > seen.y - TILE_KV);
+  }
+
+  DEVICE void clear_values(KeyTile at, u32 v_tile, int consumer) const {
+    if (!LIKELY(!has_stale_values(at))) {
+      clear_behind_window(p, item, at.key, v_tile, consumer);
+      clear_past_end(p, item, at.key, v_tile, consumer);
+    }
+    clear_masked(p, item, logits, at, v_tile, consumer);
+    if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
+  }
+
+  // Returns whether O was rescaled.
+  DEVICE bool compute_p(FragmentP &P, FragmentS &S) {
+    bool rescaled = false;
+    softmax.update(logits, S, P, [&] { softmax.rescale(O), rescaled = true; });
+    return rescaled;
+  }
+
+  DEVICE void lead_whole(Queries &Q, KPipeline &keys, VPipeline &values) {
+    // The leader starts its P V before it tells the follower of P. The follower's then keeps the tensor cores
+    // busy until the next Q K^T.
+    constexpr bool STAGGERS = GATHERS;
+    for (int place = first; place < end; place += TILE_KV) {
+      KeyTile at = GATHERS ? KeyTile{place} : tile_at(place);
+      FragmentS S;
+      FragmentP P;
+      enter_segment(true, at);
+      wait_for_tile(keys);
+      issue_qk_part<false>(S, Q, keys.tile());
+      if (GATHERS) at = tile_at(place);
+      bool is_plain = pinned(u32(!HIDES_KEYS && logits.is_plain(p, at)));
+      Exchange::reserve();
+      wgmma_wait<0>(S);
+      release_keys(keys);
+      if (place + TILE_KV >= end) Q.release();
+      if (!LIKELY(is_plain)) logits.apply(p, item, S, at);
+      Exchange::write_p(P, softmax, compute_p(P, S));
+      if (!STAGGERS) Exchange::send();
+      if (!MLA) values.wait_until_full();
+      clear_values(at, values.tile(), 0);
+      pv.issue(O, P, values.tile());
+      if (STAGGERS) Exchange::send();
+      pv.wait<0>(O, softmax);
+      values.release();
+    }
+    Exchange::share_states(true, softmax);
+  }
+
+  // Each round starts with the S of a tile, and ends with that of the next. From there to its P V every cycle
+  // counts, so all that is rare lies behind one test.
+  DEVICE void lead_in_parts(Queries &Q, KPipeline &early, VPipeline &late) {
+    constexpr int FIRST_STEPS = 8; // which keep the tensor cores busy while the last tile is released
+    FragmentS S;
+    FragmentP P;
+    KeyTile at;
+    bool is_usual, rescaled;
+    auto finish_qk = [&](int place, bool gives_turn) {
+      wait_for_tile(late);
+      issue_qk_part<true>(S, Q, late.tile());
+      if (gives_turn) Exchange::give_turn();
+      at = tile_at(place);
+      is_usual = pinned(u32(!HIDES_KEYS & logits.is_plain(p, at) & !has_stale_values(at) &
+                            !segments.ends_before(at.key) & (place + TILE_KV < end)));
+      wgmma_wait<0>(S);
+    };
+    wait_for_tile(early);
+    issue_qk_part<false>(S, Q, early.tile());
+    finish_qk(first, false);
+    for (int coming = first + TILE_KV;; coming += TILE_KV) {
+      if (!LIKELY(is_usual)) {
+        if (coming >= end) Q.release();
+        enter_segment(true, at);
+        logits.apply(p, item, S, at);
+        clear_values(at, early.tile(), 0);
+      }
+      rescaled = compute_p(P, S);
+      if (coming >= end) break;
+      pv.issue(O, P, early.tile());
+      KPipeline next = early;
+      next.advance();
+      wait_for_tile(next);
+      // Q K^T takes all of shared memory's bandwidth, so P must pass before it.
+      Exchange::reserve(), Exchange::write_p(P, softmax, rescaled), Exchange::send();
+      issue_qk_part<false, 0, FIRST_STEPS>(S, Q, next.tile());
+      pv.wait<1>(O, softmax);
+      early.release(), late.release();
+      issue_qk_part<false, FIRST_STEPS>(S, Q, early.tile());
+      finish_qk(coming, true);
+    }
+    pv.issue(O, P, early.tile());
+    Exchange::reserve(), Exchange::write_p(P, softmax, rescaled), Exchange::send();
+    Exchange::give_turn();
+    Exchange::share_states(true, softmax);
+    pv.wait<0>(O, softmax);
+    early.release(), late.release();
+  }
+};
 
 // Partial results of rows this wide take much of a brief launch. Neighbouring lanes trade pairs, so that each
 // stores 16 bytes at once.
@@ -90,48 +268,23 @@ DEVICE void write_f32(const Epilogue &rows, const FragmentO &O) {
 }
 
 DEVICE void mainloop(const Params &p, const Item *item, int warp) {
-  int consumer = warp / 4, first_row = warp % 4 * 16;
-  bool leads = consumer == 0;
   Queries Q = {};
-  KPipeline k_pipeline;
-  VPipeline v_pipeline;
-  DirectGemm pv;
-  int first_panel = consumer * (V_PANELS - OUT_PANELS); // of an odd number, both take the middle one
-  for (item = skip_keyless(p, item); item; item = skip_keyless(p, next_item(p, *item))) {
-    Logits logits(p, *item, item->first_head, first_row);
-    OnlineSoftmax softmax;
-    FragmentO O = {};
+  KPipeline keys;
+  VPipeline values;
+  if (warp >= 4) Exchange::vacate();
+  for (item = skip_keyless(p, item); item;) {
+    int first_row = uniform(warp) % 4u * 16; // found again for each item, since it would spill
+    bool leads = uniform(warp) < 4;
     Carry<OUT_COLUMNS / 8> carry;
-    Segments<OUT_COLUMNS / 8> segments(carry, Walk::IS_DENSE ? uniform(item->first_key) : 0);
-    if (GATHERS) logits.fetch(p, *item, item->first_key); // the leader then stays a tile ahead
-    leads ? Q.acquire() : Q.pipeline.wait_until_full();
-    Q.scale(logits);
-    for (int place = uniform(item->first_key), end = uniform(item->end_key); place < end; place += TILE_KV) {
-      KeyTile at = GATHERS ? KeyTile{place} : logits.classify(p, *item, logits.fetch(p, *item, place));
-      FragmentP P;
-      if (segments.ends_before(at.key)) share_state(leads, softmax), segments.start_next(at.key, O, softmax);
-      k_pipeline.wait_until_full();
-      if (KEYS_ARRIVE_UNFENCED) fence_async_proxy();
-      if (leads ? compute_p(p, *item, Q, logits, k_pipeline, at, softmax, P)
-                : receive_p(k_pipeline, softmax, P))
-        softmax.rescale(O);
-      if (GATHERS && place + TILE_KV >= end) Q.release(); // short items need the next one early
-      if (!MLA) v_pipeline.wait_until_full();
-      u32 v_tile = v_pipeline.tile() + first_panel * TILE_KV * PANEL;
-      clear_behind_window(p, *item, at.key, v_tile, consumer);
-      clear_past_end(p, *item, at.key, v_tile, consumer);
-      clear_masked(p, *item, logits, at, v_tile, consumer);
-      if (HIDES_KEYS) sync_threads<WARPGROUP>(FIRST_OWN_BARRIER + consumer);
-      pv.issue(O, P, v_tile);
-      if (STAGGERS && leads) PExchange::meet(); // the follower is waiting already
-      pv.wait<0>(O, softmax);
-      v_pipeline.release();
-    }
-    if (!GATHERS) Q.release();
-    share_state(leads, softmax);
-    if (segments.has_carry()) segments.add_carry(O, softmax.states);
-    Epilogue rows(p, *item, first_row, first_panel * 64, softmax.states);
-    rows.to[0].is_f32 ? write_f32(rows, O) : rows.write(O);
-    merge_splits(p, *item, item->partial);
+    ItemWork work(p, *item, first_row, carry);
+    leads ? work.lead(Q, keys, values) : work.follow(values);
+    if (work.segments.has_carry()) work.segments.add_carry(work.O, work.softmax.states);
+    // Loads that came after the stores would wait for them all.
+    const Item *next = skip_keyless(p, next_item(p, *item));
+    int partial = uniform(item->partial);
+    Epilogue rows(p, *item, first_row, leads ? 0 : FOLLOWER_PANEL * 64, work.softmax.states);
+    rows.to[0].is_f32 ? write_f32(rows, work.O) : rows.write(work.O);
+    merge_splits(p, *item, partial);
+    item = next;
   }
 }

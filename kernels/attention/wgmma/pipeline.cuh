@@ -15,6 +15,14 @@ constexpr bool FP8_GEMMS = IS_FP8<QkFormat>, TMA_LOADER = BOX_KEYS && !CONVERTS;
 // Each thread's cp.async arrives for itself, which leaves the fence to the consumers.
 constexpr bool KEYS_ARRIVE_UNFENCED = LATENT_LOADER && !CONVERTS;
 
+// For mainloop_wide.cuh, a wide latent's tile comes in two parts. The late one is the second consumer's
+// panels of V, and has V's barriers.
+constexpr bool HAS_LATE_PART = DEPTH > 1 && MLA &&V_PANELS > 1 && (TMA_LOADER || KEYS_ARRIVE_UNFENCED);
+constexpr int LATE_PANELS = HAS_LATE_PART ? divide_up(V_PANELS, 2) : 0,
+              FIRST_LATE_PANEL = V_PANELS - LATE_PANELS;
+DEVICE bool is_late(int panel) { return panel >= FIRST_LATE_PANEL && panel < V_PANELS; }
+constexpr bool V_HAS_BARRIERS = !MLA || HAS_LATE_PART;
+
 constexpr int WARPGROUP_ROWS = 64;
 constexpr int CONSUMERS = TILE_Q / WARPGROUP_ROWS * DEPTH, CONSUMER_THREADS = CONSUMERS * WARPGROUP;
 constexpr int THREADS = CONSUMER_THREADS + WARPGROUP;
@@ -70,8 +78,8 @@ struct Pipeline {
 };
 
 using KPipeline = Pipeline<STAGES, K_OFFSET, K_TILE_BYTES, 0>;
-using VPipeline =
-    Pipeline<STAGES, MLA ? K_OFFSET : V_OFFSET, MLA ? K_TILE_BYTES : V_TILE_BYTES, MLA ? 0 : STAGES>;
+using VPipeline = Pipeline<STAGES, MLA ? K_OFFSET : V_OFFSET, MLA ? K_TILE_BYTES : V_TILE_BYTES,
+                           V_HAS_BARRIERS ? STAGES : 0>;
 using QPipeline = Pipeline<Q_STAGES, Q_OFFSET, Q_TILE_BYTES, 2 * STAGES>;
 using LandingPipeline =
     Pipeline<STAGES, LANDING_OFFSET, V_TILE_BYTES, 2 * STAGES + Q_STAGES>; // FP8 V, to be transposed
@@ -80,10 +88,12 @@ using LandingPipeline =
 DEVICE void release_keys(KPipeline &pipeline) { MLA ? pipeline.advance() : pipeline.release(); }
 
 DEVICE void init_pipelines() {
-  KPipeline().init(TMA_LOADER ? 1 : KEYS_ARRIVE_UNFENCED ? WARPGROUP : 4);
-  if (!MLA) VPipeline().init(FP8_GEMMS ? 2 : TMA_LOADER ? 1 : 4);
+  constexpr int LOADERS = TMA_LOADER ? 1 : KEYS_ARRIVE_UNFENCED ? WARPGROUP : 4;
+  constexpr int QK_THREADS = CONSUMER_THREADS / DEPTH;
+  KPipeline().init(LOADERS, (V_HAS_BARRIERS ? QK_THREADS : CONSUMER_THREADS) / WARP);
+  if (V_HAS_BARRIERS) VPipeline().init(FP8_GEMMS ? 2 : LOADERS);
   if (FP8_GEMMS) LandingPipeline().init(1, 2);
-  QPipeline().init(Q_THREADS, NARROWS_Q ? CONSUMER_THREADS : CONSUMER_THREADS / WARP);
+  QPipeline().init(Q_THREADS, NARROWS_Q ? QK_THREADS : QK_THREADS / WARP);
   fence_async_proxy();
 }
 

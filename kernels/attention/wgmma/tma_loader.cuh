@@ -6,33 +6,37 @@
 // A tile is a box for each panel of each run of keys that a page holds. Each lane looks up one run. Boxes
 // past the request's end repeat its last, and may bring any bytes. The maps count 16-bit words, whatever the
 // format.
-template <int PANELS, int TAIL_PANELS, class Pipeline>
+template <int PANELS, int TAIL_PANELS, bool LATE, class Pipeline>
 DEVICE void load_boxes(const Params &p, const firt_tensor_map &map, const firt_tensor_map *tail_map,
                        const Item &item, int key, const Pipeline &pipeline) {
+  constexpr int OWN_PANELS = LATE ? LATE_PANELS : PANELS + TAIL_PANELS - LATE_PANELS;
   Place place = place_of<true>(p, item, key + lane_index() * BOX_KEYS);
   if (PAGED) place.token -= place.token % BOX_KEYS;
   pipeline.wait_until_empty();
-  if (elect_one()) pipeline.full().arrive_expecting((PANELS + TAIL_PANELS) * TILE_KV * PANEL);
+  if (elect_one()) pipeline.full().arrive_expecting(OWN_PANELS * TILE_KV * PANEL);
 #pragma unroll 1
   for (int box = 0; box < TILE_KV / BOX_KEYS; box++) {
     int page = __shfl_sync(ALL_LANES, place.page, box), token = __shfl_sync(ALL_LANES, place.token, box);
     if (!elect_one()) continue;
 #pragma unroll
     for (int panel = 0; panel < PANELS + TAIL_PANELS; panel++)
-      copy_box(pipeline.tile() + (panel * TILE_KV + box * BOX_KEYS) * PANEL, panel < PANELS ? &map : tail_map,
-               {(panel < PANELS ? panel : panel - PANELS) * PANEL / 2, token, item.first_head, page},
-               pipeline.full());
+      if (is_late(panel) == LATE)
+        copy_box(pipeline.tile() + (panel * TILE_KV + box * BOX_KEYS) * PANEL,
+                 panel < PANELS ? &map : tail_map,
+                 {(panel < PANELS ? panel : panel - PANELS) * PANEL / 2, token, item.first_head, page},
+                 pipeline.full());
   }
 }
 
-template <class Pipeline, int PANELS, int TAIL_PANELS = 0>
+template <class Pipeline, int PANELS, int TAIL_PANELS = 0, bool LATE = false>
 DEVICE void stream_tiles(const Params &p, const Item *item, const firt_tensor_map &map,
                          const firt_tensor_map *tail_map = nullptr) {
   Pipeline pipeline;
   for (; item; item = next_item(p, *item))
 #pragma unroll 1
     for (int place = item->first_key; place < item->end_key; place += TILE_KV) {
-      load_boxes<PANELS, TAIL_PANELS>(p, map, tail_map, *item, Walk::tile_at(p, *item, place).key, pipeline);
+      load_boxes<PANELS, TAIL_PANELS, LATE>(p, map, tail_map, *item, Walk::tile_at(p, *item, place).key,
+                                            pipeline);
       pipeline.advance();
     }
 }
@@ -46,6 +50,8 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int warp) {
       stream_tiles<LandingPipeline, V_PANELS>(p, item, all.v_map);
     else if (!MLA)
       stream_tiles<VPipeline, V_PANELS>(p, item, all.v_map);
+    else if (HAS_LATE_PART)
+      stream_tiles<VPipeline, V_PANELS, 0, true>(p, item, all.k_map);
   } else {
     QueryLoader queries;
     Transposer values;

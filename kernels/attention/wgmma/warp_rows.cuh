@@ -70,14 +70,21 @@ struct WarpRows {
   }
 };
 
+// Copies a part's panels from FIRST up to END. row_at(round) is where the thread's row starts.
+template <class Part, int FIRST, int END, class RowAt>
+DEVICE void copy_panels(u32 tile, const WarpRows &rows, RowAt row_at) {
+  constexpr int BYTES = (END * PANEL < Part::BYTES ? END * PANEL : Part::BYTES) - FIRST * PANEL;
+  u32 to = tile + FIRST * TILE_KV * PANEL + tile_offset<TILE_KV>(own_row(), own_chunk());
+#pragma unroll
+  for (int round = 0; FIRST < END && round < ROUNDS; round++)
+    copy_row<TILE_KV, BYTES>(to + round * ROWS_AT_ONCE * PANEL,
+                             row_at(round) + FIRST * PANEL + own_chunk() * CHUNK, rows.is_real(round),
+                             cache_policy(false));
+}
+
 template <class Part>
 DEVICE void copy_part(u32 tile, const firt_strided &kv, int head, const WarpRows &rows) {
-  u32 to = tile + tile_offset<TILE_KV>(own_row(), own_chunk());
-#pragma unroll
-  for (int round = 0; Part::CHANNELS && round < ROUNDS; round++)
-    copy_row<TILE_KV, Part::BYTES>(to + round * ROWS_AT_ONCE * PANEL,
-                                   rows.in(kv, head, round) + own_chunk() * CHUNK, rows.is_real(round),
-                                   cache_policy(false));
+  copy_panels<Part, 0, Part::PANELS>(tile, rows, [&](int round) { return rows.in(kv, head, round); });
 }
 
 // Tells the consumers that a warp's rows of the tile are in shared memory.
@@ -87,4 +94,15 @@ DEVICE void hand_over(Pipeline &pipeline) {
   __syncwarp();
   if (lane_index() == 0) pipeline.full().arrive();
   pipeline.advance();
+}
+
+// Calls load(item, first key, end key) for each item that has keys, and writes the rows of the others.
+template <class Load>
+DEVICE void for_each_item(const Params &p, const Item *item, Load load) {
+  for (; item; item = next_item(p, *item)) {
+    int first = uniform(item->first_key), end = uniform(item->end_key);
+    if (first == end) QueryLoader::write_empty_rows(p, *item);
+    __syncwarp(); // else the compiler takes all that follows for divergent
+    if (first != end) load(*item, first, end);
+  }
 }
