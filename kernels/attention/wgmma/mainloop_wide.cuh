@@ -55,8 +55,12 @@ struct Exchange {
     } else {
       float4 told = receive_note();
       states[0] = {told.x, told.y}, states[1] = {told.z, told.w};
-      vacate();
     }
+  }
+
+  // Between an item's last share_states() and vacate(), each warp has eight rows of a panel where P was.
+  static DEVICE u32 scratch() {
+    return shared_address(shared_memory() + EXCHANGE_OFFSET) + (threadIdx.x - WARPGROUP) / WARP * 8 * PANEL;
   }
 
 private:
@@ -146,8 +150,10 @@ private:
   }
 
   DEVICE void enter_segment(bool leads, KeyTile at) {
-    if (segments.ends_before(at.key))
-      Exchange::share_states(leads, softmax), segments.start_next(at.key, O, softmax);
+    if (!segments.ends_before(at.key)) return;
+    Exchange::share_states(leads, softmax);
+    if (!leads) Exchange::vacate();
+    segments.start_next(at.key, O, softmax);
   }
 
   DEVICE bool has_stale_values(KeyTile at) const {
@@ -250,20 +256,43 @@ private:
   }
 };
 
-// Partial results of rows this wide take much of a brief launch. Neighbouring lanes trade pairs, so that each
-// stores 16 bytes at once.
-DEVICE void write_f32(const Epilogue &rows, const FragmentO &O) {
-  bool is_odd = lane_index() % 2;
+// Nothing hides this epilogue, and rows so wide take much of a short item's time. They are turned in shared
+// memory, 128 bytes of eight rows at a time, which takes far fewer instructions than shuffles do.
+template <bool F32>
+DEVICE void write_rows(const Epilogue &rows, const FragmentO &O) {
+  constexpr int BYTES = F32 ? 4 : 2, COLUMNS = PANEL / BYTES;
+  u32 lane = lane_index(), scratch = Exchange::scratch();
+  // Neither eight rows of a chunk, nor four of two, share a bank.
+  auto place = [&](u32 row, u32 chunk) {
+    return scratch + row * PANEL + (chunk ^ (row % 4 * 2 + row / 4)) * CHUNK;
+  };
+  int own_column = rows.first_column + own_chunk() * CHUNK / BYTES;
 #pragma unroll
-  for (int i = 0; i < OUT_COLUMNS / 8; i++) {
-    int n = i / 2 * 2, half = i % 2,
-        column = rows.first_column + 8 * (n + is_odd) + fragment_column() / 4 * 4;
-    auto pair_of = [&](int n) { return rows.to[half].scaled({O[n][2 * half], O[n][2 * half + 1]}); };
-    float2 low = pair_of(n), high = pair_of(n + 1), given = is_odd ? low : high;
-    float2 got = {__shfl_xor_sync(ALL_LANES, given.x, 1), __shfl_xor_sync(ALL_LANES, given.y, 1)};
-    if (rows.real[half] && (V_DIM % 64 == 0 || column < V_DIM))
-      *reinterpret_cast<float4 *>(rows.to[half].data + 4 * column) =
-          is_odd ? float4{got.x, got.y, high.x, high.y} : float4{low.x, low.y, got.x, got.y};
+  for (int half = 0; half < 2; half++) {
+    const Destination &to = rows.to[half];
+    u64 own = rows.real[half] ? u64(to.data) : 0;
+    u64 starts[2] = {__shfl_sync(ALL_LANES, own, lane / 8 * 4),
+                     __shfl_sync(ALL_LANES, own, 16 + lane / 8 * 4)};
+#pragma unroll
+    for (int first = 0; first < OUT_COLUMNS; first += COLUMNS) {
+      auto pair = [&](int n) { return float2{O[first / 8 + n][2 * half], O[first / 8 + n][2 * half + 1]}; };
+      auto packed = [&](int n) { return to.packed(pair(n)); };
+#pragma unroll
+      for (int n = 0; n < COLUMNS / 8; n += F32 ? 1 : 4)
+        if constexpr (F32)
+          *shared_pointer<float2>(place(lane / 4, 2 * n + lane % 4 / 2) + lane % 2 * 8) = to.scaled(pair(n));
+        else
+          stmatrix(place(lane % 8, n + lane / 8), {packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
+      __syncwarp();
+      uint4 chunks[2] = {*shared_pointer<uint4>(place(lane / 8, lane % 8)),
+                         *shared_pointer<uint4>(place(4 + lane / 8, lane % 8))};
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        if (starts[i] && (V_DIM % 64 == 0 || own_column + first < V_DIM))
+          __stwb(reinterpret_cast<uint4 *>(starts[i] + own_column * BYTES) + first / COLUMNS * PANEL_CHUNKS,
+                 chunks[i]);
+    }
   }
 }
 
@@ -283,7 +312,8 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     const Item *next = skip_keyless(p, next_item(p, *item));
     int partial = uniform(item->partial);
     Epilogue rows(p, *item, first_row, leads ? 0 : FOLLOWER_PANEL * 64, work.softmax.states);
-    rows.to[0].is_f32 ? write_f32(rows, work.O) : rows.write(work.O);
+    rows.to[0].is_f32 ? write_rows<true>(rows, work.O) : write_rows<false>(rows, work.O);
+    if (!leads) Exchange::vacate();
     merge_splits(p, *item, partial);
     item = next;
   }
