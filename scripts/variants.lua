@@ -18,7 +18,8 @@ local DOCUMENT_TOKENS, SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 16384, 100, 4000
 local REQUESTS, PREFIX_KEYS, OWN_KEYS = 64, 8192, 256
 local SAMPLES = 3
 
-local parser = argparse("./fi scripts/variants.lua", "Checks and times mods, masks, a bias and the cascade.")
+local parser =
+  argparse("./fi scripts/variants.lua", "Checks and times mods, masks, a bias, hard scores and the cascade.")
 parser:argument("names", "Run the rows whose names contain one of these, such as alibi, decode or cascade."):args("*")
 parser:option("--json", "Also write the results to this file."):argname("OUT")
 local arguments = parser:parse()
@@ -99,6 +100,44 @@ local function compare_mod(rule, work)
   end
   local modded = fi.plan(first.q, first.k, first.v, merge(options, mod))
   return { against = "built in", against_us = measure(plan, sets, verify), us = measure(modded, sets, verify) }
+end
+
+-- Scores that work against the softmax's lazy maximum, against normal ones
+
+---Scores of this deviation.
+---@param deviation number
+---@return fun(set: bench.Set)
+local function spread_by(deviation)
+  return function(set) set.q:copy(set.q * deviation) end
+end
+
+---Scores that change by so much from the first key to the last, through one channel.
+---@param rise number
+---@return fun(set: bench.Set)
+local function rising_by(rise)
+  return function(set)
+    local keys = set.k.shape[1]
+    local ramp = fi.arange(keys):to("f32") * (rise / keys)
+    set.q:narrow(3, 1, 1):fill(DIM ^ 0.5)
+    set.k:narrow(3, 1, 1):copy(ramp:view({ keys, 1, 1 }):expand { keys, KV_HEADS, 1 })
+  end
+end
+
+---@param change fun(set: bench.Set)
+---@param work bench.Workload
+---@return table
+local function compare_scores(change, work)
+  local tables, sets = inputs.tables(work), inputs.sets(work)
+  local plan = fi.plan(sets[1].q, sets[1].k, sets[1].v, inputs.options(work, tables))
+  local normal_us = measure(plan, sets, by_reference(work, tables, sets[1], {}))
+  for _, set in ipairs(sets) do
+    change(set)
+  end
+  return {
+    against = "normal",
+    against_us = normal_us,
+    us = measure(plan, sets, by_reference(work, tables, sets[1], {})),
+  }
 end
 
 -- Documents in one sequence, against the same as a ragged batch
@@ -221,6 +260,15 @@ for _, shape in ipairs {
 } do
   for _, rule in ipairs { "causal", "alibi", "soft-cap" } do
     table.insert(rows, { name = rule .. "-" .. shape[1], run = function() return compare_mod(rule, shape[2]) end })
+  end
+end
+for _, dtype in ipairs { "bf16", "f16" } do
+  local work = describe({ { 1, 4096, 4096 } }, { causal = true, dtype = dtype })
+  for _, scores in ipairs { { "spread", spread_by(8) }, { "rising", rising_by(100) }, { "falling", rising_by(-100) } } do
+    table.insert(
+      rows,
+      { name = scores[1] .. "-" .. dtype, run = function() return compare_scores(scores[2], work) end }
+    )
   end
 end
 table.insert(rows, { name = "documents", run = compare_documents })
