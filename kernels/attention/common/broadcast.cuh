@@ -13,8 +13,8 @@ using Columns = u64;
 
 // Those before `end`, which leaves out the thread's fragment_column().
 DEVICE Columns columns_before(int end) {
-  end = min(max(end, 0), TILE_KV);
-  return (Columns(1) << (end / 8 * 2 + min(end % 8, 2))) - 1;
+  u32 rounded = min(max(end + 6, 0), TILE_KV + 6);
+  return (Columns(1) << ((rounded + 1) / 8 + rounded / 8)) - 1; // the even columns, and the odd ones
 }
 
 DEVICE int bit_of_column(int column) { return column / 8 * 2 + column % 2; }

@@ -91,7 +91,7 @@ struct GatheredLogits : TileLogits {
 
   template <int N>
   DEVICE void apply(const Params &p, const Item &item, Fragment<N> &S, KeyTile at) const {
-    if (scales_here()) for_each(S, [&](float &x, int half, int) { x = scaled(p, x, half); });
+    if (scales_here()) for_each(S, [&](float &x, int half, int) { x = scaled(x, half); });
     if constexpr (NEEDS_KEYS)
       apply_by_key(p, item, S);
     else if (at.partial)

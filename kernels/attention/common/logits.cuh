@@ -41,11 +41,13 @@ DEVICE float max_or_nan(float x, float y) {
 // Transforms and masks a warp's 16 rows of S, for a tile of consecutive keys.
 struct TileLogits {
   static constexpr float UNIT = SCORE_MOD ? LN_2 : 1; // a mod sees natural scores
+  static constexpr bool ONLY_CAPS =
+      SOFT_CAP && !ALIBI && !BIAS && !SCORE_MOD; // so the cap is the remaining scale
   // Beside 256 channels of O, no registers are free in which mask and bias could wait.
   static constexpr bool READS_LATE = V_DIM > 192;
 
   int position[2], head[2];
-  float scale[2], slope[2];
+  float scale[2], slope[2], cap;
   MaskTile mask; // these three are of the tile that was last fetched
   BiasTile bias;
   Columns visible[2];
@@ -58,8 +60,8 @@ struct TileLogits {
 
   // `first` is the warp's first row in the item, of which only every `step`th counts.
   DEVICE TileLogits(const Params &p, const Item &item, int kv_head, int first, int step = 1)
-      : end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head), first_row(first),
-        step(step) {
+      : cap(p.soft_cap), end_key(uniform(Walk::key_limit(item))), window(p, item), kv_head(kv_head),
+        first_row(first), step(step) {
     if (KV_SKIP) window.skip = uniform(window.skip);
     if (ATTENTION_CHUNK) window.phase = uniform(window.phase);
     if (SCORE_MOD || MASK_MOD) site = first_site(p, item);
@@ -163,7 +165,7 @@ struct TileLogits {
   // A plain positive scale is left to the softmax, which gets it for free in a fused multiply-add.
   DEVICE bool scales_here() const { return SOFT_CAP || ALIBI || BIAS || SCORE_MOD || !is_positive; }
   DEVICE float remaining_scale(int half) const {
-    return SCORE_MOD ? LOG2_E : scales_here() ? 1 : scale[half];
+    return SCORE_MOD ? LOG2_E : ONLY_CAPS ? cap : scales_here() ? 1 : scale[half];
   }
 
   DEVICE bool is_plain(const Params &p, KeyTile at) const { return !scales_here() & sees_all(p, at); }
@@ -174,7 +176,10 @@ struct TileLogits {
   DEVICE void apply(const Params &p, const Item &item, Fragment<N> &S, KeyTile at) {
     int key = at.key + fragment_column();
     if (READS_LATE) read(p, item, at), arrange(p, item, at);
-    if (scales_here()) transform(p, S, key);
+    if (ALIBI && !BATCH_INVARIANT && (at.key + TILE_KV - 1) * KV_STEP <= first_position)
+      transform<true>(S, key);
+    else if (scales_here())
+      transform<false>(S, key);
 #if SCORE_MOD
     check_indices(p, item, S, key);
     int stray;
@@ -234,20 +239,23 @@ struct TileLogits {
             site.q_start};
   }
 
-  DEVICE float scaled(const Params &p, float x, int half) const {
-    return SOFT_CAP ? p.soft_cap * UNIT * tanh_approx(x * (scale[half] * reciprocal_approx(p.soft_cap)))
-                    : x * (scale[half] * UNIT);
+  DEVICE float scaled(float x, int half) const {
+    if (!SOFT_CAP) return x * (scale[half] * UNIT);
+    return (ONLY_CAPS ? 1 : cap * UNIT) * tanh_approx(x * (scale[half] * reciprocal_approx(cap)));
   }
 
   static DEVICE float with_bias(float x, float bias) {
     return fmaf(max_or_nan(bias, FIRT_LEAST_BIAS), SCORE_MOD ? 1 : LOG2_E, x);
   }
 
-  template <int N>
-  DEVICE void transform(const Params &p, Fragment<N> &S, int key) const {
+  // Where no key of the tile is after a query, ALiBi is linear, and takes an instruction less.
+  template <bool IS_BEHIND, int N>
+  DEVICE void transform(Fragment<N> &S, int key) const {
     for_each(S, [&](float &x, int half, int column) {
-      x = scaled(p, x, half);
-      if (ALIBI) x -= slope[half] * UNIT * fabsf(float(position[half] - key * KV_STEP) - column * KV_STEP);
+      x = scaled(x, half);
+      float distance = position[half] - key * KV_STEP, step = ALIBI ? slope[half] * UNIT : 0;
+      if (ALIBI && IS_BEHIND) x += fmaf(step, column * KV_STEP, -step * distance);
+      if (ALIBI && !IS_BEHIND) x -= step * fabsf(distance - column * KV_STEP);
       if (BIAS) x = with_bias(x, bias.at(half, column));
     });
   }

@@ -37,9 +37,12 @@ using FragmentP = u32[TILE_KV * PFormat::BYTES / 32][4]; // the left operands of
 // A warp's rows decide that together, unless BATCH_INVARIANT: a row's `row_max` then follows from its own
 // scores.
 struct OnlineSoftmax {
-  static constexpr float MOST_SUM = 2048;  // in one lane's part of a tile; f16 holds it
+  // bf16 has the range for scores 32 above the maximum. `row_max` is then raised by half of that, so that the
+  // products with V neither overflow nor vanish. f16 holds a sum of 2^15.
+  static constexpr float LOG2_MARGIN = SAME<PFormat, format::bf16> ? 16 : 0;
+  static constexpr float MOST_SUM = LOG2_MARGIN ? 0x1p16f : 0x1p15f; // in one lane's part of a tile
   static constexpr float MOST_MAX = 16384; // beyond, its rounding would show in a fused x * scale - maximum
-  static constexpr float LEAST_CORRECTION = 1.0f / 64;
+  static constexpr float LEAST_CORRECTION = LOG2_MARGIN ? 0x1p-12f : 0x1p-6f;
 
   // Each lane sums its own columns until finish().
   SoftmaxState states[2] = {SoftmaxState::empty(), SoftmaxState::empty()};
@@ -71,12 +74,27 @@ struct OnlineSoftmax {
     }
     exponentiate(S, scale, origin, P, sums);
     add(sums);
-    // Scores that climb from tile to tile, as under ALiBi, would make each try a waste.
+    // Scores that climb from tile to tile would make each try a waste.
     bool is_level = was_empty || fminf(correction[0], correction[1]) > LEAST_CORRECTION;
     settled = BATCH_INVARIANT ||
               __all_sync(ALL_LANES,
                          is_level && fmaxf(fabsf(states[0].row_max), fabsf(states[1].row_max)) <= MOST_MAX);
     if (!was_empty) correct();
+  }
+
+  // The try of update() for a whole tile that lacks only its soft cap. In one stretch of code, tanh and exp2
+  // keep their unit busier. If it fails, update() must follow.
+  template <class Format = PFormat>
+  DEVICE bool try_with_cap(const Logits &logits, bool is_whole, const FragmentS &S, FragmentP &P) {
+    if (!LIKELY(is_whole & settled)) return settled = false;
+    FragmentS capped;
+#pragma unroll
+    for (int i = 0; i < TILE_KV / 2; i++) capped[i / 4][i % 4] = logits.scaled(S[i / 4][i % 4], i / 2 % 2);
+    float sums[2];
+    exponentiate<Format>(capped, {logits.cap, logits.cap}, {states[0].row_max, states[1].row_max}, P, sums);
+    settled = __all_sync(ALL_LANES, sums[0] + sums[1] <= MOST_SUM);
+    if (LIKELY(settled)) add(sums);
+    return settled;
   }
 
   template <int N>
@@ -119,7 +137,8 @@ protected:
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       SoftmaxState &state = states[half];
-      float before = state.row_max, raised = fmaxf(before, __fmul_rn(row_maximum(S, half), scale[half]));
+      float before = state.row_max, top = __fmul_rn(row_maximum(S, half), scale[half]);
+      float raised = fmaxf(before, LOG2_MARGIN ? top + LOG2_MARGIN : top);
       state.row_max = keeps[half] ? before : raised;
       correction[half] = exp2_approx(before - state.origin());
       state.row_sum *= correction[half];
@@ -141,13 +160,14 @@ struct Carry {
 template <int N>
 struct Segments {
   Carry<N> &carry;
-  u32 first, current;
+  u32 current;
+  bool carries = false;
 
   DEVICE Segments(Carry<N> &carry, int first_key)
-      : carry(carry), first(u32(first_key) / FIRT_SEGMENT_KEYS), current(first) {}
+      : carry(carry), current(u32(first_key) / FIRT_SEGMENT_KEYS) {}
 
   DEVICE bool ends_before(int key) const { return SEGMENTS && u32(key) / FIRT_SEGMENT_KEYS != current; }
-  DEVICE bool has_carry() const { return SEGMENTS && current != first; }
+  DEVICE bool has_carry() const { return SEGMENTS && carries; }
 
   // start_next() and add_carry() come after the softmax's finish().
   DEVICE void start_next(int key, Fragment<N> &O, OnlineSoftmax &softmax) {
@@ -159,7 +179,7 @@ struct Segments {
       x = 0;
     });
     softmax = {};
-    current = u32(key) / FIRT_SEGMENT_KEYS;
+    current = u32(key) / FIRT_SEGMENT_KEYS, carries = true;
   }
 
   DEVICE void add_carry(Fragment<N> &O, SoftmaxState (&states)[2]) const {

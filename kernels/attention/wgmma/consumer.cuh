@@ -46,8 +46,7 @@ struct Queries {
     }
   }
 
-  // A thread that has written to the tile releases it for itself.
-  DEVICE void release() { pipeline.release(NARROWS_Q); }
+  DEVICE void release() { pipeline.release(LANES_RELEASE_Q); }
 
   DEVICE void scale(Logits &logits) const { logits.scale[0] *= unit[0], logits.scale[1] *= unit[1]; }
 
@@ -141,7 +140,7 @@ DEVICE void clear_past_end(const Params &p, const Item &item, int key, u32 v_til
   if (BOX_KEYS) clear_stale_values(v_tile, max(uniform(window_end(p, item)) - key, 0), TILE_KV, consumer);
 }
 
-// Only an item's first tile can start behind the window, and only if it was aligned.
+// Only the tile of an item's first keys can start behind the window, and only if it was aligned.
 DEVICE void clear_behind_window(const Params &p, const Item &item, int key, u32 v_tile, int consumer) {
   if (BOX_KEYS && (PAGED || BATCH_INVARIANT))
     clear_stale_values(v_tile, 0, uniform(window_start(p, item)) - key, consumer);
@@ -163,15 +162,19 @@ struct Epilogue {
   bool real[2];
   int first_column;
 
+  // Even lanes work out the upper row's, and odd ones the lower's.
   DEVICE Epilogue(const Params &p, const Item &item, int first_row, int first_column,
                   const SoftmaxState (&states)[2])
       : first_column(first_column) {
+    int half = lane_index() % 2, index = first_row + fragment_row(half), rows = item.rows;
+    Destination own = Destination::of(p, item, item.partial, 0, index, half ? states[1] : states[0],
+                                      index < rows && first_column == 0 && lane_index() % 4 < 2);
+    __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      int index = first_row + fragment_row(half);
-      real[half] = index < item.rows;
-      to[half] = Destination::of(p, item, item.partial, 0, index, states[half],
-                                 real[half] && first_column + fragment_column() == 0);
+    for (half = 0; half < 2; half++) {
+      real[half] = first_row + fragment_row(half) < rows;
+      to[half] = {reinterpret_cast<char *>(__shfl_sync(ALL_LANES, u64(own.data), half, 2)),
+                  __shfl_sync(ALL_LANES, own.weight, half, 2), own.is_f32};
     }
   }
 
@@ -196,7 +199,7 @@ struct Epilogue {
       auto packed = [&](int n) { return to[half].packed(pair_of(n < N ? n : 0, half)); };
       uint4 block = transpose_in_quad({packed(n), packed(n + 1), packed(n + 2), packed(n + 3)});
       if (real[half] && ((!RAGGED && N % 4 == 0) || column < V_DIM))
-        *reinterpret_cast<uint4 *>(to[half].data + 2 * column) = block;
+        __stwb(reinterpret_cast<uint4 *>(to[half].data + 2 * column), block);
     }
   }
 };

@@ -19,6 +19,10 @@ using PvGemm = GemmFor<FP8_GEMMS>;
 constexpr bool FETCHES_AHEAD = MASK && !BIAS && DIM <= 128 && !Logits::READS_LATE;
 constexpr bool FETCHES_BEFORE_GEMMS = BIAS;
 
+// The softmax then caps the scores of a tile that is otherwise plain.
+constexpr bool TRIES_WITH_CAP =
+    Logits::ONLY_CAPS && !HIDES_KEYS && !GATHERS && !BATCH_INVARIANT && !FP8_GEMMS;
+
 // Named barriers that pass the tensor cores from each consumer to the next.
 struct PingPong {
   int own, next;
@@ -56,29 +60,41 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
   release_keys(k_pipeline);
 
   while (item) {
-    Logits logits(p, *item, item->first_head, first_row);
+    const Item opened = *item; // read once, and not again after each barrier
+    Logits logits(p, opened, opened.first_head, first_row);
     Q.scale(logits);
     PvGemm::Softmax softmax;
     PvGemm pv;
     FragmentO O = {};
-    int place = uniform(item->first_key), end = Walk::IS_DENSE ? logits.end_key : uniform(item->end_key);
+    TileOrder order(p, opened);
+    int place = order.start;
+    auto is_plain_at = [&](KeyTile at) {
+      return TRIES_WITH_CAP ? logits.sees_all(p, at) : logits.is_plain(p, at);
+    };
     KeyTile at = logits.classify(p, *item, logits.fetch(p, *item, place));
-    KeyTile coming = FETCHES_AHEAD ? logits.fetch(p, *item, place + TILE_KV) : at;
-    bool is_plain = logits.is_plain(p, at);
+    KeyTile coming = FETCHES_AHEAD ? logits.fetch(p, *item, order.after(place)) : at;
+    bool is_plain = is_plain_at(at);
     Carry<OUT_COLUMNS / 8> carry;
     Segments<OUT_COLUMNS / 8> segments(carry, at.key);
     v_pipeline.wait_until_full();
-    clear_behind_window(p, *item, at.key, v_pipeline.tile(), consumer);
     clear_masked(p, *item, logits, at, v_pipeline.tile(), consumer);
 
     // Each round starts with the S of a tile, and ends with that of the next.
     while (true) {
       if (!LIKELY(!segments.ends_before(at.key))) softmax.finish(), segments.start_next(at.key, O, softmax);
-      if (!LIKELY(is_plain)) logits.apply(p, *item, S, at);
-      softmax.update(logits, S, P, [&] { softmax.rescale(O); });
-      if (place + TILE_KV >= end) break;
+      bool has_weights = false;
+      if constexpr (TRIES_WITH_CAP) has_weights = softmax.try_with_cap(logits, is_plain, S, P);
+      if (!TRIES_WITH_CAP || !LIKELY(has_weights)) {
+        if (TRIES_WITH_CAP || !LIKELY(is_plain)) {
+          if (place == order.first) clear_behind_window(p, *item, at.key, v_pipeline.tile(), consumer);
+          if (order.reaches_end(place)) clear_past_end(p, *item, at.key, v_pipeline.tile(), consumer);
+          logits.apply(p, *item, S, at);
+        }
+        softmax.update(logits, S, P, [&] { softmax.rescale(O); });
+      }
+      if (order.is_last(place)) break;
 
-      if (FETCHES_BEFORE_GEMMS) coming = logits.fetch(p, *item, place + TILE_KV);
+      if (FETCHES_BEFORE_GEMMS) coming = logits.fetch(p, *item, order.after(place));
       pingpong.wait();
       pv.issue(O, P, v_pipeline.tile());
       k_pipeline.wait_until_full();
@@ -87,11 +103,11 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
 
       // The next tile's bookkeeping hides behind the GEMMs: from their end to the next turn, every cycle
       // counts.
-      place += TILE_KV;
+      place = order.after(place);
       at = logits.classify(p, *item,
                            FETCHES_AHEAD || FETCHES_BEFORE_GEMMS ? coming : logits.fetch(p, *item, place));
-      if (FETCHES_AHEAD) coming = logits.fetch(p, *item, place + TILE_KV);
-      is_plain = pinned(u32(logits.is_plain(p, at)));
+      if (FETCHES_AHEAD) coming = logits.fetch(p, *item, order.after(place));
+      is_plain = pinned(u32(is_plain_at(at)));
       pv.wait<1>(O, softmax);
       v_pipeline.release();
       v_pipeline.wait_until_full();
@@ -102,7 +118,6 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
 
     // The last P V goes out with the next item's first Q K^T.
     Q.release();
-    clear_past_end(p, *item, at.key, v_pipeline.tile(), consumer);
     pingpong.wait();
     pv.issue(O, P, v_pipeline.tile());
     const Item *next = skip_keyless(p, next_item(p, *item));

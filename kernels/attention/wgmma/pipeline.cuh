@@ -84,6 +84,12 @@ using QPipeline = Pipeline<Q_STAGES, Q_OFFSET, Q_TILE_BYTES, 2 * STAGES>;
 using LandingPipeline =
     Pipeline<STAGES, LANDING_OFFSET, V_TILE_BYTES, 2 * STAGES + Q_STAGES>; // FP8 V, to be transposed
 
+// Steps of Q K^T whose Q a consumer holds in registers, where the plainest softmax leaves room.
+constexpr int HELD_STEPS =
+    LANDINGS && CONSUMERS == 2 && DIM == 128 && V_DIM <= 128 && !HIDES_KEYS && !SCORE_MOD ? 6 : 0;
+// A thread that itself reads or writes a tile of Q releases it for itself.
+constexpr bool LANES_RELEASE_Q = NARROWS_Q || HELD_STEPS;
+
 // A latent's tile is V too, so it is released as that.
 DEVICE void release_keys(KPipeline &pipeline) { MLA ? pipeline.advance() : pipeline.release(); }
 
@@ -93,13 +99,9 @@ DEVICE void init_pipelines() {
   KPipeline().init(LOADERS, (V_HAS_BARRIERS ? QK_THREADS : CONSUMER_THREADS) / WARP);
   if (V_HAS_BARRIERS) VPipeline().init(FP8_GEMMS ? 2 : LOADERS);
   if (FP8_GEMMS) LandingPipeline().init(1, 2);
-  QPipeline().init(Q_THREADS, NARROWS_Q ? QK_THREADS : QK_THREADS / WARP);
+  QPipeline().init(Q_THREADS, LANES_RELEASE_Q ? QK_THREADS : QK_THREADS / WARP);
   fence_async_proxy();
 }
-
-// Steps of Q K^T whose Q a consumer holds in registers, where the plainest softmax leaves room.
-constexpr int HELD_STEPS =
-    LANDINGS && CONSUMERS == 2 && DIM == 128 && V_DIM <= 128 && !HIDES_KEYS && !SCORE_MOD ? 6 : 0;
 
 // Of an SM's 512 registers for each thread of a warpgroup, the producer keeps few, unless tiles pass through
 // them.
@@ -124,3 +126,25 @@ DEVICE const Item *skip_keyless(const Params &p, const Item *item) {
   while (item && uniform(item->first_key == item->end_key)) item = next_item(p, *item);
   return item;
 }
+
+// The order of an item's tiles. Scores tend to rise towards the query, as under ALiBi, and the softmax is
+// quickest if its first maximum lasts. So a long item starts at its queries, and then goes round to its first
+// key. Going backwards from there takes 1% longer, since blocks then seldom read the same tile at once.
+struct TileOrder {
+  static constexpr bool ROTATES =
+      Walk::IS_DENSE && TMA_LOADER && !FP8_GEMMS && DEPTH == 1 && !BATCH_INVARIANT;
+  static constexpr int LEAST_KEYS = ALIBI ? 0 : 1024;
+  int first, end, start; // places
+
+  DEVICE TileOrder(const Params &p, const Item &item)
+      : first(uniform(item.first_key)), end(uniform(item.end_key)), start(first) {
+    if (!ROTATES || end - first <= LEAST_KEYS) return;
+    int position = first_query(p, item) + item.first_row / p.group;
+    int key = key_from(ALIBI ? position : Window(p, item).last(p, position));
+    start += uniform(u32(max(min(key, end - 1) - first, 0)) / TILE_KV * TILE_KV);
+  }
+
+  DEVICE bool reaches_end(int place) const { return place + TILE_KV >= end; }
+  DEVICE int after(int place) const { return ROTATES && reaches_end(place) ? first : place + TILE_KV; }
+  DEVICE bool is_last(int place) const { return ROTATES ? after(place) == start : reaches_end(place); }
+};

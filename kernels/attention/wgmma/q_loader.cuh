@@ -13,18 +13,35 @@ struct QueryLoader {
   // Rows that are packed for GQA are no box of q unless the group divides the tile, so Q comes by cp.async.
   DEVICE void load(const Params &p, const Item &item) {
     pipeline.wait_until_empty();
-#pragma unroll 1
-    for (int i = thread() / PANEL_CHUNKS; i < TILE_Q; i += Q_THREADS / PANEL_CHUNKS) {
-      Row row = row_of(p, item, item.first_head, i);
-      u32 to = pipeline.tile() + tile_offset<TILE_Q>(i, own_chunk());
-      load_row<KPart::CHANNELS>(to, row.in<char>(p.q), i < item.rows);
-      load_row<KTail::CHANNELS>(to + KPart::PANELS * TILE_Q * PANEL, row.in<char>(p.q_rope), i < item.rows);
-    }
+    load_part<KPart::CHANNELS>(p, p.q, item, pipeline.tile());
+    if (KTail::CHANNELS)
+      load_part<KTail::CHANNELS>(p, p.q_rope, item, pipeline.tile() + KPart::PANELS * TILE_Q * PANEL);
     if (WIDENS)
       pipeline.full().arrive();
     else
       pipeline.full().arrive_after_copies();
     pipeline.advance();
+  }
+
+  // If a thread's rows are whole tokens apart, it finds only the first, which short items gain by.
+  template <int CHANNELS>
+  static DEVICE void load_part(const Params &p, const firt_strided &q, const Item &item, u32 tile) {
+    constexpr int STEP = Q_THREADS / PANEL_CHUNKS;
+    int index = thread() / PANEL_CHUNKS, rows = item.rows, tokens = STEP / p.group;
+    u32 to = tile + tile_offset<TILE_Q>(index, own_chunk());
+    auto row = [&](int done) {
+      return row_of(p, item, item.first_head, index + done).template in<const char>(q);
+    };
+    if (TMA_LOADER && DEPTH == 1 && tokens * p.group.value == STEP) {
+      const char *from = row(0);
+#pragma unroll 4
+      for (int done = 0; done < TILE_Q; done += STEP, from += offset(tokens, q.token))
+        load_row<CHANNELS>(to + done * PANEL, from, index + done < rows);
+    } else {
+#pragma unroll 1
+      for (int done = 0; done < TILE_Q; done += STEP)
+        load_row<CHANNELS>(to + done * PANEL, row(done), index + done < rows);
+    }
   }
 
   template <int CHANNELS, class From = QFormat>

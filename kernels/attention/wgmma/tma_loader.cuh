@@ -32,13 +32,17 @@ template <class Pipeline, int PANELS, int TAIL_PANELS = 0, bool LATE = false>
 DEVICE void stream_tiles(const Params &p, const Item *item, const firt_tensor_map &map,
                          const firt_tensor_map *tail_map = nullptr) {
   Pipeline pipeline;
-  for (; item; item = next_item(p, *item))
+  for (; item; item = next_item(p, *item)) {
+    TileOrder order(p, *item);
+    if (order.first == order.end) continue;
 #pragma unroll 1
-    for (int place = item->first_key; place < item->end_key; place += TILE_KV) {
+    for (int place = order.start;; place = order.after(place)) {
       load_boxes<PANELS, TAIL_PANELS, LATE>(p, map, tail_map, *item, Walk::tile_at(p, *item, place).key,
                                             pipeline);
       pipeline.advance();
+      if (order.is_last(place)) break;
     }
+  }
 }
 
 DEVICE void produce(const firt_mapped_params &all, const Item *item, int warp) {
@@ -60,7 +64,8 @@ DEVICE void produce(const firt_mapped_params &all, const Item *item, int warp) {
         queries.write_empty_rows(p, *item);
       else
         queries.load(p, *item);
-      if constexpr (FP8_GEMMS) __syncwarp(), values.transpose(p, *item);
+      __syncwarp(); // else the compiler takes all that follows for divergent
+      if constexpr (FP8_GEMMS) values.transpose(p, *item);
     }
     queries.finish(p);
   }

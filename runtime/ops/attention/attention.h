@@ -257,6 +257,7 @@ typedef struct firt_workload {
   bool is_long;  // rows see thousands of keys
   bool is_small; // the batch has rows for only a tile or two on each SM
   bool is_brief; // a launch takes only microseconds
+  bool is_short; // no row sees more than the narrowest tile of keys
 } firt_workload;
 
 // The compile-time shape of a kernel. kernels/attention/common/work.cuh says what each part means.

@@ -114,8 +114,9 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
                  firt_min(problem->window_left, chunk / 2) >= 512;
   bool is_small =
       !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.q_tokens * problem->q_heads < SMALL_ROWS;
-  FIRT_TRY(
-      firt_choose_tiling(problem, device, (firt_workload){rows, is_long, is_small, is_brief}, &pass->tiling));
+  bool is_short = !FIRT_HAS(problem, BATCH_INVARIANT) && most_keys <= 64;
+  FIRT_TRY(firt_choose_tiling(problem, device, (firt_workload){rows, is_long, is_small, is_brief, is_short},
+                              &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int64_t span = firt_min(chunk, (int64_t)problem->window_left + problem->window_right);
   pass->tiling.segments = tiling->p != FIRT_E4M3 && // whose sums have two levels anyway

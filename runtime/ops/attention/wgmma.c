@@ -105,7 +105,7 @@ static int widest_tile_kv(const firt_problem *problem, firt_workload workload, c
                   !firt_has_mask_or_bias(problem) && !problem->mods;
   bool may_widen = workload.is_long && is_plain && problem->dim <= 128 && !t->converts;
   if (t->p == FIRT_E4M3) return 128;
-  if (problem->v_dim > 192 || problem->dim > 256) return 64;
+  if (problem->v_dim > 192 || problem->dim > 256 || workload.is_short) return 64;
   if (FIRT_HAS(problem, BIAS) && (problem->v_dim > 128 || t->converts || FIRT_HAS(problem, MASK) ||
                                   firt_bias_operand(problem) == FIRT_F32))
     return 64;                                           // a tile of bias waits in registers
