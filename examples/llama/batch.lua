@@ -1,8 +1,9 @@
--- Generates for a fixed batch of prompts: prefill in chunks, then one graph that is replayed for each token. For
+-- Generates for a fixed batch of prompts: prefill in chunks, then a graph's replay for each token. For
 -- requests that come and go, see engine.lua.
 --
 -- The GPU never waits for the host. A step's ids stay on the device, where the next step reads them, and its pages and
 -- positions do not depend on them. So the host queues step n + 1 first, and only then fetches the ids of step n.
+-- Steps take turns on two lanes, so that one's tables are uploaded, and its ids fetched, while the other runs.
 local Penalties = require "llama.penalties"
 local fi = require "fi"
 local folder = require "llama.folder"
@@ -13,6 +14,13 @@ local folder = require "llama.folder"
 ---@field page_size? integer
 ---@field sampling? table options of fi.sample; greedy by default
 ---@field stops? table<integer, boolean> ids that end a text; the model's by default
+
+---@class llama.Lane
+---@field stream fi.Stream
+---@field ids fi.Tensor [rows], which its steps draw
+---@field inputs fi.Tensor [3, rows], a step's slots, positions and slots of states
+---@field plan fi.Plan?
+---@field graph fi.Graph?
 
 ---@class llama.Batch
 ---@field model llama.Model
@@ -26,12 +34,10 @@ local folder = require "llama.folder"
 ---@field stage fi.Tensor [1], of the bans
 ---@field texts fi.Tensor? [rows, longest], for a repetition penalty: a prompt from the start, its output from the end
 ---@field longest integer tokens that a sequence may come to
----@field stream fi.Stream
+---@field stream fi.Stream of the latest step
 ---@field ids fi.Tensor [rows], the latest tokens
 ---@field logits fi.Tensor [rows, vocab], which they were drawn from: with the bans, and before the penalty
----@field inputs fi.Tensor [3, rows], a decode step's slots, positions and slots of states
----@field plan fi.Plan? for decode
----@field graph fi.Graph?
+---@field lanes llama.Lane[] the one for the next step is first
 local Batch = {}
 Batch.__index = Batch
 
@@ -59,8 +65,12 @@ function Batch.new(model, prompts, options)
   for row = 1, #prompts do
     self.sequences[row] = self.pool:sequence()
   end
-  self.stream = fi.current_stream(model.device)
-  self.ids, self.inputs = fi.empty({ #prompts }, "i32", on), fi.empty({ 3, #prompts }, "i32", on)
+  self.lanes = {}
+  for i = 1, 2 do
+    local ids, inputs = fi.empty({ #prompts }, "i32", on), fi.empty({ 3, #prompts }, "i32", on)
+    self.lanes[i] = { stream = fi.stream(on), ids = ids, inputs = inputs }
+  end
+  self.stream, self.ids = fi.current_stream(model.device), self.lanes[2].ids
   self.logits = fi.empty({ #prompts, model.config.vocab }, "f32", on)
   return self
 end
@@ -139,8 +149,9 @@ end
 -- Decode
 
 ---Gives each unfinished sequence one more token. A finished one keeps its row, with no slots and no keys.
+---@param inputs fi.Tensor of a lane
 ---@return fi.Tables
-function Batch:advance()
+function Batch:advance(inputs)
   local counts, slots, positions, state_indices, grown = {}, {}, {}, {}, 0
   for row, sequence in ipairs(self.sequences) do
     counts[row], positions[row] = math.min(sequence.length, 1), sequence.length
@@ -151,26 +162,38 @@ function Batch:advance()
     slots[row] = count > 0 and growth.slots[grown] or -1
     state_indices[row] = count > 0 and row - 1 or -1
   end
-  self.inputs:copy(fi.tensor({ slots, positions, state_indices }, "i32", { device = "cpu" }))
+  inputs:copy(fi.tensor({ slots, positions, state_indices }, "i32", { device = "cpu" }))
   return self.pool:tables(self.sequences)
 end
 
----Queues the step that turns `ids` into the next ones. The first runs op by op, and is then captured for the rest.
-function Batch:decode()
-  local tables = self:advance() --[[@as table]]
-  self:advance_penalties()
-  if self.graph then
-    self.plan:update(tables)
-    return self.graph:replay { stream = self.stream }
+---@param lane llama.Lane whose stream is current
+function Batch:decode_on(lane)
+  local tables = self:advance(lane.inputs) --[[@as table]]
+  if lane.plan then
+    lane.plan:update(tables)
+  else
+    tables.capacity = { kv_len = self.longest }
+    lane.plan = self.model:plan(self.cache, #self.sequences, tables)
   end
-  tables.capacity = { kv_len = self.longest }
-  self.plan = self.model:plan(self.cache, #self.sequences, tables)
-  local step =
-    { ids = self.ids, slots = self.inputs:select(1, 1), positions = self.inputs:select(1, 2), plan = self.plan }
-  step.requests = { state_indices = self.inputs:select(1, 3) }
-  local function run() self:draw(self.model:forward(self.cache, step), step.positions) end
-  run()
-  self.graph = fi.capture(run, { stream = self.stream })
+  lane.stream:wait(self.stream)
+  self:advance_penalties()
+  local latest = self.ids
+  self.stream, self.ids = lane.stream, lane.ids
+  lane.graph = lane.graph
+    or fi.capture(function()
+      local step =
+        { ids = latest, slots = lane.inputs:select(1, 1), positions = lane.inputs:select(1, 2), plan = lane.plan }
+      step.requests = { state_indices = lane.inputs:select(1, 3) }
+      self:draw(self.model:forward(self.cache, step), step.positions)
+    end, { stream = lane.stream })
+  lane.graph:replay { stream = lane.stream }
+end
+
+---Queues the step that turns `ids` into the next ones.
+function Batch:decode()
+  local lane = table.remove(self.lanes, 1)
+  table.insert(self.lanes, lane)
+  fi.on(lane.stream, function() self:decode_on(lane) end)
 end
 
 ---@param tensor fi.Tensor
@@ -190,19 +213,12 @@ function Batch:generate(on_token)
   for row = 1, running do
     texts[row] = {}
   end
-  local side = fi.stream { device = self.model.device }
-  local kept = fi.empty(self.ids.shape, "i32", { device = self.model.device })
-  local fetched = fi.empty(self.ids.shape, "i32", { device = self.model.device, stream = side })
   self:prefill()
   for count = 1, self.options.tokens do
-    -- Reading waits for all that is queued on the stream that wrote, which would include the next step. So the ids are
-    -- set aside, and reach the host through a stream that waits for this step alone.
-    kept:copy(self.ids)
-    side:wait(self.stream)
-    fetched:copy(kept, { stream = side })
-    local early = self.model.device == "cpu" and read_ids(fetched) -- there a step runs at once, and refuses a bad id
+    local ids = self.ids
+    local early = self.model.device == "cpu" and read_ids(ids) -- there a step runs at once, and refuses a bad id
     if count < self.options.tokens then self:decode() end
-    for row, id in ipairs(early or read_ids(fetched)) do
+    for row, id in ipairs(early or read_ids(ids)) do
       local sequence = self.sequences[row]
       if sequence.length > 0 and stops[id] then
         sequence:free()

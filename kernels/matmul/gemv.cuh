@@ -1,24 +1,24 @@
 // The product of a few rows x with weights [n, k], which is bound by reading the weights.
 //
-// A block has an SM and an equal share of the weights' rows, which it takes a tile at a time. Its warps
-// divide k: in each step a warp multiplies one 128-byte line of each row of the tile and of x, by mma.sync.
-// Each warp streams those lines through its own STAGES buffers in shared memory, and keeps its sums in
-// registers. At a tile's end the sums meet in shared memory, and are added in the order of the warps. So an
-// element's bits depend only on its two rows.
+// A block has an equal share of the weights' rows, which it takes a tile at a time, in steps along k. A stage
+// in shared memory holds one step of each row of the tile and of x. Each warp has its own 128-byte line of
+// all those rows: it loads them by cp.async, multiplies them by mma.sync, and keeps its sums in registers. At
+// a tile's end the sums meet in shared memory, and are added in the order of the warps. So an element's bits
+// depend only on its two rows.
 //
-// While the kernel before is still running, the first weights are fetched into L2. They are not read until it
-// has ended, so it may even write them.
+// The kernel starts while earlier ones still run. If the host knows that none of them writes the weights, it
+// fills its first stages with them before it waits. Otherwise it only fetches them into L2, which is
+// coherent.
 #pragma once
 
 #include "common/tile.cuh"
 #include "common/types.cuh"
 #include "matmul/gemv.h"
-#include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/tma.cuh"
 
-constexpr int WARPS = FIRT_GEMV_WARPS, TILE = FIRT_GEMV_TILE, GROUP = FIRT_GEMV_GROUP, LINE = FIRT_GEMV_LINE;
-constexpr int STEP = WARPS * LINE, CHUNKS = LINE / FIRT_WIDE;
-constexpr int PREFETCHED_STEPS = 6;
+constexpr int WARPS = FIRT_GEMV_WARPS, TILE = FIRT_GEMV_TILE, GROUP = FIRT_GEMV_GROUP, STEP = FIRT_GEMV_STEP;
+constexpr int LINE = STEP / WARPS, CHUNKS = LINE / FIRT_WIDE;
 static_assert(TILE * FIRT_GEMV_MOST_ROWS <= WARPS * WARP, "a thread for each result of a tile");
 
 using Arguments = firt_gemv_arguments;
@@ -33,27 +33,55 @@ struct Cursor {
     end_row = row + a.block_rows + (block < a.longer_blocks);
   }
 
-  DEVICE int rows_left() const { return end_row - row; }
-  DEVICE const char *weights(const Arguments &a) const { return a.weights.data + row * a.weights.stride; }
+  // Of the tile; none past the end.
+  DEVICE int rows(const Arguments &a) const { return min(end_row - row, a.tile_rows); }
 
   DEVICE void advance(const Arguments &a) {
     byte += STEP;
-    if (byte >= a.row_bytes) byte = 0, row += TILE;
+    if (byte >= a.row_bytes) byte = 0, row += a.tile_rows;
   }
 };
 
-DEVICE void prefetch_weights(const Arguments &a, const Cursor &at, int warp) {
-#pragma unroll
-  for (int row = warp; row < warp + TILE; row += WARPS)
-    if (row < at.rows_left())
-      prefetch_to_l2(at.weights(a) + row * a.weights.stride + at.byte, min(STEP, a.row_bytes - at.byte));
+// Before the wait
+
+// Calls fetch(step, row in the tile, address, bytes) for this warp's rows of the block's first steps.
+template <class Fetch>
+DEVICE void for_first_steps(const Arguments &a, int warp, int steps, Fetch fetch) {
+  Cursor at(a);
+#pragma unroll 1
+  for (int step = 0; step < steps; step++, at.advance(a))
+#pragma unroll 1
+    for (int row = warp; row < at.rows(a); row += WARPS)
+      fetch(step, row, a.weights.data + (at.row + row) * a.weights.stride + at.byte,
+            min(STEP, a.row_bytes - at.byte));
 }
 
-// The swizzle lets ldmatrix read a chunk of eight lines from different banks. It comes last, or NVRTC 12.4
-// would keep `lines` in a uniform register, and make an illegal cp.async of it.
-DEVICE u32 chunk_at(u32 lines, int row, int chunk) {
-  return (lines + row * LINE + chunk * FIRT_WIDE) ^ row % CHUNKS * FIRT_WIDE;
+// An SM's ordinary loads return in order, so cp.async would hold up the kernel that is still running there.
+// Bulk copies take another path.
+DEVICE void fetch_early(const Arguments &a, int warp, Barrier preloaded) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x == 0) preloaded.init(WARPS), fence_async_proxy();
+  __syncthreads();
+  if (!elect_one()) return;
+  int total = 0;
+  for_first_steps(a, warp, a.preloaded, [&](int step, int row, const char *from, int bytes) {
+    u32 to = shared_address(shared_memory()) + step * firt_gemv_stage_bytes(&a) + row * STEP;
+    copy_bulk(to, from, bytes, preloaded, cache_policy(true));
+    total += bytes;
+  });
+  preloaded.arrive_expecting(total);
+  for_first_steps(a, warp, a.prefetched,
+                  [](int, int, const char *from, int bytes) { prefetch_to_l2(from, bytes); });
+#endif
 }
+
+DEVICE void wait_for_preload(Barrier preloaded) {
+#if __CUDA_ARCH__ >= 900
+  preloaded.wait(0);
+#endif
+}
+
+// The pipeline
 
 // A lane's part in copying the lines of some rows: one chunk of every fourth row.
 template <int MOST>
@@ -67,84 +95,113 @@ struct Copier {
 
   // Calls copy(to, from) for its chunks among `count` rows, from `offset` bytes into the matrix.
   template <class Copy>
-  DEVICE void for_each(u32 lines, i64 offset, int count, Copy copy) const {
+  DEVICE void for_each(u32 to, i64 offset, int count, Copy copy) const {
     const char *from = first + offset;
-    const int row = lane_index() / CHUNKS;
-    const u32 to = pinned(chunk_at(lines, row, lane_index() % CHUNKS));
 #pragma unroll
     for (int i = 0; i < MOST; i += APART, from = pinned(from + APART * stride))
-      if (row < count - i) copy((to ^ i % CHUNKS * FIRT_WIDE) + i * LINE, from);
+      if (lane_index() / CHUNKS < count - i) copy(to + i * STEP, from);
   }
 };
 
-// A warp's buffers. Each has the lines of a tile, and then those of x. Lines of rows that a tile lacks keep
-// old bytes, which reach only sums that are not stored.
-template <int GROUPS, int STAGES>
+// cp.async.wait_group takes only constants, so this waits for each depth down to `groups`.
+template <int DEPTH = FIRT_GEMV_MOST_STAGES>
+DEVICE void wait_for_oldest_of(int groups) {
+  wait_for_copies<DEPTH - 1>();
+  if constexpr (DEPTH > 2)
+    if (groups < DEPTH) wait_for_oldest_of<DEPTH - 1>(groups);
+}
+
+// A warp's lines of the stages. Rows that a tile lacks keep old bytes, which reach only sums that are not
+// stored.
+template <int GROUPS>
 struct Pipeline {
   const Arguments &a;
   const Copier<TILE> of_weights;
   const Copier<GROUPS * GROUP> of_x;
-  Cursor next; // to load
-  int own_byte, stage = 0;
-  u32 first_buffer;
-  u64 policy = cache_policy(true);
+  const u32 own_byte, own_offset; // of this lane's first chunk: in a row, and from the warp's first line
+  Cursor next;                    // to load
+  // That chunk in the current stage. Each lane steps its own address, since NVRTC 12.4 makes an illegal
+  // cp.async of one that has a uniform part.
+  u32 to, end;
 
   DEVICE Pipeline(const Arguments &a, int warp)
-      : a(a), of_weights(a.weights), of_x(a.x), next(a),
+      : a(a), of_weights(a.weights), of_x(a.x),
         own_byte(pinned(warp * LINE + lane_index() % CHUNKS * FIRT_WIDE)),
-        first_buffer(pinned(shared_address(shared_memory()) + warp * (TILE + a.x.count) * LINE)) {}
+        own_offset(pinned(lane_index() / CHUNKS * STEP + lane_index() % CHUNKS * FIRT_WIDE)), next(a),
+        to(shared_address(shared_memory()) + warp * LINE + own_offset),
+        end(shared_address(shared_memory()) + a.stages * firt_gemv_stage_bytes(&a)) {}
 
-  DEVICE u32 weights() const { return first_buffer + stage * firt_gemv_stage_bytes(a.x.count); }
-  DEVICE u32 x() const { return weights() + TILE * LINE; }
+  DEVICE u32 lines() const { return to - own_offset; }
 
-  DEVICE void refill() {
-    if (next.rows_left() > 0) {
+  DEVICE void refill(bool is_preloaded) {
+    if (next.rows(a) > 0) {
       bool real = next.byte + own_byte < a.row_bytes; // and otherwise zeros
       u32 byte = real ? next.byte + own_byte : 0;
-      of_weights.for_each(weights(), next.row * a.weights.stride + byte, next.rows_left(),
-                          [&](u32 to, const char *from) { copy_async<FIRT_WIDE>(to, from, real, policy); });
-      of_x.for_each(x(), byte, a.x.count, [&](u32 to, const char *from) { copy_async(to, from, real); });
+      of_weights.for_each(
+          to, next.row * a.weights.stride + byte, is_preloaded && real ? 0 : next.rows(a),
+          [&](u32 to, const char *from) { copy_async<FIRT_WIDE>(to, from, real, cache_policy(true)); });
+      of_x.for_each(to + a.tile_rows * STEP, byte, a.x.count,
+                    [&](u32 to, const char *from) { copy_async(to, from, real); });
       next.advance(a);
     }
     commit_copies();
-    stage = stage + 1 < STAGES ? stage + 1 : 0;
+    to += firt_gemv_stage_bytes(&a);
+    if (lines() >= end) to -= a.stages * firt_gemv_stage_bytes(&a);
   }
 
   DEVICE void wait() const {
-    wait_for_copies<STAGES - 1>();
+    wait_for_oldest_of(a.stages);
     __syncwarp();
   }
 };
 
-// A warp's part of a tile's results, with a row for each of the weights and a column for each of x.
+// The product
+
+// A warp's part of a tile's results.
+//
+// Bulk copies cannot swizzle, so ldmatrix would find all rows in the same banks. Instead lane 4g + t reads
+// chunks t and t + 4 of its rows. That is not mma.sync's order along k, but both operands have it. For odd g
+// it reads them the other way round, and so from other banks. Each row of x is therefore two columns, one in
+// either order, and a row of weights takes the sum with the column that matches.
 template <class Type, int GROUPS>
 struct Sums {
+  u32 low, high, x[GROUPS]; // where the lane's first chunks are, from the warp's first line
   Fragment<GROUPS> fragment = {};
 
-  // Tensor cores truncate as they accumulate, so each step starts from 0.
-  DEVICE void add_step(u32 weights, u32 x, int x_rows) {
-    const int lane = lane_index();
-    Fragment<GROUPS> step = {};
+  DEVICE explicit Sums(const Arguments &a) {
+    auto offset = [](int row) { return pinned(row * STEP + lane_index() % CHUNKS * FIRT_WIDE); };
+    low = offset(min(fragment_row(0), a.tile_rows - 1)), high = offset(min(fragment_row(1), a.tile_rows - 1));
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
-      uint4 low = ldmatrix<false>(chunk_at(weights, lane % TILE, chunk + lane / TILE));
-      uint4 high = ldmatrix<false>(chunk_at(weights, lane % TILE, chunk + 2 + lane / TILE));
-#pragma unroll
-      for (int group = 0; group < GROUPS; group++) {
-        uint4 b =
-            ldmatrix<false>(chunk_at(x, min(group * GROUP + lane % GROUP, x_rows - 1), chunk + lane / GROUP));
-        multiply_add<Type>(step[group], {low.x, low.y, low.z, low.w}, {b.x, b.y});
-        multiply_add<Type>(step[group], {high.x, high.y, high.z, high.w}, {b.z, b.w});
-      }
-    }
-    for_each(fragment, [&](float &sum, int half, int column) { sum += entry(step, half, column); });
+    for (int group = 0; group < GROUPS; group++)
+      x[group] = offset(a.tile_rows + min(group * GROUP + fragment_row(0) / 2, a.x.count - 1));
   }
 
-  // `to` is [x_rows, TILE].
-  DEVICE void store(float *to, int x_rows) {
-    for_each(fragment, [&](float sum, int half, int column) {
-      int x_row = column + fragment_column();
-      if (x_row < x_rows) to[x_row * TILE + fragment_row(half)] = sum;
+  // Tensor cores truncate as they accumulate, so each chunk starts from 0. The order of the two does not
+  // show.
+  DEVICE void add_step(u32 lines) {
+    Fragment<GROUPS> parts[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      auto chunk = [&](u32 offset) { return *shared_pointer<uint4>((lines + offset) ^ i * LINE / 2); };
+      const uint4 l = chunk(low), h = chunk(high);
+#pragma unroll
+      for (int group = 0; group < GROUPS; group++) {
+        const uint4 b = chunk(x[group]);
+        multiply_add<Type>(parts[i][group], {l.x, h.x, l.y, h.y}, {b.x, b.y});
+        multiply_add<Type>(parts[i][group], {l.z, h.z, l.w, h.w}, {b.z, b.w});
+      }
+    }
+    for_each(fragment, [&](float &sum, int half, int column) {
+      sum += entry(parts[0], half, column) + entry(parts[1], half, column);
+    });
+  }
+
+  // Starts the next tile. `to` is [x_rows, TILE].
+  DEVICE void move_to(float *to, int x_rows) {
+    for_each(fragment, [&](float &sum, int half, int column) {
+      int x_row = (column + fragment_column()) / 2, row = fragment_row(half);
+      if (x_row < x_rows && column % 2 == row % 2) to[x_row * TILE + row] = sum;
+      sum = 0;
     });
   }
 };
@@ -164,35 +221,36 @@ DEVICE void store_result(const Arguments &a, i64 row, i64 column, float value) {
     static_cast<u16 *>(a.out)[at] = Element<Type>::encode(value);
 }
 
-template <class Type, int GROUPS, int STAGES>
+template <class Type, int GROUPS>
 __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ Arguments a) {
-  const int warp = warp_index(), x_rows = a.x.count, results = x_rows * TILE;
-  Pipeline<GROUPS, STAGES> pipeline(a, warp);
-  Cursor ahead(a);
-#pragma unroll 1
-  for (int i = 0; i < PREFETCHED_STEPS; i++, ahead.advance(a)) prefetch_weights(a, ahead, warp);
+  const int warp = warp_index(), results = a.x.count * TILE;
+  Pipeline<GROUPS> pipeline(a, warp);
+  Sums<Type, GROUPS> sums(a);
+  const Barrier preloaded = {pipeline.end + firt_gemv_sums_bytes(&a)};
+  fetch_early(a, warp, preloaded);
+  Cursor tile(a);
+  i64 steps_left = i64((tile.end_row - tile.row - 1) / a.tile_rows + 1) * ((a.row_bytes - 1) / STEP + 1);
   wait_for_predecessor();
-  release_successor();
+  if (steps_left <= a.release_at) release_successor();
 #pragma unroll 1
-  for (int i = 0; i < STAGES; i++) pipeline.refill();
+  for (int i = 0; i < a.stages; i++) pipeline.refill(i < a.preloaded);
+  wait_for_preload(preloaded);
 
   // Tiles take turns with two sets of sums, so that one barrier for each is enough.
-  float *sets = reinterpret_cast<float *>(shared_memory() + STAGES * firt_gemv_stage_bytes(x_rows));
-  int set = 0;
-  for (Cursor tile(a); tile.rows_left() > 0; tile.row += TILE, set ^= 1) {
-    int column = tile.row + threadIdx.x % TILE;
-    bool has_result = threadIdx.x < results && column < tile.end_row;
+  for (int set = 0; tile.rows(a) > 0; tile.row += a.tile_rows, set ^= 1) {
+    int row = threadIdx.x % TILE, column = tile.row + row;
+    bool has_result = threadIdx.x < results && row < tile.rows(a);
     float bias = has_result && a.bias ? bias_at<Type>(a, column) : 0;
-    Sums<Type, GROUPS> sums;
 #pragma unroll 1
     for (int byte = 0; byte < a.row_bytes; byte += STEP) {
       pipeline.wait();
-      sums.add_step(pipeline.weights(), pipeline.x(), x_rows);
+      sums.add_step(pipeline.lines());
       __syncwarp();
-      pipeline.refill();
+      pipeline.refill(false);
+      if (--steps_left == a.release_at) release_successor();
     }
-    float *of_warps = sets + set * WARPS * results, total = 0;
-    sums.store(of_warps + warp * results, x_rows);
+    float *of_warps = shared_pointer<float>(pipeline.end) + set * WARPS * results, total = 0;
+    sums.move_to(of_warps + warp * results, a.x.count);
     __syncthreads();
     if (!has_result) continue;
 #pragma unroll

@@ -54,6 +54,21 @@ DEVICE void copy_bulk(u32 to, const void *from, int bytes, Barrier done) {
       : "memory");
 }
 
+// The same, with a cache_policy(). On sm_120, a destination in the cluster's space would cost a call.
+DEVICE void copy_bulk(u32 to, const void *from, int bytes, Barrier done, u64 policy) {
+#define COPY(space)                                                                                          \
+  asm volatile("cp.async.bulk.shared::" space                                                                \
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),    \
+               "l"(from), "r"(bytes), "r"(done.address), "l"(policy)                                         \
+               : "memory")
+#if __CUDA_ARCH__ >= 1200
+  COPY("cta");
+#else
+  COPY("cluster");
+#endif
+#undef COPY
+}
+
 // True in one lane of the warp. Unlike a test of the lane's number, it lets operands stay uniform.
 DEVICE bool elect_one() {
   u32 elected;

@@ -254,3 +254,20 @@ TEST(cpu_ops_are_recorded_on_any_capturing_stream) {
     tear_down();
   }
 }
+
+TEST(a_tensor_is_settled_only_in_a_capture_that_cannot_have_written_it) {
+  set_up();
+  firt_tensor *known = new_bytes(stream, 64), *late = new_bytes(stream, 64);
+  CHECK(firt_tensor_data(known) && !firt_is_settled(x, stream));
+  CHECK_OK(firt_capture_begin(stream));
+  copy_bytes(y, x, stream);
+  CHECK(firt_is_settled(x, stream) && firt_is_settled(late, stream));
+  CHECK(!firt_is_settled(y, stream) && !firt_is_settled(known, stream) && !firt_is_settled(x, other));
+  wait_for(other, stream);
+  copy_bytes(late, x, other);
+  CHECK(!firt_is_settled(late, stream));
+  graph = end_capture(stream);
+  firt_tensor_release(known);
+  firt_tensor_release(late);
+  tear_down();
+}

@@ -158,7 +158,7 @@ devices.each(function(device)
           steps[step] = { ids = batch.ids:totable(), logits = batch.logits:totable() }
           if step < 8 then batch:decode() end
         end
-        assert.is_not_nil(batch.graph)
+        assert.is_not_nil(batch.lanes[1].graph and batch.lanes[2].graph)
         for row, prompt in ipairs(PROMPTS) do
           local text, logits = append({}, prompt), {}
           for i, step in ipairs(steps) do

@@ -1,16 +1,16 @@
 // Which products kernels/matmul/gemv.cuh takes, and its launch.
 #include "ops/matmul/gemv.h"
 
+#include "jit/module.h"
 #include "matmul/gemv.h"
 
 enum {
-  HALF = 2,                                           // bytes
-  SHORTEST = FIRT_GEMV_WARPS * FIRT_GEMV_LINE / HALF, // k; less would leave warps idle
+  HALF = 2,                         // bytes
+  SHORTEST = FIRT_GEMV_STEP / HALF, // k; less would leave warps idle
+  LARGEST = 1 << 29,                // n and k, for the kernel's ints
+  // Weights with few and long rows need k split among blocks, as cuBLASLt does.
+  MANY = 1024,
   LONGEST_OF_FEW = 16384,
-  MANY = 1024,       // few and long rows of weights want k split among blocks
-  LARGEST = 1 << 29, // n and k, for the kernel's ints
-  MOST_STAGES = 4,
-  RESERVED_SHARED = 1024, // what the system takes from an SM for each block
 };
 
 static firt_gemv_rows rows_of(const firt_tensor *matrix, int k_dim) {
@@ -31,17 +31,40 @@ bool firt_is_gemv(const firt_product *p) {
          has_wide_rows(p->b, p->transpose_b);
 }
 
+// Shares the rows out, in tiles of even size, and returns the number of blocks. A few SMs are left to the
+// small kernel before, or else two blocks would land on one SM, and be the last to end.
+static int share_rows(firt_gemv_arguments *arguments, int sms) {
+  int rows = arguments->weights.count, blocks = (int)firt_min(sms - sms / 32, rows);
+  int64_t most = firt_divide_up(rows, blocks);
+  arguments->block_rows = rows / blocks;
+  arguments->longer_blocks = rows % blocks;
+  arguments->tile_rows = (int)firt_divide_up(most, firt_divide_up(most, FIRT_GEMV_TILE));
+  return blocks;
+}
+
+// Returns a block's shared memory. Where two stages fit in half an SM, the next kernel can start in the other
+// half.
+static int choose_stages(firt_gemv_arguments *arguments, const firt_device_info *device) {
+  enum { RESERVED = 1024 }; // by the system, for each block
+  int stage = firt_gemv_stage_bytes(arguments), tail = firt_gemv_tail_bytes(arguments);
+  int room = device->shared_per_sm / 2 - RESERVED - tail;
+  arguments->stages = (int)firt_min(FIRT_GEMV_MOST_STAGES, firt_max(2, room / stage));
+  return arguments->stages * stage + tail;
+}
+
+static void choose_early_steps(firt_gemv_arguments *arguments, bool is_settled) {
+  arguments->preloaded = is_settled ? (int)firt_min(arguments->stages, 4) : 0;
+  arguments->prefetched = is_settled ? 0 : 2;
+  arguments->release_at = 8;
+}
+
 firt_status firt_launch_gemv(const firt_op *op, const firt_product *p) {
   const firt_device_info *device = NULL;
   FIRT_TRY(firt_device_lookup(op->device, &device));
-  int green_sms = firt_stream_sms(op->stream), rows = (int)p->m;
-  int blocks = (int)firt_min(green_sms ? green_sms : device->sms, p->n);
   const firt_layout *out = &p->out->layout;
   firt_gemv_arguments arguments = {.x = rows_of(p->a, 1),
                                    .weights = rows_of(p->b, p->transpose_b),
                                    .row_bytes = (int)p->k * HALF,
-                                   .block_rows = (int)(p->n / blocks),
-                                   .longer_blocks = (int)(p->n % blocks),
                                    .bias_is_f32 = p->bias && p->bias->layout.dtype == FIRT_F32,
                                    .out_is_f32 = out->dtype == FIRT_F32,
                                    .bias = p->bias ? p->bias->data : NULL,
@@ -49,17 +72,14 @@ firt_status firt_launch_gemv(const firt_op *op, const firt_product *p) {
                                    .bias_stride = p->bias ? p->bias->layout.strides[0] : 0,
                                    .out_row = out->strides[0],
                                    .out_column = out->strides[1]};
-  // Where two stages fit in half an SM, the other half is left for the next kernel to start in.
-  int sums = 2 * firt_gemv_sum_bytes(rows), stage = firt_gemv_stage_bytes(rows);
-  int room = device->shared_per_sm / 2 - RESERVED_SHARED - sums;
-  int stages = (int)firt_min(MOST_STAGES, firt_max(2, room / stage));
-  firt_kernel_name kernel = firt_instance("gemv<%s, %d, %d>", firt_element_type(p->a->layout.dtype),
-                                          (int)firt_divide_up(rows, FIRT_GEMV_GROUP), stages);
-  firt_launch_config launch = {FIRT_STUB("matmul/gemv.cuh"),
-                               &arguments,
-                               .items = blocks,
-                               .items_per_block = 1,
-                               .block_x = FIRT_GEMV_WARPS * FIRT_WARP,
-                               .shared = stages * stage + sums};
+  int green_sms = firt_stream_sms(op->stream);
+  firt_launch_config launch = {FIRT_STUB("matmul/gemv.cuh"), &arguments, .items_per_block = 1,
+                               .block_x = FIRT_GEMV_WARPS * FIRT_WARP};
+  launch.items = share_rows(&arguments, green_sms ? green_sms : device->sms);
+  launch.shared = choose_stages(&arguments, device);
+  if (op->pdl && device->arch >= FIRT_FIRST_WITH_CLUSTERS)
+    choose_early_steps(&arguments, firt_is_settled(p->b, op->stream));
+  firt_kernel_name kernel = firt_instance("gemv<%s, %d>", firt_element_type(p->a->layout.dtype),
+                                          1 << firt_lane_bits(p->m, FIRT_GEMV_GROUP, FIRT_WARP_BITS));
   return firt_op_launch(op, kernel.text, &launch);
 }

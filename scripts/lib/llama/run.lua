@@ -66,8 +66,10 @@ local function save_logits(model)
     tensors[("prefill.%05d"):format(chunks)] = model:logits(states)
   end)
   for step = 1, job.tokens do
-    tensors[("decode.%05d"):format(step)], ids[step] = batch.logits:clone(), batch.ids:totable()
-    if job.forced then batch.ids:copy(fi.tensor(job.forced[step], "i32", { device = "cpu" })) end
+    fi.on(batch.stream, function()
+      tensors[("decode.%05d"):format(step)], ids[step] = batch.logits:clone(), batch.ids:totable()
+      if job.forced then batch.ids:copy(fi.tensor(job.forced[step], "i32", { device = "cpu" })) end
+    end)
     if step < job.tokens then batch:decode() end
   end
   fi.save(job.out, tensors)

@@ -130,7 +130,9 @@ return {
   products = case(function(random, width)
     local weights, bias, results = random("bf16", 2300, width), random("bf16", 2300), {}
     for i, rows in ipairs { 1, 11 } do
-      results[i] = fi.matmul(random("bf16", rows, width), weights, { transpose_b = true, bias = bias })
+      local x, graph = random("bf16", rows, width), nil
+      graph, results[i] = fi.capture(function() return fi.matmul(x, weights, { transpose_b = true, bias = bias }) end)
+      graph:replay()
     end
     return results
   end, { 512, 1608 }),

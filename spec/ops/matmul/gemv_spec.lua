@@ -19,11 +19,16 @@ devices.gpu(function()
     assert.is_true(fi.allclose(got:to "cpu", wanted:to "cpu", { rtol = 0, atol = 0 }))
   end
 
+  -- A graph loads the weights early, and a plain call does not.
   local function check(x, weights, options)
     options.transpose_b = true
     local got = fi.matmul(x, weights, options)
     local on_cpu = { transpose_b = true, bias = options.bias and options.bias:to "cpu", out_dtype = got.dtype }
-    check_same(fi.matmul(x:to "cpu", weights:to "cpu", on_cpu), got)
+    local wanted = fi.matmul(x:to "cpu", weights:to "cpu", on_cpu)
+    check_same(wanted, got)
+    options.out = got:fill(0 / 0)
+    fi.capture(function() fi.matmul(x, weights, options) end):replay()
+    check_same(wanted, got)
   end
 
   -- A copy in the middle of a larger matrix of NaN.
@@ -79,9 +84,9 @@ devices.gpu(function()
       local wide = { transpose_b = true, out_dtype = "f32" }
       x:select(1, 1):fill(0 / 0)
       weights:select(1, 7):fill(math.huge)
-      local all = fi.matmul(x, weights, wide):narrow(2, 8, 500)
+      local all = fi.matmul(x, weights, wide):narrow(2, 8, 501)
       for _, rows in ipairs { 1, 5, 9 } do
-        check_same(all:narrow(1, 4, rows), fi.matmul(x:narrow(1, 4, rows), weights:narrow(1, 8, 500), wide))
+        check_same(all:narrow(1, 4, rows), fi.matmul(x:narrow(1, 4, rows), weights:narrow(1, 8, 501), wide))
       end
     end)
 
@@ -157,5 +162,28 @@ describe("the choice of a product's kernel", function()
       fi.matmul(e(1, 512), e(64, 516):narrow(2, 1, 512), T)
       fi.matmul(e(2, 512):view { 2, 1, 512 }, e(128, 512):view { 2, 64, 512 }, T)]]
     assert.equal(("cuBLASLt"):rep(9, " "), table.concat(names, " "))
+  end)
+end)
+
+describe("a user's kernel with pdl", function()
+  local scratch = scratch_folders()
+
+  it("waits in full for a kernel that releases it before its own wait, and for no other", function()
+    local script = [[
+      local mine, q = fi.kernel("__global__ void mine() {}", "mine"), fi.empty({ 1, 2, 64 }, "bf16")
+      local positions = fi.zeros({ 1 }, "i32")
+      local function step()
+        fi.rope(q, nil, positions)
+        for _ = 1, 2 do mine:launch { grid = 1, block = 1, pdl = true } end
+      end
+      step()
+      fi.capture(step):replay()
+      fi.sync()]]
+    local _, trace = scratch.run { "-e", script, env = { FIRT_DOUBLE_TRACE = 1 } }
+    local flags = {}
+    for flag in trace:gmatch "launch %S*mine[^\n]* pdl=(%d)" do
+      table.insert(flags, flag)
+    end
+    assert.equal("1 1 0 1", table.concat(flags, " "))
   end)
 end)
