@@ -191,9 +191,8 @@ firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void
 firt_status firt_launch_begin(firt_stream *stream);
 firt_status firt_launch_end(const char *name, firt_stream *stream);
 
-// Under programmatic dependent launch, a kernel releases its successor only after its own wait, so at most
-// two run at once. In a capture of the library's, where all launches are seen, a brief one may release before
-// it waits.
+// Whether a kernel may release its successor before its own wait, so that three run at once: in a capture of
+// the library's, where all launches are seen.
 bool firt_may_release_early(const firt_stream *stream);
 // Notes that the launch just made does so.
 void firt_note_early_release(firt_stream *stream);

@@ -130,9 +130,10 @@ return {
   products = case(function(random, width)
     local weights, bias, results = random("bf16", 2300, width), random("bf16", 2300), {}
     for i, rows in ipairs { 1, 11 } do
-      local x, graph = random("bf16", rows, width), nil
-      graph, results[i] = fi.capture(function() return fi.matmul(x, weights, { transpose_b = true, bias = bias }) end)
+      local x = random("bf16", rows, width)
+      local graph, result = fi.capture(function() return fi.matmul(x, weights, { transpose_b = true, bias = bias }) end)
       graph:replay()
+      results[i] = result
     end
     return results
   end, { 512, 1608 }),
