@@ -65,3 +65,12 @@ DEVICE u64 load_relaxed(const u64 *word) {
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
+
+// These two wait for no answer, as atomicAdd() and atomicOr() may even where it is not used.
+DEVICE void post_add(u64 *word, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
+DEVICE void post_or(u64 *word, u64 bits) {
+  asm volatile("red.relaxed.gpu.global.or.b64 [%0], %1;" ::"l"(word), "l"(bits) : "memory");
+}

@@ -84,6 +84,10 @@ DEVICE void write_empty_row(const Params &p, Row row) {
     row.in<u32>(p.out)[word] = 0;
 }
 
+DEVICE bool has_padding(const Params &p) {
+  return !batch_fits(p) | (header(p).q_end - header(p).q_begin != p.q_tokens);
+}
+
 // The grid's `warps` warps, of which this is number `warp`, share the rows that no request owns: all of them,
 // if the batch does not fit.
 DEVICE void write_padding(const Params &p, int warp, int warps) {

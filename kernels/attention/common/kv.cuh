@@ -256,33 +256,3 @@ DEVICE bool clear_hidden_values(const Params &p, const Item &item, int kv_head, 
   __syncwarp();
   return looked;
 }
-
-// Asks L2 for an item's rows of Q. The last threads do it, since the first ask for its keys.
-template <int THREADS>
-DEVICE void prefetch_queries(const Params &p, const Item &item) {
-  constexpr int BYTES = KPart::CHANNELS * QFormat::BYTES;
-#pragma unroll 1
-  for (int i = THREADS - 1 - threadIdx.x; BYTES % CHUNK == 0 && i < item.rows * item.heads; i += THREADS)
-    prefetch_to_l2(row_of(p, item, item.first_head + i / item.rows, i % item.rows).in<char>(p.q), BYTES);
-}
-
-// Asks L2 for an item's first `count` rows of K and V, all its heads counted.
-template <int THREADS>
-DEVICE void prefetch_kv(const Params &p, const Item &item, int count) {
-  if constexpr (__CUDA_ARCH__ >= 900 && Walk::IS_DENSE &&
-                (KPart::BYTES | VPart::BYTES | KV_ALIGNMENT) % CHUNK == 0) {
-    count = min(count, min(item.end_key - item.first_key, count) * item.heads);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += THREADS) {
-      Place place = place_of(p, item, item.first_key + i / item.heads);
-      int head = item.first_head + i % item.heads;
-      // A bulk prefetch goes a lane at a time, which short rows do not repay.
-      auto fetch = [&](const firt_strided &kv, int bytes) {
-        const char *row = place.in(kv, head_of(kv, head));
-        bytes <= PANEL / 2 ? prefetch_line(row) : prefetch_to_l2(row, bytes);
-      };
-      fetch(p.k, KPart::BYTES);
-      if (!MLA) fetch(p.v, VPart::BYTES);
-    }
-  }
-}

@@ -160,9 +160,10 @@ typedef struct firt_attention_params {
   int out_is_f32;
   int sinks_are_f32, sinks_are_f16; // or else bf16
   int read_once;                    // no two items read the same keys
-  int device_updates;               // a kernel may have written the tables or the page ids
+  int device_updates;               // the kernel before may be writing the tables or the page ids
   int first_of_two;                 // a second pass follows
-  int second_pass; // this launch runs beside the plan's first one, and shares no rows with it
+  int second_pass;    // this launch runs beside the plan's first one, and shares no rows with it
+  unsigned last_word; // that may be read, counting from `tables`
   firt_async_error *mailbox;
   const firt_mod_value *planned;                   // the params that mask_mod uses
   firt_mod_value given[FIRT_MAX_PARAMS];           // the others

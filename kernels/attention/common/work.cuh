@@ -37,6 +37,9 @@ DEVICE int operator/(int n, const firt_small_divisor &by) {
   return __umulhi(2 * u32(n), by.magic) >> by.shift;
 }
 
+// For numbers below 2^16, in a third of the time of a division.
+DEVICE int small_quotient(int n, int by) { return int((n + 0.5f) * reciprocal_approx(by)); }
+
 DEVICE const firt_tables_header &header(const Params &p) {
   return *reinterpret_cast<const firt_tables_header *>(p.tables);
 }
@@ -79,11 +82,17 @@ DEVICE bool yield_to_second_pass(const Params &p) {
   return true;
 }
 
-// Calls after the first change nothing.
-DEVICE void begin_pass(const Params &p) {
-  if (!follows_first_pass(p)) wait_for_predecessor();
-  release_successor();
+// The next layer's first pass is likely to be idle too. Its blocks need whole SMs, and given time they all
+// pass through the few that this one leaves.
+DEVICE void release_early(const Params &p) {
+  if (p.second_pass && header(p).first_is_idle) release_successor();
 }
+
+// Of these two, calls after the first change nothing.
+DEVICE void wait_for_inputs(const Params &p) {
+  if (!follows_first_pass(p)) wait_for_predecessor();
+}
+DEVICE void begin_pass(const Params &p) { wait_for_inputs(p), release_successor(); }
 
 // The next kernel waits for the second pass alone, so that one must not end before the first.
 DEVICE void end_pass(const Params &p) {

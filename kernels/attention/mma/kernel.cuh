@@ -11,6 +11,7 @@
 //            the channels, and they add up their S for every tile.
 #include "attention/common/split_kv_merge.cuh"
 #include "attention/mma/gemm.cuh"
+#include "attention/mma/prefetch.cuh"
 
 constexpr int TEAM_WARPS = TILE_Q / 16 * DEPTH, TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int THREADS = TEAMS * TEAM_THREADS;
@@ -23,6 +24,9 @@ constexpr int DEPTH_SUM_BYTES = DEPTH > 1 ? THREADS * sizeof(FragmentS) : 0;
 constexpr int HANDOVER_BYTES = (TEAMS > 1 ? TEAMS : 0) * TILE_Q * PARTIAL_BYTES;
 static_assert(PIPELINES_BYTES + DEPTH_SUM_BYTES <= SHARED_BYTES && HANDOVER_BYTES <= SHARED_BYTES,
               "the host launches with too little shared memory");
+
+// Beside 256 channels of O, no registers are free to keep what only the end of an item or a block needs.
+constexpr bool RECOMPUTES = V_DIM > 192;
 
 // A warp's part in an item.
 struct Role {
@@ -46,22 +50,31 @@ struct Role {
 // A team's pipeline of KV tiles. A buffer is refilled as soon as it has been used, so all STAGES are in
 // flight while the team waits, which in decode is most of the time.
 struct Pipeline {
-  TileCopier<TEAM_THREADS> copier;
+  TileCopier<TEAM_THREADS> first_copier, copier; // both are located at once, which spares a round trip
   u32 first_buffer;
   int stage = 0, place; // of the next tile to load, in the item's keys
   u64 policy;
 
   DEVICE Pipeline(const Params &p, const Item &item, const Role &role)
-      : copier(p, item.first_head + role.head), policy(cache_policy(p.read_once)) {
+      : first_copier(p, item.first_head + role.head), copier(first_copier),
+        policy(cache_policy(p.read_once)) {
     first_buffer = pinned(shared_address(shared_memory()) + role.team * STAGES * STAGE_BYTES);
     place = item.first_key + role.turn * TILE_KV;
     if (item.first_key == item.end_key) return;
-    copier.locate(p, item, Walk::tile_at(p, item, place).key);
+    first_copier.locate(p, item, Walk::tile_at(p, item, place).key);
+    copier.locate(p, item, Walk::tile_at(p, item, place + role.turns * TILE_KV).key);
   }
 
-  DEVICE void fill(const Params &p, const Item &item, const Role &role) {
+  DEVICE void load_first(const Params &p, const Item &item, const Role &role) {
+    if (place < item.end_key)
+      first_copier.copy<true>(p, item, k_tile(), v_tile(), k_scales(), v_scales(), policy);
+    place += role.turns * TILE_KV;
+    commit();
+  }
+
+  DEVICE void fill_rest(const Params &p, const Item &item, const Role &role) {
 #pragma unroll 1
-    for (int i = 0; i < STAGES; i++) refill<true>(p, item, role);
+    for (int i = 1; i < STAGES; i++) refill<true>(p, item, role);
   }
 
   DEVICE u32 k_tile() const { return first_buffer + stage * STAGE_BYTES; }
@@ -82,6 +95,11 @@ struct Pipeline {
       place += role.turns * TILE_KV;
       copier.locate(p, item, Walk::tile_at(p, item, place).key);
     }
+    commit();
+  }
+
+private:
+  DEVICE void commit() {
     commit_copies();
     stage = stage + 1 < STAGES ? stage + 1 : 0;
   }
@@ -129,33 +147,36 @@ DEVICE void write_rows(const Item &item, const Role &role, const Output &O, cons
 DEVICE void epilogue(const Params &p, const Item &item, const Role &role, const Output &O,
                      const SoftmaxState (&states)[2]) {
   SplitKvMerge merge(p, item, item.partial);
-  Partials turns = {};
   if (role.turns > 1) {
-    turns = {shared_memory(), role.turns, item.heads * item.rows};
+    Partials turns = {shared_memory(), role.turns, item.heads * item.rows};
     __syncthreads();
     write_rows(item, role, O, states, [&](int index, SoftmaxState state, bool leads) {
       return Destination::to_partial(turns.row(role.turn, role.head * item.rows + index), state, leads);
     });
     __syncthreads();
+    constexpr int VECTORS = TEAMS > 2 && DEPTH == 1 ? 1 : 4;
+    merge_vectors<THREADS, VECTORS, TEAMS, true>(p, item, turns, merge.partial, {0, turns.rows}, threadIdx.x);
   } else {
     write_rows(item, role, O, states, [&](int index, SoftmaxState state, bool leads) {
       return Destination::of(p, item, item.partial, role.head, index, state, leads);
     });
   }
-  merge.run<THREADS>(p, item, {int(threadIdx.x), 0}, turns);
-  if (role.turns > 1) __syncthreads();
+  merge.run<THREADS>(p, item, {int(threadIdx.x), 0});
+  if (role.turns > 1 && item.next) __syncthreads();
 }
 
 // For each tile j of keys: S = Q K_j^T;  P = exp2(S - row_max), with O rescaled if row_max rose;  O += P V_j.
 DEVICE void mainloop(const Params &p, const Item &item) {
   Role role(item);
   int kv_head = item.first_head + role.head;
-  if (GATHERS) begin_pass(p); // the kernel before may have written the indices
+  if (GATHERS) wait_for_inputs(p); // the kernel before may have written the indices
   Pipeline pipeline(p, item, role);
-  begin_pass(p); // as late as can be, since a brief launch is a chain of round trips to memory
+  wait_for_inputs(p); // as late as can be, since a brief launch is a chain of round trips to memory
+  pipeline.load_first(p, item, role);
   Queries Q;
   Q.load(p, item, kv_head, role.first_row, role.depth);
-  pipeline.fill(p, item, role);
+  pipeline.fill_rest(p, item, role);
+  release_successor(); // whose prefetch would delay these loads
   Logits logits(p, item, kv_head, role.first_row);
   float unit[2] = {1, 1}; // of the queries as they are held
   if constexpr (NARROWS_Q) {
@@ -194,19 +215,21 @@ DEVICE void mainloop(const Params &p, const Item &item) {
   softmax.finish();
   if (segments.has_carry()) segments.add_carry(O.sums, softmax.states);
   O.pair_up();
-  epilogue(p, item, role, O, softmax.states);
+  epilogue(p, item, RECOMPUTES ? Role(item) : role, O, softmax.states);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     attention(const __grid_constant__ Params p) {
+  release_early(p);
+  prefetch_first_item<THREADS>(p);
   wait_for_tables(p);
   Item item = *first_item(p);
-  if (!batch_fits(p)) item.rows = item.heads = 0;
+  bool may_pad = RECOMPUTES || has_padding(p); // after a merge, L1 would no longer have the header
+  if (!batch_fits(p)) item.rows = 0;
   if (yield_to_second_pass(p)) return;
-  if (p.read_once) prefetch_queries<THREADS>(p, item);
-  if (p.read_once) prefetch_kv<THREADS>(p, item, TEAMS * STAGES * TILE_KV);
+  if (!item.rows) begin_pass(p);
   for (; item.rows; item = item.next ? *item_at(p, item.next) : Item{}) mainloop(p, item);
-  begin_pass(p); // if there was no item
   end_pass(p);
+  if (LIKELY(!may_pad)) return;
   write_padding(p, (blockIdx.x * THREADS + threadIdx.x) / WARP, gridDim.x * (THREADS / WARP));
 }

@@ -148,7 +148,7 @@ struct Balancer {
     item_keys = max(int(FIRT_ITEM_NS * keys_per_ns), 1);
     least = max(int(firt_least_split(&scheduler, full_rows())), scheduler.tile_kv);
     share = float(totals.weights[pass]) / blocks;
-    i64 most_keys = share + slack(), length = 0, longest = 0;
+    i64 most_keys = firt_most_for_heads(share, slack()), length = 0, longest = 0;
     int heads;
     auto tiles_of = [&](int i) {
       int2 tiling = tilings[i];

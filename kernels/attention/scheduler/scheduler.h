@@ -14,7 +14,7 @@ enum {
   FIRT_FLAT_MERGE_BYTES = 128 * 1024, // above this, a tree of merges is quicker
   FIRT_FLAT_MERGE_PARTIALS = 8,
   FIRT_SLICED_PARTIAL_BYTES = 16 * 1024,
-  FIRT_MAX_SLICES = 32,
+  FIRT_MAX_SLICES = 64,
 };
 
 // The splits of batch_invariant. Each block keeps room for two work tiles' partials, which bounds their
@@ -245,6 +245,12 @@ FIRT_SHARED firt_cost firt_slack_ns(const firt_scheduler *r, long long rows, fir
   firt_cost spread = (firt_cost)0.06 * share;
   if (!r->reads_once) return r->lists_tiles && spread > cut ? spread : cut;
   return 2 * cut > spread ? 2 * cut : spread;
+}
+
+// The longest that a work tile may become by taking several heads. If they made a few blocks do a small
+// batch, each would want more bandwidth than an SM has.
+FIRT_SHARED firt_cost firt_most_for_heads(firt_cost share, firt_cost slack) {
+  return share + (slack < (firt_cost)0.4 * share ? slack : (firt_cost)0.4 * share);
 }
 
 // Decode fills the memory bus with about half of the SMs, so two passes that run at once divide the SMs,

@@ -463,6 +463,7 @@ typedef struct firt_gpu_plan {
   int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
   firt_async_error *mailbox;
+  uint64_t run_capture; // the capture that has the last run, unless an update on the device came after; or 0
   firt_last_run last_run;
 } firt_gpu_plan;
 

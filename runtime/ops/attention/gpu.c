@@ -32,6 +32,7 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
                .q_len = 1,
                .kv_len = 1,
                .is_flat = true},
+      .last_word = (unsigned)firt_min(workspace->bytes / (int64_t)sizeof(int32_t) - 1, INT32_MAX),
       .mailbox = plan->mailbox,
       .planned = (firt_mod_value *)(memory + workspace->values),
       .partials = partials + (workspace->partials[index] - workspace->partials[0]),
@@ -384,6 +385,7 @@ firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_table
                                            firt_update_params update, firt_stream *stream) {
   bool was_invalidated = plan->workspace.invalidated, capturing = false;
   if (stream) FIRT_TRY(firt_stream_ask_capturing(stream, &capturing));
+  plan->run_capture = 0;
   firt_status status = queue_update(plan, tables, update, stream);
   if (capturing)
     plan->workspace.invalidated = was_invalidated; // nothing has run, and the graph may never do so

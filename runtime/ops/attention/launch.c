@@ -139,6 +139,13 @@ static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, fi
   return FIRT_OK;
 }
 
+// No kernel of a run lets the next start before the tables are complete. So in a graph, as for all of a
+// model's layers but the first, a run that follows another need not wait to read them.
+static uint64_t capture_to_follow(const firt_gpu_plan *plan, const firt_stream *stream) {
+  bool gains = FIRT_HAS(&plan->problem, DEVICE_UPDATES) && firt_stream_was_capturing(stream);
+  return gains ? firt_stream_capture_id(stream) : 0;
+}
+
 static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, const firt_copies *made,
                                  bool repeats, bool is_known, firt_stream *stream) {
   if (plan->generation != firt_jit_generation()) FIRT_TRY(catch_up(plan));
@@ -165,6 +172,9 @@ static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, co
     first = end == 2 && plan->schedule.is_idle[0];
   }
   if (end - first == 2) arguments[0].params.first_of_two = arguments[1].params.second_pass = true;
+  uint64_t capture = capture_to_follow(plan, stream);
+  for (int i = first; i < end && capture && capture == plan->run_capture && !made->page_ids; i++)
+    arguments[i].params.device_updates = false;
   for (int i = first; i < end; i++)
     if (plan->listers[i]) FIRT_TRY(list_tiles(plan, i, !o->layer.no_pdl, &arguments[i].params, stream));
   for (int i = first; i < end; i++) {
@@ -173,6 +183,7 @@ static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, co
         .grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = !o->layer.no_pdl};
     FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &arguments[i], stream));
   }
+  plan->run_capture = capture;
   return FIRT_OK;
 }
 

@@ -313,7 +313,8 @@ static firt_status balance_pass(balance *b, const firt_batch *batch, int64_t wei
   firt_schedule *s = b->schedule;
   b->key_ns = firt_key_ns(b->scheduler, b->blocks);
   double share = (double)weight * b->key_ns / b->blocks, total = 0;
-  int64_t most_keys = (int64_t)((share + firt_slack_ns(b->scheduler, 0, share)) / b->key_ns);
+  int64_t most_keys =
+      (int64_t)(firt_most_for_heads(share, firt_slack_ns(b->scheduler, 0, share)) / b->key_ns);
   int count = list_work_tiles(b->scheduler, batch, most_keys, s->order, s->tiles);
   if (filter) FIRT_TRY(filter(context, b->scheduler, s->tiles, count));
   sort_work_tiles(b->scheduler, s->tiles, count);

@@ -332,6 +332,16 @@ TEST(large_batches_are_balanced_however_skewed) {
   }
 }
 
+TEST(a_small_batch_is_not_left_to_a_few_blocks_with_many_heads) {
+  for (int keys = 128; keys <= 512; keys *= 2) {
+    trial t = {.problem = plain_problem(32, 8)};
+    add_requests(&t, 16, 1, keys);
+    plan(&t, &CARDS[0]);
+    CHECK(imbalance(&t) < 1.05);
+    firt_schedule_free(&t.schedule);
+  }
+}
+
 static void add_tiles(const trial *t, int pass, int block, const firt_item *item, void *tiles) {
   if (pass == 0)
     ((int *)tiles)[block] += firt_whole_tiles(&t->passes.each[0].scheduler, item->end_key - item->first_key) /

@@ -107,6 +107,33 @@ describe("an update on the device", function()
       end)
     end
 
+    it("gives each of a graph's runs the tables of the last update before it", function()
+      local long = device == "cpu" and 40 or 3000
+      local steps = list(6, function(i)
+        local q_lens = i % 3 == 0 and { 70, 1, 1 } or { 1, 1, 1 }
+        local shape = { form = "block", seed = i, q_heads = 4, rows = 72, pool = long // 4 }
+        return problems.build(target, merge(shape, { q_lens = q_lens, kv_lens = { long - 5 * i, 9 * i, long // i } }))
+      end)
+      local plan = steps[1]:plan { capacity = { q_len = 70, q_tokens = 72, kv_len = 2 * long }, device_updates = true }
+      local tables = list(#steps, function(i) return steps[i]:device_tables() end)
+      local results = list(3 * #steps, function(i) return { steps[(i + 2) // 3]:poisoned() } end)
+      local graph = fi.capture(function()
+        for i, result in ipairs(results) do
+          local step = steps[(i + 2) // 3]
+          if i % 3 == 1 then plan:update(tables[(i + 2) // 3], ON_DEVICE) end
+          plan:run(step.q, step.k, step.v, { out = result[1], lse = result[2] })
+        end
+      end)
+      graph:replay()
+      graph:replay()
+      for i = 1, #results, 3 do
+        verify.results(steps[(i + 2) // 3], table.unpack(results[i]))
+        for later = i + 1, i + 2 do
+          verify.identical(results[i][1], results[i][2], table.unpack(results[later]))
+        end
+      end
+    end)
+
     it("names a bad entry of a block table, and a length beyond the capacity", function()
       local problem = problems.build(target, { form = "block", kv_lens = { 20, 33 } })
       local plan, tables = problem:plan { device_updates = true }, problem:device_tables()
