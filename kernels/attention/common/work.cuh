@@ -82,12 +82,6 @@ DEVICE bool yield_to_second_pass(const Params &p) {
   return true;
 }
 
-// The next layer's first pass is likely to be idle too. Its blocks need whole SMs, and given time they all
-// pass through the few that this one leaves.
-DEVICE void release_early(const Params &p) {
-  if (p.second_pass && header(p).first_is_idle) release_successor();
-}
-
 // Of these two, calls after the first change nothing.
 DEVICE void wait_for_inputs(const Params &p) {
   if (!follows_first_pass(p)) wait_for_predecessor();

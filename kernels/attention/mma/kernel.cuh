@@ -220,7 +220,6 @@ DEVICE void mainloop(const Params &p, const Item &item) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     attention(const __grid_constant__ Params p) {
-  release_early(p);
   prefetch_first_item<THREADS>(p);
   wait_for_tables(p);
   Item item = *first_item(p);

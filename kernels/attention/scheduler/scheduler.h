@@ -238,13 +238,17 @@ FIRT_SHARED firt_cost firt_least_split(const firt_scheduler *r, long long rows) 
 
 // By how much a block may pass its share of the time before a cut is the quicker way. Blocks that stream
 // may differ more: those that end early leave their bandwidth to the others. So may those whose
-// mask leaves an unknown part of the work, in which a cut weighs more.
+// mask leaves an unknown part of the work, in which a cut weighs more, and those of wide heads, which a cut
+// puts out of step in L2.
 FIRT_SHARED firt_cost firt_slack_ns(const firt_scheduler *r, long long rows, firt_cost share) {
   firt_cost cut =
       FIRT_ITEM_NS + FIRT_MERGE_NS + (firt_cost)firt_partial_bytes(r, rows) / FIRT_MERGE_BYTES_PER_NS;
-  firt_cost spread = (firt_cost)0.06 * share;
-  if (!r->reads_once) return r->lists_tiles && spread > cut ? spread : cut;
-  return 2 * cut > spread ? 2 * cut : spread;
+  firt_cost spread = (firt_cost)(r->reads_once || r->lists_tiles ? 0.06f
+                                 : r->v_dim > 256                ? 0.04f
+                                                                 : 0) *
+                     share;
+  if (r->reads_once) cut *= 2;
+  return cut > spread ? cut : spread;
 }
 
 // The longest that a work tile may become by taking several heads. If they made a few blocks do a small
