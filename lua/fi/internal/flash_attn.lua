@@ -460,6 +460,19 @@ function flash_attn.attend(q, k, v, out, lse, scale, options)
   return call.run("flash_attn", attend, key, is_latent, q, k, v, out, lse, scale, options)
 end
 
+local CAUSAL, NOT_CAUSAL = { causal = true }, { causal = false }
+
+---The commonest call, which so needs no table of options.
+---@param q fi.Tensor
+---@param k fi.Tensor
+---@param v fi.Tensor
+---@param scale? number
+---@param causal boolean
+---@return fi.Tensor out
+function flash_attn.attend_plainly(q, k, v, scale, causal)
+  return flash_attn.attend(q, k, v, nil, nil, scale, causal and CAUSAL or NOT_CAUSAL)
+end
+
 ---@class fi.flash_attn.AppendOptions
 ---@field cu_seqlens_k_new? fi.Tensor
 ---@field page_table? fi.Tensor

@@ -17,7 +17,7 @@ from firt._lua import GradientError, require
 Options = dict[str, Any]
 
 _LUA = require("fi.internal.flash_attn")
-_attend, _append = _LUA.attend, _LUA.append
+_attend, _append, attend_plainly = _LUA.attend, _LUA.append, _LUA.attend_plainly
 _LIBRARY = torch.library.Library("firt", "FRAGMENT")
 
 _ATTENTION_OPTIONS = {
@@ -58,7 +58,7 @@ def _define(head: str, options: dict[str, str], results: str, run: Callable[...,
     return getattr(torch.ops.firt, name).default
 
 
-def _is_traced(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor) -> bool:
     return is_dynamo_compiling() or type(tensor) is not Tensor or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
@@ -112,7 +112,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, with_lse: bool, options: Options
 ) -> tuple[Tensor, Tensor]:
     """As run_attention. Inputs that need a gradient are taken, as by FlashAttention, and the backward pass fails."""
-    if not _is_traced(q):
+    if not is_traced(q):
         try:
             if with_lse:
                 return run_attention(q, k, v, scale, True, options)
@@ -155,7 +155,7 @@ def gather(
     q: Tensor, k: Tensor, indices: Tensor, scale: float, v_dim: int, kv_format: str | None, batch_invariant: bool
 ) -> tuple[Tensor, Tensor]:
     """Attention to the latents that `indices` names. Gives `out`, and the natural LSE as [tokens, heads]."""
-    run = _GATHER if _is_traced(q) else _run_gather
+    run = _GATHER if is_traced(q) else _run_gather
     state: tuple[Tensor, Tensor] = run(q, k, indices, scale, v_dim, kv_format, batch_invariant)
     return state
 
@@ -172,7 +172,7 @@ _APPEND = _define(
 
 
 def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, options: Options) -> None:
-    if _is_traced(k):
+    if is_traced(k):
         _APPEND(k, v, k_cache, v_cache, lengths, **options)
     else:
         _append(k, v, k_cache, v_cache, lengths, options)
@@ -194,7 +194,7 @@ _ROTATE = _define(
 
 
 def rotate(q: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    rotated: Tensor = (_ROTATE if _is_traced(q) else _run_rotation)(q, positions, cos, sin, interleaved)
+    rotated: Tensor = (_ROTATE if is_traced(q) else _run_rotation)(q, positions, cos, sin, interleaved)
     return rotated
 
 
@@ -216,5 +216,5 @@ _MERGE = _define("merge(Tensor outs, Tensor lses, ScalarType dtype", {}, "(Tenso
 
 
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    state: tuple[Tensor, Tensor] = (_MERGE if _is_traced(outs) else _run_merge)(outs, lses, dtype)
+    state: tuple[Tensor, Tensor] = (_MERGE if is_traced(outs) else _run_merge)(outs, lses, dtype)
     return state

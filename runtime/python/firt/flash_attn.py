@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from firt import _ops
+from firt._lua import GradientError
 
 __all__ = [
     "flash_attn_combine",
@@ -70,8 +71,15 @@ def flash_attn_func(
     The last query is at the position of the last key, for `causal`, `window_size` and `attention_chunk`. `qv` adds
     dot(qv, v) to the scores. Each descale is f32 [batch, KV heads], and multiplies its operand.
     """
+    has_more_tensors = qv is not None or q_descale is not None or k_descale is not None or v_descale is not None
+    is_plain = not (has_more_tensors or return_attn_probs or attention_chunk or softcap or num_splits or sm_margin)
+    if is_plain and type(window_size) is tuple and window_size == (-1, -1) and not _ops.is_traced(q):
+        try:
+            return _ops.attend_plainly(q, k, v, softmax_scale, bool(causal))
+        except GradientError:  # the operator below takes such inputs
+            pass
     options = _options(causal, window_size, attention_chunk, softcap, num_splits, sm_margin)
-    if qv is not None or q_descale is not None or k_descale is not None or v_descale is not None:
+    if has_more_tensors:
         options.update(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     results = _ops.attention(q, k, v, softmax_scale, return_attn_probs, options)
     return results if return_attn_probs else results[0]
