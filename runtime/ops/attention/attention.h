@@ -394,6 +394,7 @@ typedef struct firt_workspace {
   int64_t lists, values, tensors[FIRT_MAX_PARAMS]; // likewise, for mask_mod
   int64_t copies, entries[2], classes[2];          // likewise, for each pass that lists its tiles
   int64_t loaded_words, loaded_pages; // of the host's last tables: their ints, and the pages that can be seen
+  firt_staging *staging;              // of the next load, if that has begun
   bool is_lent;
   struct firt_workspace *next_lent;
   bool invalidated; // the mask, or mask_mod's params and lists, may be of another batch than the tables
@@ -425,6 +426,9 @@ firt_status firt_workspace_load_params(firt_workspace *workspace, const firt_mod
 // Kernels read a mask in vectors that may reach past its end, so room that it does not fill is zeroed once.
 firt_status firt_workspace_clear_mask(firt_workspace *workspace, firt_stream *stream);
 firt_status firt_workspace_load_mask(firt_workspace *workspace, firt_tensor *mask, firt_stream *stream);
+// Begins the next load, whose page ids the caller then writes to `*pages`.
+firt_status firt_workspace_stage(firt_workspace *workspace, const firt_problem *problem,
+                                 const firt_batch *batch, const firt_schedule *schedule, int32_t **pages);
 // Sends a batch and its schedule, in one copy but for the mask.
 firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
                                 const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream);
@@ -480,7 +484,10 @@ firt_status firt_gpu_plan_start(firt_gpu_plan *plan, const firt_batch *batch, fi
 firt_status firt_gpu_plan_compile(firt_gpu_plan *plan);
 // Loads a batch that is within the bounds, its mask included. Keeps nothing of `batch`.
 firt_status firt_gpu_plan_update(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream);
-// The same for tables on the GPU, which `update` has from firt_locate_tables.
+// The first may come before that, as firt_table_limits.place_ids. If the update fails, the second undoes it.
+firt_status firt_gpu_plan_stage(void *gpu_plan, firt_batch *batch);
+void firt_gpu_plan_unstage(firt_gpu_plan *plan, const firt_batch *loaded);
+// An update from tables on the GPU, which `update` has from firt_locate_tables.
 firt_status firt_gpu_plan_update_on_device(firt_gpu_plan *plan, const firt_tables *tables,
                                            firt_update_params update, firt_stream *stream);
 // Waits for the updates so far, and gives what the last one refused.

@@ -313,8 +313,21 @@ static firt_status load_sparse(firt_gpu_plan *plan, const firt_batch *batch, fir
 
 static firt_status load(firt_gpu_plan *plan, const firt_batch *batch, firt_stream *stream) {
   if (plan->block_mask) return load_sparse(plan, batch, stream);
-  FIRT_TRY(firt_schedule_batch(&plan->schedule, &plan->passes, batch, NULL, NULL));
+  if (!plan->workspace.staging)
+    FIRT_TRY(firt_schedule_batch(&plan->schedule, &plan->passes, batch, NULL, NULL));
   return firt_workspace_load(&plan->workspace, &plan->problem, batch, &plan->schedule, stream);
+}
+
+firt_status firt_gpu_plan_stage(void *gpu_plan, firt_batch *batch) {
+  firt_gpu_plan *plan = gpu_plan;
+  FIRT_TRY(firt_schedule_batch(&plan->schedule, &plan->passes, batch, NULL, NULL));
+  return firt_workspace_stage(&plan->workspace, &plan->problem, batch, &plan->schedule, &batch->pages);
+}
+
+void firt_gpu_plan_unstage(firt_gpu_plan *plan, const firt_batch *loaded) {
+  if (plan->workspace.staging) firt_staging_discard(plan->workspace.staging);
+  plan->workspace.staging = NULL;
+  firt_schedule_batch(&plan->schedule, &plan->passes, loaded, NULL, NULL);
 }
 
 // Zeros are a batch with no work, so a graph that still runs an invalidated plan gives empty rows.

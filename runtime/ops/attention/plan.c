@@ -42,7 +42,7 @@ static firt_batch batch_to_load(firt_plan *plan, const firt_param_values *params
   firt_batch batch = plan->spare.batch;
   batch.params = params;
   bool host_checks_each_run = !FIRT_HAS(&plan->problem, DEVICE_UPDATES) && !plan->smaller_kv_captured;
-  batch.kv_reach = host_checks_each_run ? 0 : firt_batch_reach(&plan->spare);
+  if (host_checks_each_run) batch.kv_reach = 0;
   return batch;
 }
 
@@ -50,7 +50,7 @@ static firt_batch batch_to_load(firt_plan *plan, const firt_param_values *params
 static firt_status adopt_batch(firt_plan *plan, const firt_tables *tables, firt_stream *stream) {
   firt_owned_batch *next = &plan->spare;
   if (plan->gpu)
-    next->batch.mask = NULL; // it was only borrowed
+    next->batch.mask = NULL, next->batch.pages = NULL; // they were only borrowed, or may have been
   else
     FIRT_TRY(snapshot_mask(plan, &next->batch, stream));
   firt_owned_batch previous = plan->current;
@@ -277,9 +277,9 @@ void firt_plan_release(firt_plan *plan) { firt_release_handle(plan, FIRT_PLAN); 
 // Runs
 
 static firt_status check_kv_size(firt_plan *plan, int64_t kv_size) {
-  if (kv_size >= plan->limits.kv.size || kv_size >= firt_batch_reach(&plan->current)) return FIRT_OK;
+  if (kv_size >= plan->limits.kv.size || kv_size >= plan->current.batch.kv_reach) return FIRT_OK;
   return firt_refuse("k has %" PRId64 " %s, but the plan's tables need %" PRId64, kv_size,
-                     plan->problem.page ? "pages" : "tokens", firt_batch_reach(&plan->current));
+                     plan->problem.page ? "pages" : "tokens", plan->current.batch.kv_reach);
 }
 
 static firt_status check_batch_fits(firt_plan *plan, const firt_operands *o) {
@@ -465,9 +465,16 @@ firt_status firt_plan_swap_batches(firt_plan *plan, const firt_tables *tables, f
   return FIRT_OK;
 }
 
+// Copying the page ids is much of an update, so they go straight to the memory that is sent. That needs the
+// schedule, which a refused batch then gives back. A mask_mod's schedule needs the GPU.
 static firt_status update(firt_plan *plan, const firt_tables *tables, firt_stream *stream) {
-  FIRT_TRY(firt_plan_read_batch(plan, tables, stream));
-  return firt_plan_swap_batches(plan, tables, stream);
+  firt_gpu_plan *gpu = plan->gpu && !plan->gpu->block_mask ? plan->gpu : NULL;
+  plan->limits.place_ids = gpu ? firt_gpu_plan_stage : NULL, plan->limits.context = gpu;
+  firt_status status = firt_plan_read_batch(plan, tables, stream);
+  plan->limits.place_ids = NULL;
+  if (status == FIRT_OK) status = firt_plan_swap_batches(plan, tables, stream);
+  if (status != FIRT_OK && gpu) firt_gpu_plan_unstage(gpu, &plan->current.batch);
+  return status;
 }
 
 typedef firt_status updater(firt_plan *plan, const firt_tables *tables, firt_stream *stream);
@@ -510,7 +517,7 @@ static firt_status update_on_cpu(const void *arguments) {
     firt_batch *batch = &plan->current.batch;
     batch->count = batch->q_begin = batch->q_end = 0;
     batch->q_len = batch->kv_len = FIRT_ANY_LENGTH;
-    batch->page_count = plan->current.kv_reach = 0;
+    batch->page_count = batch->kv_reach = 0;
     firt_set_error("in an update on the device, %s", firt_last_error());
     firt_post_last_error();
     snprintf(plan->refusal, sizeof plan->refusal, "%s", firt_last_error());

@@ -453,20 +453,20 @@ static firt_status check_mask(const reader *r) {
 
 // Pages
 
-// Copies `count` ids from entry `first`, and says whether all were below `pool`.
-static bool copy_ids(int32_t *to, const table *ids, int64_t first, int64_t count, int64_t pool) {
+// Copies `count` ids from entry `first`, and gives the largest as unsigned.
+static uint64_t copy_ids(int32_t *to, const table *ids, int64_t first, int64_t count) {
   int64_t dense = !ids->wide && ids->step == sizeof *to ? count - count % ID_LANES : 0;
-  bool good = copy_page_ids(to, ids->data + first * ids->step, dense, pool);
+  uint64_t largest = copy_page_ids(to, ids->data + first * ids->step, dense);
   for (int64_t i = dense; i < count; i++) {
-    int64_t id = entry(ids, first + i);
+    uint64_t id = (uint64_t)entry(ids, first + i);
     to[i] = (int32_t)id;
-    good &= (uint64_t)id < (uint64_t)pool;
+    if (id > largest) largest = id;
   }
-  return good;
+  return largest;
 }
 
 static firt_status read_request_pages(const reader *r, int i) {
-  const firt_batch *batch = &r->owned->batch;
+  firt_batch *batch = &r->owned->batch;
   firt_extent kv = r->limits->kv;
   int32_t *pages = batch->pages + batch->requests[i].kv_begin;
   int behind = firt_pages_behind_window(&batch->requests[i], &r->limits->window, r->limits->page);
@@ -480,9 +480,12 @@ static firt_status read_request_pages(const reader *r, int i) {
     ids.data += i * ids.step;
     ids.step = ids.along;
   }
-  bool good = count == 0 || copy_ids(pages + behind, &ids, at, count, pool);
+  uint64_t largest = count ? copy_ids(pages + behind, &ids, at, count) : 0;
   for (int n = 0; n < behind; n++) pages[n] = count ? pages[behind] : 0; // an aligned tile may start there
-  if (good) return FIRT_OK;
+  if (count == 0 || largest < (uint64_t)pool) {
+    if (count + behind > 0) batch->kv_reach = firt_max(batch->kv_reach, (int64_t)largest + 1);
+    return FIRT_OK;
+  }
 
   while (--count > 0 && (uint64_t)entry(&ids, at) < (uint64_t)pool) at++;
   char row[32] = "";
@@ -492,9 +495,15 @@ static firt_status read_request_pages(const reader *r, int i) {
 }
 
 static firt_status read_pages(const reader *r) {
-  firt_batch *batch = &r->owned->batch;
-  batch->pages = reserve(batch->pages, &r->owned->page_room, batch->page_count * sizeof(int32_t));
-  if (!batch->pages) return FIRT_OUT_OF_MEMORY;
+  firt_owned_batch *owned = r->owned;
+  firt_batch *batch = &owned->batch;
+  if (r->limits->place_ids) {
+    FIRT_TRY(r->limits->place_ids(r->limits->context, batch));
+  } else {
+    batch->pages = owned->pages =
+        reserve(owned->pages, &owned->page_room, batch->page_count * sizeof(int32_t));
+    if (!batch->pages) return FIRT_OUT_OF_MEMORY;
+  }
   for (int i = 0; i < batch->count; i++) FIRT_TRY(read_request_pages(r, i));
   return FIRT_OK;
 }
@@ -506,14 +515,18 @@ static firt_status read_batch(const reader *r) {
   FIRT_TRY(check_rows(r));
   FIRT_TRY(check_keys(r));
   FIRT_TRY(check_mask(r));
-  return r->kv_indices.given || r->block_table.given || r->lists ? read_pages(r) : FIRT_OK;
+  firt_batch *batch = &r->owned->batch;
+  batch->kv_reach = 0;
+  if (r->kv_indices.given || r->block_table.given || r->lists) return read_pages(r);
+  if (batch->count)
+    batch->kv_reach = batch->requests[batch->count - 1].kv_begin + batch->requests[batch->count - 1].kv_len;
+  return FIRT_OK;
 }
 
 firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits *limits, firt_stream *stream,
                              firt_owned_batch *owned) {
   reader r = {.origin = tables->origin, .limits = limits, .owned = owned};
   owned->batch.mask = tables->mask;
-  owned->kv_reach = -1;
   firt_status status = open_tables(&r, tables, stream);
   if (status == FIRT_OK) status = read_batch(&r);
   const table *opened[FIRT_TABLES] = TABLES_OF(r);
@@ -557,25 +570,7 @@ firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limit
   return r.qo_indptr.given ? FIRT_OK : check_row_each(limits->q, update->requests);
 }
 
-// The reach is found on demand: it matters only to runs on a smaller cache than was planned, and would slow
-// the copy.
-int64_t firt_batch_reach(firt_owned_batch *owned) {
-  if (owned->kv_reach >= 0) return owned->kv_reach;
-  const firt_batch *batch = &owned->batch;
-  int64_t reach = 0;
-  if (batch->pages) {
-    int32_t last = -1;
-    for (int64_t i = 0; i < batch->page_count; i++) last = batch->pages[i] > last ? batch->pages[i] : last;
-    reach = last + 1;
-  } else if (batch->count > 0) {
-    const firt_request *last = &batch->requests[batch->count - 1];
-    reach = last->kv_begin + last->kv_len;
-  }
-  owned->kv_reach = reach;
-  return reach;
-}
-
 void firt_batch_free(firt_owned_batch *owned) {
   free(owned->batch.requests);
-  free(owned->batch.pages);
+  free(owned->pages);
 }

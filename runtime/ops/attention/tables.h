@@ -29,7 +29,7 @@ typedef struct firt_batch {
   int64_t page_count;
   int q_begin, q_end; // rows of q outside these are padding
   int q_len, kv_len;  // as in firt_tables_header
-  int64_t kv_reach;   // as in firt_tables_header, while the batch is being loaded
+  int64_t kv_reach;   // the pages or tokens that k and v must have
   firt_tensor
       *mask; // bool or u8, of any shape, strides and device, with exactly the batch's entries; or NULL
   const struct firt_param_values *params; // with mods, while the batch is being loaded
@@ -52,13 +52,16 @@ typedef struct firt_table_limits {
   // With `mask_in_place` it is even then, where both readings agree.
   int mask_heads;
   bool mask_in_place;
+  // If set, it points `pages` at memory of its own, in a batch that lacks only its ids.
+  firt_status (*place_ids)(void *context, firt_batch *batch);
+  void *context;
 } firt_table_limits;
 
 // A batch with its memory, which one reading after another reuses. It starts zeroed.
 typedef struct firt_owned_batch {
   firt_batch batch;
   firt_bounds needs; // the least that takes this batch
-  int64_t kv_reach;  // see firt_batch_reach; negative until that is asked
+  int32_t *pages;
   size_t request_room, page_room;
 } firt_owned_batch;
 
@@ -93,8 +96,6 @@ firt_status firt_read_tables(const firt_tables *tables, const firt_table_limits 
 firt_status firt_locate_tables(const firt_tables *tables, const firt_table_limits *limits, firt_device device,
                                firt_update_params *update);
 
-// The pages or tokens that k and v must have.
-int64_t firt_batch_reach(firt_owned_batch *owned);
 void firt_batch_free(firt_owned_batch *owned);
 
 #endif

@@ -269,18 +269,31 @@ static int64_t write_tables(char *to, const firt_problem *problem, const firt_ba
   header->positions = first_page + (int)batch->page_count;
   for (int i = 0; firt_has_positions(problem) && i < batch->count; i++)
     ((firt_position *)((int32_t *)to + header->positions))[i] = batch->requests[i].at;
-  if (batch->page_count)
-    memcpy((int32_t *)to + first_page, batch->pages, (size_t)batch->page_count * sizeof(int32_t));
   if (!firt_table_page(problem)) return 0;
   header->ranges = (int)firt_first_range(problem, header->positions, batch->count);
   return write_ranges((firt_page_range *)((int32_t *)to + header->ranges), problem, batch, first_page);
 }
 
-firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
-                                const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream) {
+firt_status firt_workspace_stage(firt_workspace *workspace, const firt_problem *problem,
+                                 const firt_batch *batch, const firt_schedule *schedule, int32_t **pages) {
   size_t bytes = (size_t)table_bytes(problem, &schedule->size, batch->page_count, batch->count);
   firt_staging *staging = NULL;
   FIRT_TRY(firt_staging_acquire(problem->device, bytes, &staging));
+  workspace->staging = staging;
+  *pages = (int32_t *)firt_staging_data(staging) + firt_first_page(&schedule->size);
+  return FIRT_OK;
+}
+
+firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *problem,
+                                const firt_batch *batch, const firt_schedule *schedule, firt_stream *stream) {
+  size_t bytes = (size_t)table_bytes(problem, &schedule->size, batch->page_count, batch->count);
+  if (!workspace->staging) {
+    int32_t *ids = NULL;
+    FIRT_TRY(firt_workspace_stage(workspace, problem, batch, schedule, &ids));
+    if (batch->page_count) memcpy(ids, batch->pages, (size_t)batch->page_count * sizeof *ids);
+  }
+  firt_staging *staging = workspace->staging;
+  workspace->staging = NULL;
   firt_status status = firt_workspace_load_mask(workspace, batch->mask, stream);
   if (status != FIRT_OK) {
     firt_staging_discard(staging);
