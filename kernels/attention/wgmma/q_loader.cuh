@@ -24,6 +24,7 @@ struct QueryLoader {
   }
 
   // If a thread's rows are whole tokens apart, it finds only the first, which short items gain by.
+  // Other loaders and wider heads lack the registers for that.
   template <int CHANNELS>
   static DEVICE void load_part(const Params &p, const firt_strided &q, const Item &item, u32 tile) {
     constexpr int STEP = Q_THREADS / PANEL_CHUNKS;
@@ -32,7 +33,7 @@ struct QueryLoader {
     auto row = [&](int done) {
       return row_of(p, item, item.first_head, index + done).template in<const char>(q);
     };
-    if (TMA_LOADER && DEPTH == 1 && tokens * p.group.value == STEP) {
+    if (TMA_LOADER && K_PANELS <= 2 && DEPTH == 1 && tokens * p.group.value == STEP) {
       const char *from = row(0);
 #pragma unroll 4
       for (int done = 0; done < TILE_Q; done += STEP, from += offset(tokens, q.token))
