@@ -101,17 +101,17 @@ static int default_consumers(const firt_problem *problem, firt_workload workload
 // A wide tile spreads a round's fixed costs over more keys, and wastes more of them on a short request
 // or a narrow window. Rewriting scores, and the widest heads, need the registers for other things.
 static int widest_tile_kv(const firt_problem *problem, firt_workload workload, const firt_tiling *t) {
-  bool is_plain = !(problem->fields & (FIRT_BIT(SOFT_CAP) | FIRT_BIT(ALIBI))) &&
-                  !firt_has_mask_or_bias(problem) && !problem->mods;
-  bool may_widen = workload.is_long && is_plain && problem->dim <= 128 && !t->converts;
+  int rewrites = FIRT_HAS(problem, SOFT_CAP) + FIRT_HAS(problem, ALIBI);
+  bool is_built_in = !firt_has_mask_or_bias(problem) && !problem->mods, is_plain = is_built_in && !rewrites;
+  bool may_widen = workload.is_long && is_built_in && problem->dim <= 128 && !t->converts;
   if (t->p == FIRT_E4M3) return 128;
   if (problem->v_dim > 192 || problem->dim > 256 || workload.is_short) return 64;
   if (FIRT_HAS(problem, BIAS) && (problem->v_dim > 128 || t->converts || FIRT_HAS(problem, MASK) ||
                                   firt_bias_operand(problem) == FIRT_F32))
     return 64;                                           // a tile of bias waits in registers
   if (FIRT_HAS(problem, MASK) && t->converts) return 64; // whose consumers have fewer registers
-  if (t->tile_q < 192) return may_widen && box_keys(problem, 160) ? 160 : 128;
-  if (problem->v_dim > 64) return may_widen ? 80 : 64;
+  if (t->tile_q < 192) return may_widen && is_plain && box_keys(problem, 160) ? 160 : 128;
+  if (problem->v_dim > 64) return may_widen && rewrites < 2 ? 80 : 64;
   if (is_plain && problem->window_left + problem->window_right < 256) return 80;
   return firt_has_mask_or_bias(problem) ? 64 : 128;
 }
