@@ -17,7 +17,8 @@ local copy_of = page_tables.copy_of
 ---@field package ranks integer among which the tokens are interleaved
 ---@field package span integer tokens that a page takes on all ranks together, so that all keep the same books
 ---@field package returned integer[] pages that were used and are free again
----@field package checks integer entries that lists of growing sequences have had so far
+---@field package checks integer entries that lists of sequences have had so far
+---@field package members table<fi.Sequence, integer> weakly, each with `checks` at its last entry
 ---@field package last { batch?: fi.Batch } weakly, since most steps have the sequences of the one before
 ---@field package same fi.Counts the last that were one for all
 ---@field package untouched integer no page from this one on was ever used
@@ -34,14 +35,13 @@ call.seal(Pool, "pages page_size available")
 ---@field package ids fi.native.Packed `pages`, packed
 ---@field package limit integer the length that it is known to reach with no new page or copy
 ---@field package offset integer from a position to its slot, up to `limit`
----@field package checked integer the pool's `checks` at its last entry, which shows one that is listed twice
 ---@field package due table<integer, table>|false what `uncopied` has, or once had, for its pages
 local Sequence = { __name = "fi.sequence" }
 Sequence.__index = Sequence
 call.seal(Sequence, "length pages")
 
----A checked copy of a list of sequences. Its entries never change.
----@alias fi.Batch { [integer]: fi.Sequence, is_distinct?: boolean }
+---A checked copy of a list of sequences, which never changes. `twice` has the places of one that is repeated.
+---@alias fi.Batch { [integer]: fi.Sequence, twice?: integer[] }
 
 ---@alias fi.Counts { [integer]: integer, total: integer } tokens of each sequence, which never change
 
@@ -100,15 +100,21 @@ local function check_sequences(pool, sequences)
   call.expect(call.kinds.list[2](sequences), "sequences", "a list of sequences", sequences)
   local batch = pool.last.batch
   if batch and are_same(sequences, batch) then return batch end
+  local members, before, twice = pool.members, pool.checks, nil
+  pool.checks = before + math.min(#sequences, MOST_SLOTS)
   for i = 1, #sequences do -- before the copy, since a list with gaps may have a vast length
     local sequence = sequences[i]
-    if getmetatable(sequence) ~= Sequence then
-      call.expect(false, ("sequences[%d]"):format(i), "a sequence", sequence)
+    local checked = members[sequence]
+    if not checked then
+      call.expect(getmetatable(sequence) == Sequence, ("sequences[%d]"):format(i), "a sequence", sequence)
+      call.refuse("sequences[%d] belongs to another pool", i)
     end
-    if sequence.pool ~= pool then call.refuse("sequences[%d] belongs to another pool", i) end
+    if checked > before then twice = twice or { checked - before, i } end
+    members[sequence] = before + i
   end
-  pool.last.batch = copy_of(sequences)
-  return pool.last.batch
+  batch = copy_of(sequences) --[[@as fi.Batch]]
+  batch.twice, pool.last.batch = twice, batch
+  return batch
 end
 
 ---@param pool fi.PagePool
@@ -143,17 +149,11 @@ end
 ---@return fi.Batch
 ---@return fi.Counts
 local function check_growth(pool, sequences, counts)
-  local batch, before = check_sequences(pool, sequences), pool.checks
+  local batch = check_sequences(pool, sequences)
   counts = count_each(pool, counts, "counts", batch)
-  pool.checks = before + #batch
-  for i = 1, batch.is_distinct and 0 or #batch do
-    local sequence = batch[i]
-    if sequence.checked > before then
-      call.refuse("sequences[%d] and sequences[%d] are the same sequence", sequence.checked - before, i)
-    end
-    sequence.checked = before + i
+  if batch.twice then
+    call.refuse("sequences[%d] and sequences[%d] are the same sequence", table.unpack(batch.twice))
   end
-  batch.is_distinct = true
   return batch, counts
 end
 
@@ -383,10 +383,9 @@ end
 ---@param pool fi.PagePool
 ---@return fi.Sequence
 local function new_sequence(pool)
-  return setmetatable(
-    { pool = pool, length = 0, pages = {}, ids = NO_IDS, limit = 0, offset = 0, checked = 0, due = false },
-    Sequence
-  )
+  local sequence = { pool = pool, length = 0, pages = {}, ids = NO_IDS, limit = 0, offset = 0, due = false }
+  pool.members[sequence] = 0
+  return setmetatable(sequence, Sequence)
 end
 
 ---Ends `sequence`, whose pages are full, with some tokens of `from`. The caller then packs its pages.
@@ -560,7 +559,8 @@ local function new_pool(options)
   local comm = pool.comm or { rank = 0, size = 1 }
   pool.rank, pool.ranks, pool.span, pool.comm = comm.rank, comm.size, pool.page_size * comm.size, nil
   pool.available, pool.returned, pool.untouched, pool.holders, pool.uncopied = pool.pages, {}, 0, {}, {}
-  pool.checks, pool.last, pool.same = 0, setmetatable({}, { __mode = "v" }), { total = 0 }
+  pool.checks, pool.members = 0, setmetatable({}, { __mode = "k" })
+  pool.last, pool.same = setmetatable({}, { __mode = "v" }), { total = 0 }
   return setmetatable(pool, Pool)
 end
 

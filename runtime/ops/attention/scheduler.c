@@ -42,9 +42,26 @@ static int64_t total_weight(const firt_scheduler *scheduler, const firt_batch *b
   return weight * scheduler->kv_heads;
 }
 
-static int compare_numbers(const void *a, const void *b) {
-  uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
-  return (x > y) - (x < y);
+static void sift_down(uint64_t *heap, int count, int at) {
+  uint64_t entry = heap[at];
+  for (int child = 2 * at + 1; child < count; child = 2 * at + 1) {
+    child += child + 1 < count && heap[child + 1] < heap[child];
+    if (entry < heap[child]) break;
+    heap[at] = heap[child];
+    at = child;
+  }
+  heap[at] = entry;
+}
+
+// Heapsort, since qsort's calls of a comparison would be a tenth of an update in decode.
+static void sort_falling(uint64_t *numbers, int count) {
+  for (int at = count / 2; at >= 0; at--) sift_down(numbers, count, at);
+  while (--count > 0) {
+    uint64_t least = numbers[0];
+    numbers[0] = numbers[count];
+    sift_down(numbers, count, 0);
+    numbers[count] = least;
+  }
 }
 
 static int compare_work_tiles(const void *first, const void *second) {
@@ -57,7 +74,7 @@ static int compare_work_tiles(const void *first, const void *second) {
   return a->tile.first_head - b->tile.first_head;
 }
 
-// The pass's requests, longest first, each in the low half of a number.
+// The pass's requests, longest first, each as its complement in the low half of a number.
 static int order_requests(const firt_scheduler *scheduler, const firt_batch *batch, uint64_t *order,
                           int64_t *total_keys) {
   int count = 0;
@@ -65,11 +82,11 @@ static int order_requests(const firt_scheduler *scheduler, const firt_batch *bat
   for (int i = 0; i < batch->count; i++) {
     const firt_request *request = &batch->requests[i];
     if (!firt_rows_in_pass(scheduler, request)) continue;
-    order[count++] = (uint64_t)(INT32_MAX - request->kv_len) << 32 | (uint64_t)i;
-    in_order &= count == 1 || order[count - 2] < order[count - 1];
+    order[count++] = (uint64_t)request->kv_len << 32 | ~(uint32_t)i;
+    in_order &= count == 1 || order[count - 2] > order[count - 1];
     *total_keys += (int64_t)request->kv_len * scheduler->kv_heads;
   }
-  if (!in_order) qsort(order, (size_t)count, sizeof *order, compare_numbers);
+  if (!in_order) sort_falling(order, count);
   return count;
 }
 
@@ -82,7 +99,7 @@ static int list_work_tiles(const firt_scheduler *scheduler, const firt_batch *ba
   double sections_per_key =
       (double)firt_divide_up(total_keys, SECTION_BYTES / scheduler->key_bytes) / (double)total_keys;
   for (int i = 0; i < requests; i++) {
-    int index = (int)(uint32_t)order[i];
+    int index = (int)~(uint32_t)order[i];
     const firt_request *request = &batch->requests[index];
     for (int row = firt_rows_in_pass(scheduler, request); row > 0;) {
       firt_work_tile tile = firt_work_tile_ending_at(scheduler, request, row);
@@ -201,17 +218,6 @@ static uint64_t emptiest(const balance *b) {
 }
 
 static double room_of_emptiest(const balance *b) { return b->share - (double)(emptiest(b) >> BLOCK_BITS); }
-
-static void sift_down(uint64_t *heap, int count, int at) {
-  uint64_t entry = heap[at];
-  for (int child = 2 * at + 1; child < count; child = 2 * at + 1) {
-    child += child + 1 < count && heap[child + 1] < heap[child];
-    if (entry < heap[child]) break;
-    heap[at] = heap[child];
-    at = child;
-  }
-  heap[at] = entry;
-}
 
 // The loads become a heap only once every block has one, which most decode batches never reach.
 static void load_emptiest(balance *b, double ns) {

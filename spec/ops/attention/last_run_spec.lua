@@ -84,6 +84,30 @@ describe("through the double, a run after a like one", function()
     assert.not_equal(found[1], found[3])
   end)
 
+  it(
+    "finds in the workspace, after an update, the tables that planning would have sent",
+    function()
+      launches [[
+      local cache, pool = new { 300, 16, 2, 128 }, fi.pages { pages = 300 }
+      local batch, counts = { pool:sequence(), pool:sequence(), pool:sequence() }, { 200, 0, 1 }
+      pool:grow(batch, { 700, 0, 333 })
+      pool:grow(batch, 100)
+      local function planned(tables)
+        tables.capacity = { requests = 64, q_tokens = 2048, q_len = 2048, kv_len = 8192 }
+        tables.workspace = fi.zeros({ fi.workspace_size(a[1], cache, cache, tables) }, "u8")
+        return fi.plan(a[1], cache, cache, tables), tables.workspace:narrow(1, 1, 1 << 16)
+      end
+      local _, wanted = planned(pool:tables(batch, { q_lens = counts }))
+      local updated, sent = planned(pool:tables({ pool:sequence() }, { q_lens = 0 }))
+      local get_bytes = require("fi.native").get_bytes
+      assert(get_bytes(sent) ~= get_bytes(wanted))
+      updated:update(pool:tables(batch, { q_lens = counts }))
+      assert(get_bytes(sent) == get_bytes(wanted))
+      assert(get_bytes(sent):find(("<i4"):rep(21):pack(table.unpack(batch[3].pages)), 1, true))
+    ]]
+    end
+  )
+
   it("still copies what is not aligned, and refuses what does not fit", function()
     local found = launches [[
       for at, shape in pairs { { 201, 8, 128 }, { 300, 2, 128 }, { 300, 2, 128 }, out = { 201, 8, 128 } } do
