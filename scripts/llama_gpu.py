@@ -2,7 +2,7 @@
 """Checks and times the model example on a GPU, beside transformers, on random weights.
 
 They have the shape of Llama 3.2 1B, Qwen3 0.6B or Qwen3.5 0.8B. It fails if fi's bf16 error against transformers' f32
-logits is more than 1.5 times that of transformers' own bf16 run, or if the Llama decodes at batch 1 at under 45% of the
+logits is more than 1.5 times that of transformers' own bf16 run, or if the Llama decodes at batch 1 at under 65% of the
 speed at which the card could read the weights. It needs PyTorch, transformers 5 and 2.5 GB of temporary space, and
 downloads nothing.
 """
@@ -25,7 +25,7 @@ from lib.llama.models import KINDS, random_model
 from safetensors.torch import load_file
 
 ERROR_LIMIT = 1.5
-LEAST_SHARE = 0.45  # for the Llama; the others have too few weights for each launch
+LEAST_SHARE = 0.65  # for the Llama; the others have too few weights for each launch
 SKIPPED = 4  # steps before the clock starts
 ROPE = {
     "rope_type": "llama3",

@@ -193,7 +193,6 @@ typedef struct firt_rope_arguments {
   firt_table lengths; // of each token's sequence; else `length`; else, if that is 0, its request's
   long long length;
   firt_table cos, sin; // of floats, for kernels that look their angles up
-  int releases_early;  // its successor, before its own wait
 } firt_rope_arguments;
 
 typedef struct firt_length_arguments {

@@ -262,7 +262,6 @@ DEVICE void move_heads(const firt_rope_arguments &arguments) {
   int count = int(min(arguments.tokens - token, i64(FIRT_THREAD_TOKENS)));
   Pair<Type, WIDTH, ROTARY, Keys, Values, SCALES, EXTRAS> pair(arguments, token,
                                                                slice * blockDim.x + threadIdx.x);
-  if (arguments.releases_early) release_successor();
   wait_for_predecessor();
   release_successor();
 

@@ -19,6 +19,7 @@
 
 constexpr int WARPS = FIRT_GEMV_WARPS, TILE = FIRT_GEMV_TILE, GROUP = FIRT_GEMV_GROUP, STEP = FIRT_GEMV_STEP;
 constexpr int LINE = STEP / WARPS, CHUNKS = LINE / FIRT_WIDE;
+constexpr int RELEASE_AT = 4; // steps before a block's end
 static_assert(TILE * FIRT_GEMV_MOST_ROWS <= WARPS * WARP, "a thread for each result of a tile");
 
 using Arguments = firt_gemv_arguments;
@@ -231,7 +232,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ A
   Cursor tile(a);
   i64 steps_left = i64((tile.end_row - tile.row - 1) / a.tile_rows + 1) * ((a.row_bytes - 1) / STEP + 1);
   wait_for_predecessor();
-  if (steps_left <= a.release_at) release_successor();
+  if (steps_left <= RELEASE_AT) release_successor();
 #pragma unroll 1
   for (int i = 0; i < a.stages; i++) pipeline.refill(i < a.preloaded);
   wait_for_preload(preloaded);
@@ -247,7 +248,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ A
       sums.add_step(pipeline.lines());
       __syncwarp();
       pipeline.refill(false);
-      if (--steps_left == a.release_at) release_successor();
+      if (--steps_left == RELEASE_AT) release_successor();
     }
     float *of_warps = shared_pointer<float>(pipeline.end) + set * WARPS * results, total = 0;
     sums.move_to(of_warps + warp * results, a.x.count);

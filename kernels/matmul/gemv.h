@@ -5,10 +5,10 @@
 
 enum {
   FIRT_GEMV_WARPS = 8,
-  FIRT_GEMV_TILE = 16,      // the most rows of weights that a block works on at once
-  FIRT_GEMV_GROUP = 4,      // rows of x in one mma.sync
-  FIRT_GEMV_MOST_ROWS = 16, // of x
-  FIRT_GEMV_STEP = 1024,    // bytes of each row that a block takes at once
+  FIRT_GEMV_TILE = 16,     // the most rows of weights that a block works on at once
+  FIRT_GEMV_GROUP = 4,     // rows of x in one mma.sync
+  FIRT_GEMV_MOST_ROWS = 8, // of x; with more, cuBLASLt is as quick
+  FIRT_GEMV_STEP = 1024,   // bytes of each row that a block takes at once
   FIRT_GEMV_MOST_STAGES = 8,
 };
 
@@ -25,7 +25,6 @@ typedef struct firt_gemv_arguments {
   int block_rows, longer_blocks; // each block's rows of weights; the first blocks have one more
   int tile_rows, stages;
   int preloaded, prefetched; // steps of weights that go to shared memory, or to L2, before the wait
-  int release_at;            // steps before a block's end
   int bias_is_f32, out_is_f32;
   const void *bias; // may be NULL
   void *out;

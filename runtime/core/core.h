@@ -191,14 +191,6 @@ firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void
 firt_status firt_launch_begin(firt_stream *stream);
 firt_status firt_launch_end(const char *name, firt_stream *stream);
 
-// Whether a kernel may release its successor before its own wait, so that three run at once: in a capture of
-// the library's, where all launches are seen.
-bool firt_may_release_early(const firt_stream *stream);
-// Notes that the launch just made does so.
-void firt_note_early_release(firt_stream *stream);
-// Whether the stream's last launch did. A user's kernel must not start early then, as it may read what the
-// kernel before its predecessor wrote.
-bool firt_follows_early_release(const firt_stream *stream);
 // Whether it is certain that no kernel which may still run when the next one starts writes the tensor.
 bool firt_is_settled(const firt_tensor *tensor, const firt_stream *stream);
 

@@ -83,7 +83,6 @@ struct firt_stream {
   pthread_t thread;               // that adopted it
   atomic_bool shared;             // with the host, which may then capture it or queue work on it
   atomic_bool host_was_capturing; // at the last uses that were declared
-  atomic_bool released_early;     // in its last launch
   LIST_ENTRY(firt_stream) shared_entry;
 };
 

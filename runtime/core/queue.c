@@ -178,17 +178,10 @@ static firt_status watch(firt_stream *stream, const char *suspect) {
 firt_status firt_launch_begin(firt_stream *stream) { return watch(stream, NULL); }
 
 firt_status firt_launch_end(const char *name, firt_stream *stream) {
-  atomic_store_explicit(&stream->released_early, false, memory_order_relaxed);
   if (firt_stream_was_capturing(stream)) return FIRT_OK;
   firt_remember_launch(name);
   return firt_unrepeatable(watch(stream, name));
 }
-
-// Kernels that overlap
-
-bool firt_may_release_early(const firt_stream *stream) { return stream && stream->capture; }
-void firt_note_early_release(firt_stream *stream) { stream->released_early = true; }
-bool firt_follows_early_release(const firt_stream *stream) { return stream->released_early; }
 
 // A graph starts once all earlier work has ended, its own last replay too. So only what has been captured so
 // far can overlap the next kernel, and that is all declared, unless the host has the memory's address.

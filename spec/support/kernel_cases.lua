@@ -265,7 +265,7 @@ end)
 
 -- Matrix products
 
-for dtype, counts in pairs { bf16 = { 1, 16 }, f16 = { 8 } } do
+for dtype, counts in pairs { bf16 = { 1, 8 }, f16 = { 4 } } do
   case("products of a few rows in " .. dtype, function()
     for _, rows in ipairs(counts) do
       fi.matmul(fi.empty({ rows, 1024 }, dtype), fi.empty({ 256, 1024 }, dtype), { transpose_b = true })

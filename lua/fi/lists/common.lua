@@ -110,7 +110,7 @@ for _, dtype in ipairs(HALVES) do
   fi.silu_mul(x)
   fi.gelu_mul(x)
   fi.gelu_mul(x, nil, { approximate = "tanh" })
-  for _, rows in ipairs { 4, 8, 16 } do
+  for _, rows in ipairs { 4, 8 } do
     fi.matmul(fi.empty({ rows, 512 }, dtype), x, { transpose_b = true })
   end
 

@@ -408,12 +408,7 @@ firt_status firt_launch_rope(firt_op *op, const firt_rope_call *call, firt_rope_
   int most_tokens = (int)firt_min(FIRT_MOST_BLOCK_TOKENS, FIRT_MOST_ANGLES / firt_max(frequencies, 1));
   arguments->slices = firt_slice_rows(&launch, firt_divide_up(arguments->tokens, FIRT_THREAD_TOKENS),
                                       arguments->pairs, most_tokens / FIRT_THREAD_TOKENS);
-  // Attention comes next, and takes longer to find its work than a few tokens take here.
-  arguments->releases_early = op->pdl && firt_may_release_early(op->stream);
-  FIRT_TRY(
-      firt_op_launch(op, name_kernel(call, dtype, width, arguments->paging.page.value > 0).text, &launch));
-  if (arguments->releases_early) firt_note_early_release(op->stream);
-  return FIRT_OK;
+  return firt_op_launch(op, name_kernel(call, dtype, width, arguments->paging.page.value > 0).text, &launch);
 }
 
 // firt_rope

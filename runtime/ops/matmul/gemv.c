@@ -31,31 +31,36 @@ bool firt_is_gemv(const firt_product *p) {
          has_wide_rows(p->b, p->transpose_b);
 }
 
-// Shares the rows out, in tiles of even size, and returns the number of blocks. A few SMs are left to the
-// small kernel before, or else two blocks would land on one SM, and be the last to end.
-static int share_rows(firt_gemv_arguments *arguments, int sms) {
-  int rows = arguments->weights.count, blocks = (int)firt_min(sms - sms / 32, rows);
+// A few SMs are left to the small kernel before, or else two blocks would land on one SM, and be the last to
+// end. Several rows of x make a step slow enough that a long product gains from two blocks on each.
+static int count_blocks(const firt_product *p, int sms) {
+  enum { LONG_SHARE = 4 * FIRT_GEMV_TILE };
+  int blocks = (int)firt_min(sms - sms / 32, p->n);
+  return p->m > 1 && p->n / blocks >= LONG_SHARE ? 2 * blocks : blocks;
+}
+
+// Gives the blocks equal shares, in tiles of even size.
+static void share_rows(firt_gemv_arguments *arguments, int blocks) {
+  int rows = arguments->weights.count;
   int64_t most = firt_divide_up(rows, blocks);
   arguments->block_rows = rows / blocks;
   arguments->longer_blocks = rows % blocks;
   arguments->tile_rows = (int)firt_divide_up(most, firt_divide_up(most, FIRT_GEMV_TILE));
-  return blocks;
 }
 
-// Returns a block's shared memory. Where two stages fit in half an SM, the next kernel can start in the other
-// half.
-static int choose_stages(firt_gemv_arguments *arguments, const firt_device_info *device) {
-  enum { RESERVED = 1024 }; // by the system, for each block
-  int stage = firt_gemv_stage_bytes(arguments), tail = firt_gemv_tail_bytes(arguments);
-  int room = device->shared_per_sm / 2 - RESERVED - tail;
-  arguments->stages = (int)firt_min(FIRT_GEMV_MOST_STAGES, firt_max(2, room / stage));
-  return arguments->stages * stage + tail;
-}
-
-static void choose_early_steps(firt_gemv_arguments *arguments, bool is_settled) {
-  arguments->preloaded = is_settled ? (int)firt_min(arguments->stages, 4) : 0;
-  arguments->prefetched = is_settled ? 0 : 2;
-  arguments->release_at = 8;
+// Returns a block's shared memory, which is too much for three to land on one SM. The sizes were tuned on an
+// H200. Only half of the stages are filled early, so that the rest are on their way while those are used.
+static int choose_stages(firt_gemv_arguments *arguments, const firt_op *op, const firt_device_info *device,
+                         firt_tensor *weights) {
+  enum { ALL_BYTES = 70 << 10, EARLY_BYTES = 36 << 10 };
+  int stage = firt_gemv_stage_bytes(arguments);
+  arguments->stages = (int)firt_min(FIRT_GEMV_MOST_STAGES, ALL_BYTES / stage);
+  if (op->pdl && device->arch >= FIRT_FIRST_WITH_CLUSTERS) {
+    int *early = firt_is_settled(weights, op->stream) ? &arguments->preloaded : &arguments->prefetched;
+    *early = (int)firt_min(arguments->stages, EARLY_BYTES / stage);
+  }
+  return (int)firt_max(arguments->stages * stage + firt_gemv_tail_bytes(arguments),
+                       device->shared_per_sm / 3);
 }
 
 firt_status firt_launch_gemv(const firt_op *op, const firt_product *p) {
@@ -72,14 +77,12 @@ firt_status firt_launch_gemv(const firt_op *op, const firt_product *p) {
                                    .bias_stride = p->bias ? p->bias->layout.strides[0] : 0,
                                    .out_row = out->strides[0],
                                    .out_column = out->strides[1]};
-  int green_sms = firt_stream_sms(op->stream);
-  firt_launch_config launch = {FIRT_STUB("matmul/gemv.cuh"), &arguments, .items_per_block = 1,
-                               .block_x = FIRT_GEMV_WARPS * FIRT_WARP};
-  launch.items = share_rows(&arguments, green_sms ? green_sms : device->sms);
-  launch.shared = choose_stages(&arguments, device);
-  if (op->pdl && device->arch >= FIRT_FIRST_WITH_CLUSTERS)
-    choose_early_steps(&arguments, firt_is_settled(p->b, op->stream));
+  int green_sms = firt_stream_sms(op->stream), blocks = count_blocks(p, green_sms ? green_sms : device->sms);
+  share_rows(&arguments, blocks);
+  firt_launch_config launch = {FIRT_STUB("matmul/gemv.cuh"), &arguments, .items = blocks,
+                               .items_per_block = 1, .block_x = FIRT_GEMV_WARPS * FIRT_WARP};
+  launch.shared = choose_stages(&arguments, op, device, p->b);
   firt_kernel_name kernel = firt_instance("gemv<%s, %d>", firt_element_type(p->a->layout.dtype),
-                                          1 << firt_lane_bits(p->m, FIRT_GEMV_GROUP, FIRT_WARP_BITS));
+                                          (int)firt_divide_up(p->m, FIRT_GEMV_GROUP));
   return firt_op_launch(op, kernel.text, &launch);
 }

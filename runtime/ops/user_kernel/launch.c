@@ -427,7 +427,7 @@ firt_status firt_user_kernel_launch(firt_user_kernel *kernel, const firt_launch_
   firt_launch_options given;
   FIRT_TRY(firt_current_build(kernel, &build));
   FIRT_TRY(firt_read_options("options", options, &given, sizeof given));
-  firt_geometry geometry = {0};
+  firt_geometry geometry = {.pdl = given.pdl};
   FIRT_TRY(
       read_sizes("grid", given.grid, (const int64_t[]){INT32_MAX, UINT16_MAX, UINT16_MAX}, geometry.grid));
   if (given.grid[0] == 0) geometry.grid[0] = 0;
@@ -450,6 +450,5 @@ firt_status firt_user_kernel_launch(firt_user_kernel *kernel, const firt_launch_
   if (!build->loaded) return refuse_to_run(kernel, build);
   FIRT_TRY(firt_stream_check(stream, kernel->device));
   FIRT_TRY(firt_queue_uses(stream, uses, packing.use_count));
-  geometry.pdl = given.pdl && !firt_follows_early_release(stream);
   return firt_kernel_launch_any(build->loaded, &geometry, parameters, stream);
 }

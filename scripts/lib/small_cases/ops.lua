@@ -129,7 +129,7 @@ return {
 
   products = case(function(random, width)
     local weights, bias, results = random("bf16", 2300, width), random("bf16", 2300), {}
-    for i, rows in ipairs { 1, 11 } do
+    for i, rows in ipairs { 1, 7 } do
       local x = random("bf16", rows, width)
       local graph, result = fi.capture(function() return fi.matmul(x, weights, { transpose_b = true, bias = bias }) end)
       graph:replay()

@@ -41,7 +41,7 @@ devices.gpu(function()
   describe("a product of a few rows", function()
     it("is exact for sizes that leave tails, and touches nothing around its tensors", function()
       local sizes =
-        { { 1, 512, 1 }, { 1, 520, 7001 }, { 2, 4616, 131 }, { 8, 1000, 2200 }, { 9, 16384, 5 }, { 16, 1032, 4500 } }
+        { { 1, 512, 1 }, { 1, 520, 7001 }, { 2, 4616, 131 }, { 8, 1000, 2200 }, { 5, 16384, 5 }, { 4, 1032, 9001 } }
       for _, size in ipairs(sizes) do
         local m, k, n = table.unpack(size)
         local out, whole = among_nan(random { m, n })
@@ -80,12 +80,12 @@ devices.gpu(function()
 
     it("gives an element the same bits whatever the other rows are", function()
       local on = { device = "cuda" }
-      local x, weights = fi.randn({ 16, 4104 }, "bf16", on), fi.randn({ 3000, 4104 }, "bf16", on)
+      local x, weights = fi.randn({ 8, 4104 }, "bf16", on), fi.randn({ 3000, 4104 }, "bf16", on)
       local wide = { transpose_b = true, out_dtype = "f32" }
       x:select(1, 1):fill(0 / 0)
       weights:select(1, 7):fill(math.huge)
       local all = fi.matmul(x, weights, wide):narrow(2, 8, 501)
-      for _, rows in ipairs { 1, 5, 9 } do
+      for _, rows in ipairs { 1, 4, 5 } do
         check_same(all:narrow(1, 4, rows), fi.matmul(x:narrow(1, 4, rows), weights:narrow(1, 8, 501), wide))
       end
     end)
@@ -138,12 +138,12 @@ describe("the choice of a product's kernel", function()
     return names
   end
 
-  it("is ours for up to 16 rows, launched early unless pdl is false", function()
+  it("is ours for up to 8 rows, launched early unless pdl is false", function()
     local names = launches [[
-      fi.matmul(e(16, 512), e(64, 512), T)
-      fi.matmul(e(16, 512), e(64, 512):transpose(1, 2), { pdl = false })
-      fi.matmul(e(16, 512):view { 4, 4, 512 }, e(64, 512), T)
-      fi.matmul(e(16, 32768), e(1024, 32768), T)]]
+      fi.matmul(e(8, 512), e(64, 512), T)
+      fi.matmul(e(8, 512), e(64, 512):transpose(1, 2), { pdl = false })
+      fi.matmul(e(8, 512):view { 2, 4, 512 }, e(64, 512), T)
+      fi.matmul(e(8, 32768), e(1024, 32768), T)]]
     assert.equal(4, #names)
     for i, line in ipairs(names) do
       assert.matches(i == 2 and "gemv.* pdl=0" or "gemv.* pdl=1", line)
@@ -152,7 +152,7 @@ describe("the choice of a product's kernel", function()
 
   it("is cuBLASLt for the rest", function()
     local names = launches [[
-      fi.matmul(e(17, 512), e(64, 512), T)
+      fi.matmul(e(9, 512), e(64, 512), T)
       fi.matmul(e(1, 504), e(64, 504), T)
       fi.matmul(e(1, 516), e(1, 516), T)
       fi.matmul(e(1, 32768), e(64, 32768), T)
@@ -162,28 +162,5 @@ describe("the choice of a product's kernel", function()
       fi.matmul(e(1, 512), e(64, 516):narrow(2, 1, 512), T)
       fi.matmul(e(2, 512):view { 2, 1, 512 }, e(128, 512):view { 2, 64, 512 }, T)]]
     assert.equal(("cuBLASLt"):rep(9, " "), table.concat(names, " "))
-  end)
-end)
-
-describe("a user's kernel with pdl", function()
-  local scratch = scratch_folders()
-
-  it("waits in full for a kernel that releases it before its own wait, and for no other", function()
-    local script = [[
-      local mine, q = fi.kernel("__global__ void mine() {}", "mine"), fi.empty({ 1, 2, 64 }, "bf16")
-      local positions = fi.zeros({ 1 }, "i32")
-      local function step()
-        fi.rope(q, nil, positions)
-        for _ = 1, 2 do mine:launch { grid = 1, block = 1, pdl = true } end
-      end
-      step()
-      fi.capture(step):replay()
-      fi.sync()]]
-    local _, trace = scratch.run { "-e", script, env = { FIRT_DOUBLE_TRACE = 1 } }
-    local flags = {}
-    for flag in trace:gmatch "launch %S*mine[^\n]* pdl=(%d)" do
-      table.insert(flags, flag)
-    end
-    assert.equal("1 1 0 1", table.concat(flags, " "))
   end)
 end)
