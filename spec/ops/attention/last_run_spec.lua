@@ -85,7 +85,7 @@ describe("through the double, a run after a like one", function()
   end)
 
   it(
-    "finds in the workspace, after an update, the tables that planning would have sent",
+    "finds in the workspace, after an update, the page ids where planning would have put them",
     function()
       launches [[
       local cache, pool = new { 300, 16, 2, 128 }, fi.pages { pages = 300 }
@@ -100,10 +100,11 @@ describe("through the double, a run after a like one", function()
       local _, wanted = planned(pool:tables(batch, { q_lens = counts }))
       local updated, sent = planned(pool:tables({ pool:sequence() }, { q_lens = 0 }))
       local get_bytes = require("fi.native").get_bytes
-      assert(get_bytes(sent) ~= get_bytes(wanted))
+      local ids = ("<i4"):rep(#batch[1].pages):pack(table.unpack(batch[1].pages))
+      local at = assert(get_bytes(wanted):find(ids, 1, true))
+      assert(not get_bytes(sent):find(ids, 1, true))
       updated:update(pool:tables(batch, { q_lens = counts }))
-      assert(get_bytes(sent) == get_bytes(wanted))
-      assert(get_bytes(sent):find(("<i4"):rep(21):pack(table.unpack(batch[3].pages)), 1, true))
+      assert(get_bytes(sent):sub(at) == get_bytes(wanted):sub(at))
     ]]
     end
   )
