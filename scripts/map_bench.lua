@@ -131,7 +131,7 @@ local function time_methods(dtype)
   row("lt", 2 + share_of_byte, function(into) return x:lt(y, into) end)
   row("where", 3 + share_of_byte, function(into) return fi.where(mask, x, y, into) end)
   for name in ("sum mean var norm min argmax any"):gmatch "%S+" do
-    for _, case in ipairs { { "all" }, { "each row", 2 }, { "each column", 1 } } do
+    for _, case in ipairs { { "all" }, { "each row", { 2 } }, { "each column", { 1 } } } do
       row(name .. " of " .. case[1], 1, function(into) return x[name](x, case[2], into) end)
     end
   end

@@ -257,7 +257,8 @@ struct Scan {
 };
 
 template <class Type, class Out, int WIDTH, int HELD, bool ALONG, bool SPLIT>
-__global__ void __launch_bounds__(FIRT_THREADS, SPLIT && sizeof(typename Element<Type>::Bits) != 4 ? 3 : 4)
+__global__ void __launch_bounds__(FIRT_THREADS,
+                                  !SPLIT || (ALONG && sizeof(typename Element<Type>::Bits) == 4) ? 4 : 3)
     cumsum(const __grid_constant__ firt_cumsum_arguments arguments) {
   const Scan<Type, Out, WIDTH, HELD, ALONG, SPLIT> scan = {arguments};
   wait_for_predecessor();

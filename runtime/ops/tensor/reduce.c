@@ -353,7 +353,7 @@ typedef struct scan_tiling {
 // Neighbouring threads go whichever way memory is closer together. Across rows, a tile is narrow and long,
 // since each of its rows posts two sums. The tiles depend on the problem alone, and so do the bits.
 static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *arguments) {
-  enum { HELD_BYTES = 128, MOST_ALONG = 16, MOST_ACROSS = 32 };
+  enum { BYTES_ALONG = 128, MOST_ALONG = 16, BYTES_ACROSS = 144, MOST_ACROSS = 36 }; // that a thread holds
   enum { WINDOW = 1024 }; // tiles: twice those that a GPU loads at once, so the running totals have come too
   _Static_assert(FIRT_PACK == FIRT_WIDE / sizeof(float), "the width is that of f32");
   const firt_layout *from = &scan->from->layout;
@@ -364,8 +364,9 @@ static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *a
   if (!is_last) width = width > 1 && size < 4 && !has_few_rows ? 2 : 1;
   *arguments = scan_of(scan, is_last ? 1 : width);
   bool along = width > 1 ? is_last : has_few_rows || arguments->step.a < arguments->rows.axes[0].stride.a;
-  int64_t held = least(HELD_BYTES / (width * size), along ? MOST_ALONG : MOST_ACROSS),
-          run = along ? width : 1;
+  int64_t held = along ? least(BYTES_ALONG / (width * size), MOST_ALONG)
+                       : least(BYTES_ACROSS / (width * size), MOST_ACROSS);
+  int64_t run = along ? width : 1;
 
   int bits = firt_lane_bits(length, held * run, along ? BLOCK_BITS : BLOCK_BITS - FIRT_WARP_BITS);
   if (along && bits < 2)
