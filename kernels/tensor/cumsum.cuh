@@ -93,7 +93,7 @@ struct Scan {
   };
 
   struct Target {
-    i64 at;   // in the result
+    Out *to;
     int left; // elements of the row from there on, or enough for all vectors
   };
 
@@ -120,7 +120,7 @@ struct Scan {
 #pragma unroll
     for (int i = 0; i < HELD; i++, from += step * steps().a)
       if (i * step < left) held[i / BUNCHED].vectors[i % BUNCHED].load(from);
-    return {at.b + first * steps().b, left};
+    return {static_cast<Out *>(arguments.to) + at.b + first * steps().b, left};
   }
 
   DEVICE firt_offsets steps() const { return RUN > 1 ? firt_offsets{1, 1} : arguments.step; }
@@ -173,7 +173,8 @@ struct Scan {
 
   // `held` is in registers or parked; its bunches are `spacing` apart.
   DEVICE void store(Target target, const Bunch *held, int spacing, Wide (&carries)[COLUMNS]) const {
-    Out *to = static_cast<Out *>(arguments.to) + target.at;
+    Out *to = target.to;
+    __builtin_assume(__isGlobal(to)); // which the compiler forgets in a parked target
     Bunch bunch;
 #pragma unroll
     for (int i = 0; i < HELD; i++, to += step * steps().b) {
