@@ -82,11 +82,11 @@ DEVICE bool yield_to_second_pass(const Params &p) {
   return true;
 }
 
-// Of these two, calls after the first change nothing.
-DEVICE void wait_for_inputs(const Params &p) {
+// Calls after the first change nothing.
+DEVICE void begin_pass(const Params &p) {
   if (!follows_first_pass(p)) wait_for_predecessor();
+  release_successor();
 }
-DEVICE void begin_pass(const Params &p) { wait_for_inputs(p), release_successor(); }
 
 // The next kernel waits for the second pass alone, so that one must not end before the first.
 DEVICE void end_pass(const Params &p) {

@@ -50,7 +50,11 @@ struct Role {
 // A team's pipeline of KV tiles. A buffer is refilled as soon as it has been used, so all STAGES are in
 // flight while the team waits, which in decode is most of the time.
 struct Pipeline {
-  TileCopier<TEAM_THREADS> first_copier, copier; // both are located at once, which spares a round trip
+  // The first two tiles are located at once, which spares a round trip. With runs of keys, ptxas would then
+  // make the mainloop wait early for each page id, which costs NVFP4 a tenth.
+  static constexpr int EARLY_TILES = BOX_KEYS ? 0 : 1;
+
+  TileCopier<TEAM_THREADS> first_copier, copier;
   u32 first_buffer;
   int stage = 0, place; // of the next tile to load, in the item's keys
   u64 policy;
@@ -61,11 +65,12 @@ struct Pipeline {
     first_buffer = pinned(shared_address(shared_memory()) + role.team * STAGES * STAGE_BYTES);
     place = item.first_key + role.turn * TILE_KV;
     if (item.first_key == item.end_key) return;
-    first_copier.locate(p, item, Walk::tile_at(p, item, place).key);
-    copier.locate(p, item, Walk::tile_at(p, item, place + role.turns * TILE_KV).key);
+    if (EARLY_TILES) first_copier.locate(p, item, Walk::tile_at(p, item, place).key);
+    copier.locate(p, item, Walk::tile_at(p, item, place + EARLY_TILES * role.turns * TILE_KV).key);
   }
 
   DEVICE void load_first(const Params &p, const Item &item, const Role &role) {
+    if (!EARLY_TILES) return;
     if (place < item.end_key)
       first_copier.copy<true>(p, item, k_tile(), v_tile(), k_scales(), v_scales(), policy);
     place += role.turns * TILE_KV;
@@ -74,7 +79,7 @@ struct Pipeline {
 
   DEVICE void fill_rest(const Params &p, const Item &item, const Role &role) {
 #pragma unroll 1
-    for (int i = 1; i < STAGES; i++) refill<true>(p, item, role);
+    for (int i = EARLY_TILES; i < STAGES; i++) refill<true>(p, item, role);
   }
 
   DEVICE u32 k_tile() const { return first_buffer + stage * STAGE_BYTES; }
@@ -169,14 +174,13 @@ DEVICE void epilogue(const Params &p, const Item &item, const Role &role, const 
 DEVICE void mainloop(const Params &p, const Item &item) {
   Role role(item);
   int kv_head = item.first_head + role.head;
-  if (GATHERS) wait_for_inputs(p); // the kernel before may have written the indices
+  if (GATHERS) begin_pass(p); // the kernel before may have written the indices
   Pipeline pipeline(p, item, role);
-  wait_for_inputs(p); // as late as can be, since a brief launch is a chain of round trips to memory
+  begin_pass(p); // as late as can be, since a brief launch is a chain of round trips to memory
   pipeline.load_first(p, item, role);
   Queries Q;
   Q.load(p, item, kv_head, role.first_row, role.depth);
   pipeline.fill_rest(p, item, role);
-  release_successor(); // whose prefetch would delay these loads
   Logits logits(p, item, kv_head, role.first_row);
   float unit[2] = {1, 1}; // of the queries as they are held
   if constexpr (NARROWS_Q) {

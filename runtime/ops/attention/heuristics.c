@@ -10,7 +10,7 @@ static const double SM_BYTES_PER_CLOCK = 24;
 
 // Which kernels a plan needs depends on no card's speed, so that they can be compiled ahead of time.
 enum { SMALL_ROWS = 256 * 192, PROMPT_ROWS = 16 * 128 };
-static const double BRIEF_BYTES = 12e6;          // of KV, read in about 4 us
+static const double BRIEF_BYTES = 6e6;           // of KV, read in about 2 us
 static const double SECOND_PASS_CHANNELS = 12e6; // of short requests' KV; with fewer it would save under 4 us
 
 #define FAMILY(name) &firt_##name##_family,
