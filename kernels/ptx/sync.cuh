@@ -11,6 +11,12 @@ DEVICE void sync_threads(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// The same, for warps that reach the barrier at different places in the code.
+template <int THREADS>
+DEVICE void sync_threads_apart(int barrier) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 // Counts toward a barrier of THREADS threads without waiting for it.
 template <int THREADS>
 DEVICE void signal_threads(int barrier) {

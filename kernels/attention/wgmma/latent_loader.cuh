@@ -104,10 +104,11 @@ struct PackedTile {
     keys.wait_until_empty();
     PackedRow::land(p, head, rows, keys.tile(), 2), commit_copies();
     PackedRow::land(p, head, rows, keys.tile(), 3);
+    __syncwarp();                    // these keep ptxas from mixing the steps
+    held[0].convert(keys.tile(), 0); // which frees registers for the tail
     if (COPIES_TAIL) copy_part<KTail>(keys.tile() + TAIL_OFFSET, p.k_rope, head, rows);
     commit_copies();
-    __syncwarp(); // these keep ptxas from mixing the steps
-    held[0].convert(keys.tile(), 0), held[1].convert(keys.tile(), 1);
+    held[1].convert(keys.tile(), 1);
     if constexpr (!COPIES_TAIL && KTail::CHANNELS > 0)
       convert_part<KTail, QkFormat>(keys, TAIL_OFFSET, p.k_rope, p.k_scales, head, rows);
     __syncwarp();

@@ -15,16 +15,11 @@
 #include "attention/wgmma/consumer.cuh"
 
 // What the leader tells the follower. A thread writes to, or reads from, the thread in the same place of the
-// other warpgroup. The leader calls reserve(), writes and calls send(); the follower reads and calls
-// vacate().
+// other warpgroup.
 struct Exchange {
-  static DEVICE void reserve() { sync_threads<CONSUMER_THREADS>(VACANT); }
-  static DEVICE void send() { signal_threads<CONSUMER_THREADS>(SENT); }
-  static DEVICE void vacate() { signal_threads<CONSUMER_THREADS>(VACANT); }
-
-  // The follower's turn at the tensor cores, which lies between its receive_p() and its vacate().
-  static DEVICE void give_turn() { signal_threads<CONSUMER_THREADS>(TURN); }
-  static DEVICE void wait_for_turn() { sync_threads<CONSUMER_THREADS>(TURN); }
+  // Both consumers meet before the leader writes, and again before the follower reads. For P, the first time
+  // is when the leader has started its Q K^T.
+  static DEVICE void meet() { sync_threads_apart<CONSUMER_THREADS>(FIRST_PINGPONG_BARRIER); }
 
   static DEVICE void write_p(const FragmentP &P, const OnlineSoftmax &softmax, bool must_rescale) {
 #pragma unroll
@@ -33,8 +28,8 @@ struct Exchange {
   }
 
   // Returns whether O must be rescaled.
-  static DEVICE bool receive_p(FragmentP &P, OnlineSoftmax &softmax) {
-    float4 told = receive_note();
+  static DEVICE bool read_p(FragmentP &P, OnlineSoftmax &softmax) {
+    float4 told = note();
 #pragma unroll
     for (int i = 0; i < KEY_STEPS; i++) {
       uint4 step = cell(i);
@@ -49,29 +44,27 @@ struct Exchange {
     SoftmaxState(&states)[2] = softmax.states;
     if (leads) {
       softmax.finish();
-      reserve();
+      meet();
       note() = {states[0].row_max, states[0].row_sum, states[1].row_max, states[1].row_sum};
-      send();
+      meet();
     } else {
-      float4 told = receive_note();
+      meet(), meet();
+      float4 told = note();
       states[0] = {told.x, told.y}, states[1] = {told.z, told.w};
     }
   }
 
-  // Between an item's last share_states() and vacate(), each warp has eight rows of a panel where P was.
+  // From an item's last share_states() to the next meet(), each warp has eight rows of a panel where P was.
   static DEVICE u32 scratch() {
     return shared_address(shared_memory() + EXCHANGE_OFFSET) + (threadIdx.x - WARPGROUP) / WARP * 8 * PANEL;
   }
 
 private:
-  static constexpr int SENT = FIRST_PINGPONG_BARRIER, VACANT = SENT + 1, TURN = FIRST_OWN_BARRIER + CONSUMERS;
-
   static DEVICE uint4 &cell(int index) {
     return reinterpret_cast<uint4 *>(shared_memory() +
                                      EXCHANGE_OFFSET)[index * WARPGROUP + threadIdx.x % WARPGROUP];
   }
   static DEVICE float4 &note() { return reinterpret_cast<float4 &>(cell(KEY_STEPS)); }
-  static DEVICE float4 receive_note() { return sync_threads<CONSUMER_THREADS>(SENT), note(); }
 };
 
 constexpr int FOLLOWER_PANEL = V_PANELS - OUT_PANELS; // of an odd number, both take the middle one
@@ -124,21 +117,23 @@ struct ItemWork {
   }
 
   DEVICE void follow(VPipeline &values) {
+    if (HAS_LATE_PART) Exchange::meet();
     for (int place = first; place < end; place += TILE_KV) {
       KeyTile at = GATHERS ? KeyTile{place} : tile_at(place);
       u32 v_tile = values.tile() + FOLLOWER_PANEL * TILE_KV * PANEL;
       FragmentP P;
       enter_segment(false, at);
-      wait_for_tile(values);
-      if (Exchange::receive_p(P, softmax)) softmax.rescale(O);
+      if (!HAS_LATE_PART) Exchange::meet(), wait_for_tile(values);
+      Exchange::meet();
+      if (Exchange::read_p(P, softmax)) softmax.rescale(O);
+      if (HAS_LATE_PART) wait_for_tile(values);
       clear_values(at, v_tile, 1);
-      if (HAS_LATE_PART) Exchange::wait_for_turn();
+      if (HAS_LATE_PART) Exchange::meet(); // behind the next Q K^T
       pv.issue(O, P, v_tile);
-      Exchange::vacate();
+      if (place + TILE_KV >= end) Exchange::share_states(false, softmax);
       pv.wait<0>(O, softmax);
       values.release();
     }
-    Exchange::share_states(false, softmax);
   }
 
 private:
@@ -152,7 +147,7 @@ private:
   DEVICE void enter_segment(bool leads, KeyTile at) {
     if (!segments.ends_before(at.key)) return;
     Exchange::share_states(leads, softmax);
-    if (!leads) Exchange::vacate();
+    Exchange::meet();
     segments.start_next(at.key, O, softmax);
   }
 
@@ -189,17 +184,17 @@ private:
       issue_qk_part<false>(S, Q, keys.tile());
       if (GATHERS) at = tile_at(place);
       bool is_plain = pinned(u32(!HIDES_KEYS && logits.is_plain(p, at)));
-      Exchange::reserve();
+      Exchange::meet();
       wgmma_wait<0>(S);
       release_keys(keys);
       if (place + TILE_KV >= end) Q.release();
       if (!LIKELY(is_plain)) logits.apply(p, item, S, at);
       Exchange::write_p(P, softmax, compute_p(P, S));
-      if (!STAGGERS) Exchange::send();
+      if (!STAGGERS) Exchange::meet();
       if (!MLA) values.wait_until_full();
       clear_values(at, values.tile(), 0);
       pv.issue(O, P, values.tile());
-      if (STAGGERS) Exchange::send();
+      if (STAGGERS) Exchange::meet();
       pv.wait<0>(O, softmax);
       values.release();
     }
@@ -214,10 +209,10 @@ private:
     FragmentP P;
     KeyTile at;
     bool is_usual, rescaled;
-    auto finish_qk = [&](int place, bool gives_turn) {
+    auto finish_qk = [&](int place) {
       wait_for_tile(late);
       issue_qk_part<true>(S, Q, late.tile());
-      if (gives_turn) Exchange::give_turn();
+      Exchange::meet();
       at = tile_at(place);
       is_usual = pinned(u32(!HIDES_KEYS & logits.is_plain(p, at) & !has_stale_values(at) &
                             !segments.ends_before(at.key) & (place + TILE_KV < end)));
@@ -225,7 +220,7 @@ private:
     };
     wait_for_tile(early);
     issue_qk_part<false>(S, Q, early.tile());
-    finish_qk(first, false);
+    finish_qk(first);
     for (int coming = first + TILE_KV;; coming += TILE_KV) {
       if (!LIKELY(is_usual)) {
         if (coming >= end) Q.release();
@@ -236,20 +231,20 @@ private:
       rescaled = compute_p(P, S);
       if (coming >= end) break;
       pv.issue(O, P, early.tile());
+      // Q K^T takes all of shared memory's bandwidth, so P must pass before it.
+      Exchange::write_p(P, softmax, rescaled), Exchange::meet();
       KPipeline next = early;
       next.advance();
       wait_for_tile(next);
-      // Q K^T takes all of shared memory's bandwidth, so P must pass before it.
-      Exchange::reserve(), Exchange::write_p(P, softmax, rescaled), Exchange::send();
       issue_qk_part<false, 0, FIRST_STEPS>(S, Q, next.tile());
       pv.wait<1>(O, softmax);
       early.release(), late.release();
       issue_qk_part<false, FIRST_STEPS>(S, Q, early.tile());
-      finish_qk(coming, true);
+      finish_qk(coming);
     }
     pv.issue(O, P, early.tile());
-    Exchange::reserve(), Exchange::write_p(P, softmax, rescaled), Exchange::send();
-    Exchange::give_turn();
+    Exchange::write_p(P, softmax, rescaled), Exchange::meet();
+    Exchange::meet(); // the last P V has no Q K^T to wait for
     Exchange::share_states(true, softmax);
     pv.wait<0>(O, softmax);
     early.release(), late.release();
@@ -257,11 +252,11 @@ private:
 };
 
 // Nothing hides this epilogue, and rows so wide take much of a short item's time. They are turned in shared
-// memory, 128 bytes of eight rows at a time, which takes far fewer instructions than shuffles do.
+// memory, 128 bytes of eight rows at a time, which takes half the instructions that shuffles do.
 template <bool F32>
 DEVICE void write_rows(const Epilogue &rows, const FragmentO &O) {
   constexpr int BYTES = F32 ? 4 : 2, COLUMNS = PANEL / BYTES;
-  u32 lane = lane_index(), scratch = Exchange::scratch();
+  u32 lane = lane_index(), scratch = uniform(Exchange::scratch());
   // Neither eight rows of a chunk, nor four of two, share a bank.
   auto place = [&](u32 row, u32 chunk) {
     return scratch + row * PANEL + (chunk ^ (row % 4 * 2 + row / 4)) * CHUNK;
@@ -300,7 +295,6 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
   Queries Q = {};
   KPipeline keys;
   VPipeline values;
-  if (warp >= 4) Exchange::vacate();
   for (item = skip_keyless(p, item); item;) {
     int first_row = uniform(warp) % 4u * 16; // found again for each item, since it would spill
     bool leads = uniform(warp) < 4;
@@ -313,7 +307,6 @@ DEVICE void mainloop(const Params &p, const Item *item, int warp) {
     int partial = uniform(item->partial);
     Epilogue rows(p, *item, first_row, leads ? 0 : FOLLOWER_PANEL * 64, work.softmax.states);
     rows.to[0].is_f32 ? write_rows<true>(rows, work.O) : write_rows<false>(rows, work.O);
-    if (!leads) Exchange::vacate();
     merge_splits(p, *item, partial);
     item = next;
   }

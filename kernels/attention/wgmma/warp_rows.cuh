@@ -59,7 +59,7 @@ struct WarpRows {
   static DEVICE int finder(int round) { return round * WARP_ROWS % WARP + lane_index() / PANEL_CHUNKS; }
 
   DEVICE bool is_real(int round) const {
-    if (GATHERS) return reals[round * WARP_ROWS / WARP] >> finder(round) & 1;
+    if (GATHERS) return reals[round * WARP_ROWS / WARP] >> finder(0) & 1u << round * WARP_ROWS % WARP;
     int row = own_row() + round * ROWS_AT_ONCE;
     return row < end_real && (!BATCH_INVARIANT || row >= first_real);
   }
