@@ -59,6 +59,7 @@ parser
   :convert(parse_settings)
   :count("*")
 parser:option("--capacity-factor", "Plan for N times the requests and queries."):argname("N"):convert(parse_count)
+parser:flag("--sustained", "Time without pauses, at the card's power limit.")
 parser:option("--samples", "Random rows to check, beside the first and last.", "3"):argname("N"):convert(parse_count)
 parser:option("--jobs", "First compile in N processes, which pays on a cold cache."):argname("N"):convert(parse_count)
 parser:option("--compile-share"):convert(parse_count):hidden(true)
@@ -108,7 +109,7 @@ local function check_and_time(stream, trial)
   trial.launch(trial.sets[#trial.sets])
   trial.verify()
   trial.poison()
-  local us = timing.measure(stream, trial.sets, trial.launch)
+  local us = timing.measure(stream, trial.sets, trial.launch, arguments.sustained)
   return us, trial.verify()
 end
 

@@ -13,17 +13,18 @@ function timing.median(values) return (Timer.median(values)) end
 ---@param stream fi.Stream
 ---@param sets Set[]
 ---@param launch fun(set: Set) queues the work on the current stream; its kernels must be compiled already
+---@param sustained boolean? replay with no pause, and first long enough for the card to meet its power limit
 ---@return number microseconds for each launch
-function timing.measure(stream, sets, launch)
+function timing.measure(stream, sets, launch, sustained)
   local method = {
     stream = stream,
     sets = sets,
     graph = true,
     prime = false,
     sample_ms = 2,
-    warmup = 2,
-    samples = 15,
-    pause_ms = 20,
+    warmup = sustained and 600 or 2,
+    samples = sustained and 200 or 15,
+    pause_ms = sustained and 0 or 20,
   }
   return fi.bench(launch, method).us
 end
