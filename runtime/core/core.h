@@ -191,6 +191,8 @@ firt_status firt_queue_host_op(firt_stream *stream, firt_host_op *op, const void
 firt_status firt_launch_begin(firt_stream *stream);
 firt_status firt_launch_end(const char *name, firt_stream *stream);
 
+// Notes that the work queued next may write memory that it has not declared.
+void firt_note_unknown_writes(const firt_stream *stream);
 // Whether it is certain that no kernel which may still run when the next one starts writes the tensor.
 bool firt_is_settled(const firt_tensor *tensor, const firt_stream *stream);
 

@@ -349,6 +349,7 @@ struct firt_graph {
   pthread_t thread;
   firt_stream *origin, *members; // the list is retained, and includes the origin
   CUevent link;                  // orders one member after another
+  bool has_unknown_writes;
   LIST_ENTRY(firt_graph) entry;
 };
 

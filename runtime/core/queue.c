@@ -183,15 +183,29 @@ firt_status firt_launch_end(const char *name, firt_stream *stream) {
   return firt_unrepeatable(watch(stream, name));
 }
 
+void firt_note_unknown_writes(const firt_stream *stream) {
+  if (!stream->capture) return;
+  FIRT_LOCK(firt_order_lock);
+  firt_graph *capture = stream->capture;
+  if (capture) capture->has_unknown_writes = true;
+}
+
+// Through the handle of any member, the host may have put work of its own in the capture.
+static bool knows_all_writes(const firt_graph *capture) {
+  for (const firt_stream *member = capture->members; member; member = member->next_member)
+    if (member->shared) return false;
+  return !capture->has_unknown_writes;
+}
+
 // A graph starts once all earlier work has ended, its own last replay too. So only what has been captured so
-// far can overlap the next kernel, and that is all declared, unless the host has the memory's address.
+// far can overlap the next kernel. An undeclared write may go through an address that is taken only later.
 bool firt_is_settled(const firt_tensor *tensor, const firt_stream *stream) {
   const firt_storage *storage = tensor->storage;
   if (!stream || !stream->capture || storage->wrapped || storage->exposed || storage->temporary) return false;
   FIRT_LOCK(firt_order_lock);
   const firt_graph *capture = stream->capture;
   const firt_graph_use *use = capture ? firt_graph_uses_find(&capture->uses, storage) : NULL;
-  return capture && !(use && use->written);
+  return capture && knows_all_writes(capture) && !(use && use->written);
 }
 
 // NVTX ranges

@@ -271,3 +271,22 @@ TEST(a_tensor_is_settled_only_in_a_capture_that_cannot_have_written_it) {
   firt_tensor_release(late);
   tear_down();
 }
+
+TEST(nothing_is_settled_in_a_capture_that_may_hold_work_of_the_hosts) {
+  set_up();
+  firt_stream *adopted = NULL;
+  CHECK_OK(firt_stream_adopt(0, firt_stream_native(other), &adopted));
+  firt_stream *shared[] = {other, adopted, stream};
+  for (int i = 0; i < 3; i++) {
+    CHECK_OK(firt_capture_begin(stream));
+    CHECK(firt_is_settled(x, stream));
+    if (shared[i] == stream)
+      CHECK(firt_stream_native(stream));
+    else
+      wait_for(shared[i], stream);
+    CHECK(!firt_is_settled(x, stream));
+    firt_graph_release(end_capture(stream));
+  }
+  firt_stream_release(adopted);
+  tear_down();
+}

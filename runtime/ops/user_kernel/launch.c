@@ -450,5 +450,6 @@ firt_status firt_user_kernel_launch(firt_user_kernel *kernel, const firt_launch_
   if (!build->loaded) return refuse_to_run(kernel, build);
   FIRT_TRY(firt_stream_check(stream, kernel->device));
   FIRT_TRY(firt_queue_uses(stream, uses, packing.use_count));
+  firt_note_unknown_writes(stream); // it may follow pointers that it reads from memory
   return firt_kernel_launch_any(build->loaded, &geometry, parameters, stream);
 }

@@ -84,6 +84,26 @@ describe("through the double, a launch", function()
 
   after_each(function() folder:remove() end)
 
+  it("keeps the later products of its graph from loading their weights early", function()
+    local _, parameters = launches [[
+      local k = fi.kernel("__global__ void k(short *const *table) { *table[0] = 1; }", "k")
+      local x, weights = fi.empty({ 1, 512 }, "bf16"), fi.empty({ 64, 512 }, "bf16")
+      local function multiply() fi.matmul(x, weights, { transpose_b = true }) end
+      local table = fi.empty({ 1 }, "i64")
+      fi.capture(function()
+        multiply()
+        k:launch(ONE, table)
+        multiply()
+      end):replay()
+      fi.capture(multiply):replay()
+    ]]
+    local PRELOADED = 69 -- where that field of firt_gemv_arguments starts; prefetched follows
+    for launch, is_early in pairs { [1] = true, [3] = false, [4] = true } do
+      local preloaded, prefetched = ("<i4i4"):unpack(parameters[launch], PRELOADED)
+      assert.same({ is_early, not is_early }, { preloaded > 0, prefetched > 0 })
+    end
+  end)
+
   it("takes the page ids of fi.pages as an array", function()
     local _, parameters = launches [[
       local pool = fi.pages { pages = 1024, page_size = 1 }
