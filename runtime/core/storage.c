@@ -94,7 +94,6 @@ firt_status firt_storage_check(const firt_storage *storage) {
 
 // Uses by graphs
 
-// The search starts at the end, since an op mostly takes what the ops just before it made.
 // The storage's bucket, or the empty one that it would take.
 static int *bucket_of(const firt_graph_uses *uses, const firt_storage *storage) {
   size_t mask = 2 * (size_t)uses->room - 1,
