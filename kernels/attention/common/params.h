@@ -35,6 +35,7 @@ typedef struct firt_merge {
   int first_partial, count;
   int slices;         // of the rows, which different blocks may merge; above 1 only at a root
   int partial, merge; // where the result goes, as for an item: many partials are merged as a tree
+  int padding;        // named, so that no stale bytes are sent
 } firt_merge;
 
 // Where a request lies in its sequence. Key j is at kv_start + j * kv_step, and query i at

@@ -340,11 +340,11 @@ FIRT_SHARED firt_tree firt_tree_for(const firt_scheduler *r, const firt_work_til
 FIRT_SHARED void firt_write_tree(const firt_tree *t, firt_merge *merges) {
   int inner = t->first_partial + t->splits;
   firt_merge root = {
-      0, t->groups ? inner : t->first_partial, t->groups ? t->groups : t->splits, t->slices, -1, 0};
+      0, t->groups ? inner : t->first_partial, t->groups ? t->groups : t->splits, t->slices, -1, 0, 0};
   merges[t->root] = root;
   for (int group = 0; group < t->groups; group++) {
     int first = group * t->splits / t->groups, end = (group + 1) * t->splits / t->groups;
-    firt_merge merge = {0, t->first_partial + first, end - first, 1, inner + group, t->root};
+    firt_merge merge = {0, t->first_partial + first, end - first, 1, inner + group, t->root, 0};
     merges[t->root + 1 + group] = merge;
   }
 }

@@ -101,10 +101,10 @@ describe("through the double, a run after a like one", function()
       local updated, sent = planned(pool:tables({ pool:sequence() }, { q_lens = 0 }))
       local get_bytes = require("fi.native").get_bytes
       local ids = ("<i4"):rep(#batch[1].pages):pack(table.unpack(batch[1].pages))
-      local at = assert(get_bytes(wanted):find(ids, 1, true))
+      assert(get_bytes(wanted):find(ids, 1, true))
       assert(not get_bytes(sent):find(ids, 1, true))
       updated:update(pool:tables(batch, { q_lens = counts }))
-      assert(get_bytes(sent):sub(at) == get_bytes(wanted):sub(at))
+      assert(get_bytes(sent) == get_bytes(wanted))
     ]]
     end
   )
