@@ -5,7 +5,7 @@
 
 #include "inside.h"
 
-#define FIRST_ADDRESS 0xD0000000000000ULL // no pointer of the host's, and unlike any size or stride
+#define FIRST_ADDRESS 0xD0000000100000ULL // no pointer of the host's, and unlike any size or stride
 enum { ALIGNMENT = 256, GAP = 4096, LARGEST_POISONED = 1 << 20, POISON = 0xA5 };
 
 typedef struct allocation {
@@ -57,12 +57,13 @@ static CUresult touch(CUstream stream, tick when, CUdeviceptr address, size_t by
   return CUDA_SUCCESS;
 }
 
-// Any word of the parameters that points into an allocation is taken for a use of it.
+// Any word of the parameters that points into an allocation is taken for a use of it. One with a small low
+// half is rather an int, and padding that still holds the high half of a pointer.
 static CUresult touch_parameters(CUstream stream, tick when, const double_launch *launch) {
   for (size_t offset = 0; offset + sizeof(CUdeviceptr) <= launch->size; offset += sizeof(CUdeviceptr)) {
     CUdeviceptr word;
     memcpy(&word, launch->parameters + offset, sizeof word);
-    if (find(word)) TRY(touch(stream, when, word, 1, launch->name));
+    if ((uint32_t)word > UINT16_MAX && find(word)) TRY(touch(stream, when, word, 1, launch->name));
   }
   return CUDA_SUCCESS;
 }
