@@ -65,6 +65,7 @@ cases.commands_not_run = {
   { "^make wheel", reason = "it needs Python's headers; .ci/python.sh runs it" },
   { "^pip ", reason = "it downloads; .ci/python.sh installs the package" },
   { "^%./fi scripts/", reason = "it measures on a GPU for minutes, or reads such results" },
+  { "^FIRT_ACT_AS=", reason = "it needs a GPU; spec/jit/acting_spec.lua runs the setting on the double" },
 }
 
 return cases
