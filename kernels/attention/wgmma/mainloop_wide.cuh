@@ -125,6 +125,7 @@ struct ItemWork {
       enter_segment(false, at);
       if (!HAS_LATE_PART) Exchange::meet(), wait_for_tile(values);
       Exchange::meet();
+      if (HAS_LATE_PART && place + TILE_KV >= end) Exchange::meet();
       if (Exchange::read_p(P, softmax)) softmax.rescale(O);
       if (HAS_LATE_PART) wait_for_tile(values);
       clear_values(at, v_tile, 1);
@@ -243,7 +244,8 @@ private:
       finish_qk(coming);
     }
     pv.issue(O, P, early.tile());
-    Exchange::write_p(P, softmax, rescaled), Exchange::meet();
+    // racecheck loses a barrier that the writer follows at once with another, so this P passes by two.
+    Exchange::write_p(P, softmax, rescaled), Exchange::meet(), Exchange::meet();
     Exchange::meet(); // the last P V has no Q K^T to wait for
     Exchange::share_states(true, softmax);
     pv.wait<0>(O, softmax);
