@@ -1,5 +1,5 @@
 -- A run that is like its plan's last one skips most checks, so what it launches and refuses must not tell.
-local shell = require "spec.support.shell"
+local tracing = require "spec.support.tracing"
 
 local PRELUDE = [[
   local refuses = dofile("common.lua").refuses
@@ -27,21 +27,14 @@ describe("through the double, a run after a like one", function()
 
   -- Gives the launches after each line that the script writes to stderr, as one text.
   local function launches(script)
-    local env = { FIRT_DEVICE = "cuda", FIRT_DRIVER = shell.double, FIRT_DOUBLE_TRACE = 1, FIRT_DOUBLE_BYTES = 1 }
-    local result = folder:run { "-e", PRELUDE .. script, env = env }
-    assert.equal(0, result.code, result.err:sub(-500))
     local found = {}
-    for text in result.err:gmatch "<<\n(.-)>>\n" do
+    for text in tracing.run(folder, PRELUDE .. script):gmatch "<<\n(.-)>>\n" do
       table.insert(found, text)
     end
     return found
   end
 
-  before_each(function()
-    folder = shell.folder()
-    assert(os.execute("cp spec/support/common.lua " .. shell.quote(folder.path)))
-  end)
-
+  before_each(function() folder = tracing.folder() end)
   after_each(function() folder:remove() end)
 
   it("launches the bytes that it would after an unlike one", function()

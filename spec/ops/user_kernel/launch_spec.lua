@@ -2,7 +2,7 @@
 local common = require "spec.support.common"
 local devices = require "spec.support.devices"
 local fi = require "fi"
-local shell = require "spec.support.shell"
+local tracing = require "spec.support.tracing"
 
 local ONE = { grid = 1, block = 1 }
 
@@ -66,22 +66,16 @@ describe("through the double, a launch", function()
   -- Gives each launch's line of the trace, and its parameters.
   local function launches(script, env)
     local prelude = "local ONE, refuses = { grid = 1, block = 1 }, dofile('common.lua').refuses "
-    local tracing = { FIRT_DEVICE = "cuda", FIRT_DRIVER = shell.double, FIRT_DOUBLE_TRACE = 1, FIRT_DOUBLE_BYTES = 1 }
-    local result = folder:run { "-e", prelude .. script .. " fi.sync()", env = common.merge(tracing, env) }
-    assert.equal(0, result.code, result.err)
+    local trace = tracing.run(folder, prelude .. script .. " fi.sync()", env)
     local lines, parameters = {}, {}
-    for line, hex in result.err:gmatch "double: launch %S+ ([^\n]*) parameters=%d+\ndouble: bytes (%x*)" do
+    for line, hex in trace:gmatch "double: launch %S+ ([^\n]*) parameters=%d+\ndouble: bytes (%x*)" do
       table.insert(lines, line)
       table.insert(parameters, (hex:gsub("..", function(byte) return string.char(tonumber(byte, 16)) end)))
     end
     return lines, parameters
   end
 
-  before_each(function()
-    folder = shell.folder()
-    assert(os.execute("cp spec/support/common.lua " .. shell.quote(folder.path)))
-  end)
-
+  before_each(function() folder = tracing.folder() end)
   after_each(function() folder:remove() end)
 
   it("keeps the later products of its graph from loading their weights early", function()
