@@ -265,6 +265,11 @@ function shards.merge_states()
   assert(fi.allclose(cpu(select(2, comm:merge_states(out, lse))), cpu(doubled), { atol = 1e-5 }))
   local stack = comm:all_gather(lse):view({ size, 3, HEADS }):transpose(1, 2)
   assert(fi.allclose(cpu(select(2, fi.merge_states(v, stack))), cpu(doubled), { atol = 1e-5 }))
+  local in_place = lse:clone()
+  comm:all_reduce(in_place, { op = "min", out = in_place })
+  for _, chosen in ipairs { comm:all_reduce(lse, { op = "max" }), in_place } do
+    assert(fi.allclose(cpu(select(2, comm:merge_states(out, chosen))), cpu(doubled), { atol = 1e-5 }))
+  end
 end
 
 function shards.collectives()

@@ -38,10 +38,17 @@ static firt_status exchange(firt_comm *comm, const collective *c, int type, firt
   bool is_in_place = c->pattern == FIRT_ALL_REDUCE && firt_same_view(x, out);
   if (!firt_tensor_is_dense(out) || (!is_in_place && firt_tensors_overlap(x, out)))
     FIRT_TRY(firt_create_like(out, comm->device, out->layout.dtype, stream, &landing));
-  firt_movement movement = {c->pattern, {x}, {landing ? landing : out}, .type = type, .op = (int)c->op};
+  bool chooses = !type || c->op == FIRT_COMM_MAX || c->op == FIRT_COMM_MIN; // so an LSE stays one
+  firt_movement movement = {c->pattern,
+                            {x},
+                            {landing ? landing : out},
+                            .type = type,
+                            .op = (int)c->op,
+                            .keeps_bases = chooses && is_in_place};
   FIRT_TRY(firt_comm_move(comm, &movement, stream, "%s%s of %s %s", c->name, type ? OPS[c->op] : "",
                           FIRT_TYPED(x)));
-  firt_status status = type || !firt_tensor_count(x) ? FIRT_OK : firt_note_gather(stream, movement.to[0], x);
+  bool passes_base = chooses && !is_in_place && firt_tensor_count(x);
+  firt_status status = passes_base ? firt_note_gather(stream, movement.to[0], x) : FIRT_OK;
   return firt_unrepeatable(status == FIRT_OK && landing ? firt_copy(out, landing, stream) : status);
 }
 

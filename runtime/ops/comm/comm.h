@@ -72,6 +72,7 @@ typedef struct firt_movement {
   firt_tensor *from[FIRT_MOST_PARTS_SENT], *to[FIRT_MOST_PARTS_SENT]; // dense, or NULL
   int peer;                                                           // or the root
   int type, op;                                                       // of a reduction
+  bool keeps_bases; // it is in place, and only chooses among values
 } firt_movement;
 
 // For a communicator of several ranks. The text describes the call, and must be the same on all of them.

@@ -150,10 +150,11 @@ firt_status firt_comm_move(firt_comm *comm, const firt_movement *movement, firt_
   FIRT_BEGIN_OP(op, comm->device, stream, false);
   void *objects[2 * FIRT_MOST_PARTS_SENT + 1] = {comm};
   firt_op_use(&op, comm->ticks, true);
+  int written = movement->keeps_bases ? FIRT_KEEPS_BASES : true;
   for (int i = 0; i < FIRT_MOST_PARTS_SENT; i++) {
     firt_op_use(&op, objects[2 * i + 1] = movement->from[i], false);
-    firt_op_use(&op, objects[2 * i + 2] = movement->to[i], true);
-    if (comm->device == FIRT_CPU) FIRT_TRY(firt_note_write(stream, movement->to[i], true));
+    firt_op_use(&op, objects[2 * i + 2] = movement->to[i], written);
+    if (comm->device == FIRT_CPU) FIRT_TRY(firt_note_write(stream, movement->to[i], written));
   }
   if (comm->device != FIRT_CPU) return launch_transfer(&op, &t);
   return firt_queue_host_op(stream, transfer_reference, &t, sizeof t, objects, FIRT_COUNT(objects));
