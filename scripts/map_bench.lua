@@ -125,6 +125,10 @@ local function time_methods(dtype)
     local input = (name:find "^log" or name:find "sqrt") and positive or x
     row(name, 2, function(into) return input[name](input, into) end)
   end
+  for _, case in ipairs { { "e4m3", 1 }, { "f16", 2 }, dtype == "f32" and { "bf16", 2 } or { "f32", 4 } } do
+    local function convert(into) return into.out and into.out:copy(x) or x:to(case[1]) end
+    row("to " .. case[1], 1 + case[2] * share_of_byte, convert)
+  end
   row("clamp", 2, function(into) return x:clamp(-1, 1, into) end)
   row("maximum", 3, function(into) return x:maximum(y, into) end)
   row("isnan", 1 + share_of_byte, function(into) return x:isnan(into) end)

@@ -329,6 +329,31 @@ devices.each(function(device)
 end)
 
 devices.gpu(function(device)
+  local FLOATS = { "f16", "bf16", "f32", "f64", "e4m3", "e5m2", "e8m0" }
+  local ALL = { "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool", table.unpack(FLOATS) }
+  local CPU, HALF = { device = "cpu", seed = 1 }, (1 << 15) + 24
+
+  -- As integers, so that the sign of zero counts. All NaNs are alike.
+  local function bits_of(tensor)
+    local wide = tensor:to "f64"
+    return fi.where(wide:isnan(), -1, wide:view "i64")
+  end
+
+  for _, from in ipairs(ALL) do
+    it("converts a large tensor of " .. from .. " to each dtype as the CPU does", function()
+      local any_bits = fi.randint(256, { 8 * HALF }, "u8", CPU):view(from):narrow(1, 1, HALF)
+      local source = fi.cat { any_bits, (fi.randn({ HALF }, "f64", CPU) * 100):to(from) }
+      local on_gpu = source:to(device)
+      for i, to in ipairs(ALL) do
+        local want, got = source:to(to), on_gpu:to(to):to "cpu"
+        if i > #ALL - #FLOATS then
+          want, got = bits_of(want), bits_of(got)
+        end
+        assert.equal(0, got:ne(want):sum():item(), to)
+      end
+    end)
+  end
+
   it("copies, converts and fills past element 2^32", function()
     local pool <close> = fi.empty({ 3, 1 << 31 }, "u8", { device = device })
     local view <close> = pool:narrow(2, 1, 2)
