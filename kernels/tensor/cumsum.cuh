@@ -56,18 +56,18 @@ struct Posted {
     store_relaxed(words + (~bits ? 0 : LAST), ~bits ? ~bits : 1); // a NaN stays one
   }
 
-  // Adds to `sums` the COLUMNS posts at each address that is not null, once all have come.
+  // Adds to `sums` the COLUMNS posts, `spacing` apart, at each address that is not null, once all have come.
   template <int COUNT, int COLUMNS>
-  static DEVICE void add_all(Wide (&sums)[COLUMNS], const Posted *(&posts)[COUNT]) {
+  static DEVICE void add_all(Wide (&sums)[COLUMNS], const Posted *(&posts)[COUNT], int spacing) {
+    auto words = [&](int i) { return posts[i / COLUMNS][i % COLUMNS * spacing].words; };
     u64 bits[COUNT * COLUMNS];
     for (bool has_all = false; !has_all;) {
 #pragma unroll
-      for (int i = 0; i < COUNT * COLUMNS; i++)
-        bits[i] = posts[i / COLUMNS] ? load_relaxed(posts[i / COLUMNS][i % COLUMNS].words) : ~0ULL;
+      for (int i = 0; i < COUNT * COLUMNS; i++) bits[i] = posts[i / COLUMNS] ? load_relaxed(words(i)) : ~0ULL;
       has_all = true;
 #pragma unroll
       for (int i = 0; i < COUNT * COLUMNS; i++)
-        has_all &= bits[i] || (LAST > 0 && load_relaxed(posts[i / COLUMNS][i % COLUMNS].words + LAST));
+        has_all &= bits[i] || (LAST > 0 && load_relaxed(words(i) + LAST));
     }
 #pragma unroll
     for (int i = 0; i < COUNT * COLUMNS; i++) {
@@ -149,10 +149,11 @@ struct Scan {
     return sum;
   }
 
-  // A tile posts the totals of its own segment, and later the running ones, up to its end.
+  // A tile posts the totals of its own segment, and later the running ones, up to its end. A thread's
+  // columns are `rows` apart, so that a warp reads and writes whole sectors.
   DEVICE Posted<Wide> *posts_of(int tile, bool running) const {
     return static_cast<Posted<Wide> *>(arguments.posts) +
-           ((i64(running ? arguments.tiles : 0) + tile) * rows + row) * COLUMNS;
+           (i64(running ? arguments.tiles : 0) + tile) * rows * COLUMNS + row;
   }
 
   // Merrill and Garland's decoupled look-back stops at the first running total that is ready, so its rounding
@@ -167,7 +168,7 @@ struct Scan {
           back <= arguments.window && earlier >= 0 ? posts_of(earlier, back == arguments.window) : nullptr;
     }
     Wide sums[COLUMNS] = {};
-    Posted<Wide>::add_all(sums, posts);
+    Posted<Wide>::add_all(sums, posts, rows);
     share(shared, sums);
   }
 
@@ -214,10 +215,8 @@ struct Scan {
     store(target, held, 1, carries);
   }
 
-  // Tiles go by tickets, so that no block waits for one that is not running. An atomicAdd would be shared
-  // among the warp by a shuffle, which waits for it at once.
-  DEVICE int draw() const { return thread == 0 ? atomicInc(arguments.tickets, 0x7fffffff) : 0; }
-
+  // Tiles go by tickets, so that no block waits for one that is not running. A ticket that was drawn any
+  // earlier would hold up the blocks with later ones.
   DEVICE void run_split() const {
     __shared__ Shared totals, windows;
     __shared__ Bunch parked[HELD / BUNCHED][FIRT_THREADS];
@@ -227,8 +226,8 @@ struct Scan {
          through[COLUMNS] = {}; // in the parked tile: up to the team's start, and its end
     Target target = {};
 #pragma unroll 1
-    for (int old = -1, drawn = draw();;) {
-      if (thread == 0) ticket = drawn;
+    for (int old = -1;;) {
+      if (thread == 0) ticket = atomicInc(arguments.tickets, 0x7fffffff);
       __syncthreads();
       const int next = ticket;
       const bool has_next = next < arguments.tiles;
@@ -238,15 +237,14 @@ struct Scan {
       share_totals(totals, held);
       __syncthreads();
 
-      drawn = draw();
       Wide carries[COLUMNS];
 #pragma unroll
       for (int i = 0; i < COLUMNS; i++) {
         Wide earlier = gather(windows[i], TEAMS);
-        if (posts && old >= 0) posts_of(old, true)[i].post(earlier + through[i]);
+        if (posts && old >= 0) posts_of(old, true)[i * rows].post(earlier + through[i]);
         carries[i] = earlier + before[i];
         before[i] = gather(totals[i], rank), through[i] = before[i] + totals[i][thread];
-        if (posts && has_next) posts_of(next, false)[i].post(through[i]);
+        if (posts && has_next) posts_of(next, false)[i * rows].post(through[i]);
       }
       if (old >= 0) store(target, &parked[0][thread], FIRT_THREADS, carries);
       if (!has_next) return;
@@ -258,8 +256,9 @@ struct Scan {
 };
 
 template <class Type, class Out, int WIDTH, int HELD, bool ALONG, bool SPLIT>
-__global__ void __launch_bounds__(FIRT_THREADS,
-                                  !SPLIT || (ALONG && sizeof(typename Element<Type>::Bits) == 4) ? 4 : 3)
+__global__ void __launch_bounds__(FIRT_THREADS, !SPLIT                ? 4
+                                                : ALONG || WIDTH == 1 ? 3
+                                                                      : 2)
     cumsum(const __grid_constant__ firt_cumsum_arguments arguments) {
   const Scan<Type, Out, WIDTH, HELD, ALONG, SPLIT> scan = {arguments};
   wait_for_predecessor();

@@ -342,8 +342,6 @@ static firt_status scan_reference(const void *arguments) {
   return FIRT_OK;
 }
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // How threads hold a tile; the names are those of cumsum.cuh.
 typedef struct scan_tiling {
   int width, held;
@@ -354,7 +352,7 @@ typedef struct scan_tiling {
 // since each of its rows posts two sums. The tiles depend on the problem alone, and so do the bits.
 static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *arguments) {
   enum { BYTES_ALONG = 128, MOST_ALONG = 16, BYTES_ACROSS = 144, MOST_ACROSS = 36 }; // that a thread holds
-  enum { WINDOW = 1024 }; // tiles: twice those that a GPU loads at once, so the running totals have come too
+  enum { WINDOW = 768 }; // tiles: twice those that a GPU loads at once, so the running totals have come too
   _Static_assert(FIRT_PACK == FIRT_WIDE / sizeof(float), "the width is that of f32");
   const firt_layout *from = &scan->from->layout;
   int64_t length = from->shape[scan->dim];
@@ -364,19 +362,19 @@ static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *a
   if (!is_last) width = width > 1 && size < 4 && !has_few_rows ? 2 : 1;
   *arguments = scan_of(scan, is_last ? 1 : width);
   bool along = width > 1 ? is_last : has_few_rows || arguments->step.a < arguments->rows.axes[0].stride.a;
-  int64_t held = along ? least(BYTES_ALONG / (width * size), MOST_ALONG)
-                       : least(BYTES_ACROSS / (width * size), MOST_ACROSS);
+  int64_t held = along ? firt_min(BYTES_ALONG / (width * size), MOST_ALONG)
+                       : firt_min(BYTES_ACROSS / (width * size), MOST_ACROSS);
   int64_t run = along ? width : 1;
 
   int bits = firt_lane_bits(length, held * run, along ? BLOCK_BITS : BLOCK_BITS - FIRT_WARP_BITS);
   if (along && bits < 2)
-    bits = firt_lane_bits(length, least(held, FIRT_IN_FLIGHT) * run, 2); // to write whole sectors
+    bits = firt_lane_bits(length, firt_min(held, FIRT_IN_FLIGHT) * run, 2); // to write whole sectors
   int64_t groups = (arguments->rows.count - 1) / (FIRT_THREADS >> bits) + 1;
   int64_t segments = (length - 1) / (held * run << bits) + 1;
   arguments->lane_bits = bits;
   arguments->groups = firt_divisor_of(groups);
   arguments->tiles = (int)(groups * segments);
-  arguments->window = (int)least((WINDOW - 1) / groups + 1, FIRT_IN_FLIGHT << bits);
+  arguments->window = (int)firt_min((WINDOW - 1) / groups + 1, FIRT_IN_FLIGHT << bits);
   return (scan_tiling){width, (int)held, along, segments > 1};
 }
 
@@ -395,7 +393,7 @@ static firt_status launch_scan(firt_op *op, const scan_operands *scan) {
     FIRT_TRY(firt_fill(room, FIRT_I64, &(int64_t){0}, op->stream));
     arguments.tickets = (unsigned *)room->data;
     arguments.posts = (int64_t *)room->data + LINE;
-    launch.items = least(launch.items, ENOUGH_BLOCKS);
+    launch.items = firt_min(launch.items, ENOUGH_BLOCKS);
   }
   firt_kernel_name kernel = firt_instance("cumsum<%s, %s, %d, %d, %d, %d>", firt_element_type(dtype),
                                           firt_element_type(scan->out->layout.dtype), tiling.width,
