@@ -47,10 +47,10 @@ end
 local rows, NAMES = {}, { "mixed", "copied", "update", "pages" }
 
 function rows.mixed()
-  for _, batch in ipairs { { 1, 4096 }, { 16, 512 }, { 16, 1024 }, { 16, 4096 }, { 32, 512 }, { 64, 1024 }, { 256, 512 } } do
+  for _, batch in ipairs { { 1, 4096 }, { 16, 16 }, { 16, 128 }, { 16, 512 }, { 16, 4096 }, { 64, 128 }, { 256, 512 } } do
     local requests, keys = table.unpack(batch)
     local q, tables, layers = fi.randn({ requests, 32, 128 }, "bf16"), tables_of(requests, keys, CPU), {}
-    for i = 1, math.max(2, (1 << 17) // (requests * keys)) do
+    for i = 1, math.max(2, math.min(256, (1 << 17) // (requests * keys))) do
       layers[i] = { cache(requests * keys // PAGE), cache(requests * keys // PAGE) }
     end
     local function time_with(q_len, more)

@@ -58,6 +58,11 @@ DEVICE const char *pinned(const char *value) {
   return value;
 }
 
+DEVICE void end_thread() {
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
+
 // Until this returns, the kernel before this one in the stream may still be running.
 DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900

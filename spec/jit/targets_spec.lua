@@ -45,6 +45,7 @@ local TARGETS = {
       "gathered latents",
       "prefill of e4m3",
       "prefill with mods",
+      "prefill beside decode",
       "device updates",
       "maps.* e5m2",
       "CUB",
@@ -54,7 +55,7 @@ local TARGETS = {
     },
   },
   { 100, kib = 227, newest = { "norms.* bf16", "RoPE.* f16", "sampling.* f32" } },
-  { 103, kib = 227, newest = { "device updates", "merges.* f32" } },
+  { 103, kib = 227, newest = { "prefill beside decode", "device updates", "merges.* f32" } },
   {
     120,
     kib = 99,

@@ -92,6 +92,7 @@ for _, problem in ipairs {
   { "MLA of e4m3", dim = 576, group = 128, page = 64, kv_dtype = "e4m3" },
   { "prefill at D 64", dim = 64, q_len = 1024 },
   { "prefill", q_len = 1024, page = 16 },
+  { "prefill beside decode", q_len = 1024, page = 16, options = { capacity = { requests = 2 * REQUESTS } } },
   { "short prefill", q_len = 32, keys = 256 },
   { "prefill at D 96 in pages of 1", dtype = "f16", dim = 96, q_len = 1024, page = 1 },
   { "prefill at D 192 and Dv 128", dim = 192, v_dim = 128, q_len = 1024 },

@@ -2,9 +2,6 @@
 //
 // The four lanes of a row read it in whole vectors, and then exchange what they got. Rows that are not dense,
 // and tiles that reach outside the tensor, are read an entry at a time.
-#pragma once
-#include "attention/common/work.cuh"
-#include "ptx/copy.cuh"
 
 constexpr int VECTOR = sizeof(uint4);
 

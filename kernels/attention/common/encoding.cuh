@@ -5,8 +5,6 @@
 // - CONVERTS, if the loader makes operands of a tile, which otherwise holds the bytes as they are stored;
 // - PACKED, if a token's scales start on a word and are padded to one;
 // - KV_ALIGNMENT, 16 or 8, for a row whose size would allow more.
-#pragma once
-#include "attention/common/work.cuh"
 
 // A tile in shared memory is a run of panels, each 128 bytes of every row. A part starts a new panel.
 constexpr int CHUNK = 16, PANEL = 128, PANEL_CHUNKS = PANEL / CHUNK;

@@ -1,7 +1,5 @@
 // The epilogue of both families: it writes finished rows, the partial ones of a split, and the empty rows of
 // padding.
-#pragma once
-#include "attention/common/softmax.cuh"
 
 DEVICE float sink_of(const Params &p, Row row) {
   if (p.sinks_are_f32) return *row.in<float>(p.sinks);
@@ -88,19 +86,19 @@ DEVICE bool has_padding(const Params &p) {
   return !batch_fits(p) | (header(p).q_end - header(p).q_begin != p.q_tokens);
 }
 
-// The grid's `warps` warps, of which this is number `warp`, share the rows that no request owns: all of them,
-// if the batch does not fit.
+// The blocks take turns along the rows that no request owns: all of them, if the batch does not fit. In a
+// block `warps` warps share those, of which this is number `warp`.
 DEVICE void write_padding(const Params &p, int warp, int warps) {
-  if (follows_first_pass(p)) return;
   bool fits = batch_fits(p);
   int begin = fits ? header(p).q_begin : 0, used = fits ? header(p).q_end - begin : 0;
   if (LIKELY(used == p.q_tokens)) return; // a brief launch cannot afford to fetch the code below
+  u32 first = warp * gridDim.x + blockIdx.x;
 #pragma unroll 1
-  for (u32 i = warp; i < u32(p.q_tokens - used) * p.q_heads; i += warps) {
+  for (u32 i = first; i < u32(p.q_tokens - used) * p.q_heads; i += warps * gridDim.x) {
     int token = i / p.q_heads;
     write_empty_row(p, {token < begin ? token : token + used, int(i % p.q_heads)});
   }
-  if (fits || header(p).refusal.state || warp > 0 || lane_index() > 0) return;
+  if (fits || header(p).refusal.state || first > 0 || lane_index() > 0) return;
   if (SCALE_TENSORS && header(p).requests > p.scale_rows)
     return report(p.mailbox,
                   "in a plan's run, q_scale, k_scale or v_scale has % rows, but the plan's tables need %",

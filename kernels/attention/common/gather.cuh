@@ -2,8 +2,6 @@
 //
 // Loaders and consumers each read the indices for themselves, and agree on which places hold a key. A loader
 // fills the others with zeros and reads nothing for them, and a consumer hides their scores.
-#pragma once
-#include "attention/common/logits.cuh"
 
 constexpr int NO_KEY = -1;
 

@@ -1,8 +1,4 @@
 // Where keys and values are, and how a tile of them is copied to shared memory.
-#pragma once
-#include "attention/common/encoding.cuh"
-#include "attention/common/gather.cuh"
-#include "ptx/copy.cuh"
 
 constexpr int K_PANELS = KPart::PANELS + KTail::PANELS, V_PANELS = VPart::PANELS + VTail::PANELS;
 constexpr int TAIL_OFFSET = KPart::PANELS * TILE_KV * PANEL;

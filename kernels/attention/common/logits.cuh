@@ -1,7 +1,4 @@
 // From Q K^T to logits: the scale, the soft cap, ALiBi, bias, score_mod, and every rule of visibility.
-#pragma once
-#include "attention/common/broadcast.cuh"
-#include "attention/common/mods.cuh"
 
 // Every rule of visibility, for the rare cases that can afford one score at a time.
 DEVICE bool is_visible(const Params &p, const Item &item, int query, int head, int key) {

@@ -72,9 +72,8 @@ typedef struct __attribute__((aligned(16))) firt_tables_header {
   firt_async_error refusal; // why that update refused its tables, if it did. The rest then means nothing.
   // For each pass and each launch of attention/scheduler/tile_lists.cuh: it has nothing to do.
   int listed[2][2];
-  int ranges;        // with page tables: the index of the first request's firt_page_range
-  int first_is_idle; // the first pass has no items
-  int padding[2];    // to a multiple of an item
+  int ranges;     // with page tables: the index of the first request's firt_page_range
+  int padding[3]; // to a multiple of an item
 } firt_tables_header;
 
 // n / value is ((2 * n * magic) >> 32) >> shift, for n below 2^31.
@@ -162,8 +161,7 @@ typedef struct firt_attention_params {
   int sinks_are_f32, sinks_are_f16; // or else bf16
   int read_once;                    // no two items read the same keys
   int device_updates;               // the kernel before may be writing the tables or the page ids
-  int first_of_two;                 // a second pass follows
-  int second_pass;    // this launch runs beside the plan's first one, and shares no rows with it
+  int copies;         // from an item to its copy that walks a list of tiles, if the run has made those
   unsigned last_word; // that may be read, counting from `tables`
   firt_async_error *mailbox;
   const firt_mod_value *planned;                   // the params that mask_mod uses
@@ -182,5 +180,11 @@ typedef struct firt_mapped_params {
   firt_attention_params params;
   firt_tensor_map k_map, v_map, rope_map;
 } firt_mapped_params;
+
+// What a kernel of two passes takes. The second is always of the mma family.
+typedef struct firt_mixed_params {
+  firt_mapped_params first;
+  firt_attention_params second;
+} firt_mixed_params;
 
 #endif

@@ -1,6 +1,4 @@
 // The online softmax, in base 2, and the two-level accumulation of long ranges.
-#pragma once
-#include "attention/common/gather.cuh"
 
 // A row's denominator, row_sum * 2^row_max. The two stay apart because one f32 LSE of large scores is too
 // coarse to weigh partial results by.

@@ -5,9 +5,6 @@
 // more than that. Large results are more than one SM reads quickly, so their rows are dealt out in slices,
 // and a block with nothing left to do lingers to merge its own. It gives the slice up if the others take
 // long, so no block depends on another being resident, and who merges a slice changes none of its bits.
-#pragma once
-#include "attention/common/epilogue.cuh"
-#include "ptx/sync.cuh"
 
 DEVICE float4 scaled_sum(float4 a, float scale, float4 b) {
   return {fmaf(a.x, scale, b.x), fmaf(a.y, scale, b.y), fmaf(a.z, scale, b.z), fmaf(a.w, scale, b.w)};

@@ -1,31 +1,28 @@
 // A persistent block's list of work items, an item's query rows, and the walk over its keys.
 //
-// The host's stub defines, for every family:
+// The host's stub defines, for the whole kernel:
+//   PASSES, BLOCKS_PER_SM            of the launch
 //   Q_FORMAT, OUT_FORMAT             q as it is stored, and the output unless it is f32
 //   K_PART, K_TAIL, V_PART, V_TAIL   K and V as they are stored: attention/common/encoding.cuh
-//   QK_FORMAT, P_FORMAT              the operands of Q K^T and of P V
-//   DIM, V_DIM, TILE_Q, TILE_KV      head sizes, and the query rows and keys of a tile
-//   STAGES, SHARED_BYTES             the depth of the pipeline, and the shared memory of the launch
-//   TEAMS, DEPTH                     groups of warps on different keys; warps that share a row's channels
-//   BOX_KEYS                         a tile's keys come in runs of so many from one page; or 0
-//   EIGHT_ROWS                       no item has more, so a thread's second row is padding
-//   KEY_WALK                         one of the policies below
-//   PAGED, MLA, SEGMENTS             whether KV is paged; v starts k; a row may pass FIRT_SEGMENT_KEYS
+//   DIM, V_DIM                       head sizes
+//   PAGED, MLA                       whether KV is paged; v starts k
 //   ALL_SLOTS                        the pages have no table, and are one request's in order
 //   KV_STEP, INDEX_BLOCK             as the options
 //   SCALE_TENSORS                    whether a run may give scales as tensors
+// and a flag for each option that runtime/ops/attention/fields.h marks as a macro. For each pass it defines:
+//   QkFormat, PFormat                the operands of Q K^T and of P V
+//   Walk                             one of the policies below
+//   TILE_Q, TILE_KV                  the query rows and keys of a tile
+//   STAGES, SHARED_BYTES             the depth of the pipeline, and the shared memory that it may use
+//   TEAMS, DEPTH                     groups of warps on different keys; warps that share a row's channels
+//   BOX_KEYS                         a tile's keys come in runs of so many from one page; or 0
+//   EIGHT_ROWS                       no item has more, so a thread's second row is padding
+//   SEGMENTS                         a row may pass FIRT_SEGMENT_KEYS
 //   LISTS_TILES                      attention/scheduler/tile_lists.cuh runs first
-// and a flag for each option that runtime/ops/attention/fields.h marks as a macro.
-#pragma once
-#include "attention/common/params.h"
-#include "common/tile.cuh"
-#include "ptx/formats.cuh"
 
 using Params = firt_attention_params;
 using Item = firt_item;
 using QFormat = format::Q_FORMAT;
-using QkFormat = format::QK_FORMAT;
-using PFormat = format::P_FORMAT;
 using OutFormat = format::OUT_FORMAT;
 
 // Whether any key may be hidden, and not just those outside a range.
@@ -59,38 +56,29 @@ DEVICE bool batch_fits(const Params &p) {
 DEVICE const Item *item_at(const Params &p, int index) {
   return reinterpret_cast<const Item *>(&header(p) + 1) + index;
 }
-DEVICE const Item *first_item(const Params &p) { return item_at(p, p.first_item + blockIdx.x); }
+DEVICE const Item *planned_item(const Params &p) { return item_at(p, p.first_item + blockIdx.x); }
+DEVICE const Item *first_item(const Params &p) { return planned_item(p) + (LISTS_TILES ? p.copies : 0); }
 DEVICE const Item *next_item(const Params &p, const Item &item) {
   int next = uniform(item.next);
   return next ? item_at(p, next) : nullptr;
 }
 
-// A second pass starts only once the first has waited, so it need not wait itself, and the two overlap.
-DEVICE bool follows_first_pass(const Params &p) { return p.second_pass && !header(p).first_is_idle; }
+// In the second pass: whether the block's requests have more rows than that takes. It reads from every sector
+// of the item and the header that decode starts with, which so need no round trip of their own.
+DEVICE bool is_for_first_pass(const Params &p) {
+  const Item &item = *planned_item(p);
+  return (item.rows > 0) & (item.q_len * p.group.value > TILE_Q) & batch_fits(p);
+}
 
 // Tables that only copies write are complete before any kernel starts, and may be read early.
 DEVICE void wait_for_tables(const Params &p) {
-  if (LISTS_TILES ? !follows_first_pass(p) : p.device_updates && !p.second_pass) wait_for_predecessor();
-}
-
-// A first pass with no items makes way at once, so that decode starts early as it does in a plan of one pass.
-// The second then waits for it, and through its last block for the kernel before. Returns whether to leave.
-DEVICE bool yield_to_second_pass(const Params &p) {
-  if (!p.first_of_two || !header(p).first_is_idle) return false;
-  release_successor();
-  if (blockIdx.x == gridDim.x - 1) wait_for_predecessor();
-  return true;
+  if (LISTS_TILES || p.device_updates) wait_for_predecessor();
 }
 
 // Calls after the first change nothing.
-DEVICE void begin_pass(const Params &p) {
-  if (!follows_first_pass(p)) wait_for_predecessor();
+DEVICE void begin_pass() {
+  wait_for_predecessor();
   release_successor();
-}
-
-// The next kernel waits for the second pass alone, so that one must not end before the first.
-DEVICE void end_pass(const Params &p) {
-  if (p.second_pass && blockIdx.x == 0) wait_for_predecessor();
 }
 
 struct KeyTile {
@@ -126,8 +114,6 @@ struct BlockMaskWalk {
 struct GatherWalk : RangeWalk {
   static constexpr bool IS_DENSE = false;
 };
-
-using Walk = KEY_WALK;
 
 DEVICE firt_position position_of(const Params &p, const Item &item) {
   if (!Q_START && !KV_SKIP) return {};

@@ -3,10 +3,6 @@
 // The tile is read in blocks of 16 keys by 32 bytes, one ldmatrix each. Where DEPTH warps share the
 // channels, warp `depth` takes every DEPTH-th block of a row. FP8 and FP4 are widened, and scaled, in
 // registers.
-#pragma once
-#include "attention/common/kv.cuh"
-#include "attention/common/softmax.cuh"
-#include "ptx/mma.cuh"
 
 constexpr int KEY_BLOCKS = TILE_KV / 16, ROW_HALVES = EIGHT_ROWS ? 1 : 2;
 
@@ -55,6 +51,8 @@ struct KeysFor<true> : Part<KPart::Format, KPart::CHANNELS> {};
 
 // Q in registers, and S = Q K^T.
 struct Queries {
+  using Fp8Word = Part<format::e4m3, 4>;
+
   static constexpr int TAIL_STEP = Share<KPart>::STEPS, STEPS = TAIL_STEP + Share<KTail>::STEPS;
   u32 pairs[STEPS][4]; // the left operand of each 16 channels
 
@@ -86,8 +84,7 @@ struct Queries {
         pair = 0;
       else
         pair = IS_HALF<QFormat> ? reinterpret_cast<const u32 *>(row)[at / 2] : row[at / 2];
-      if constexpr (IS_FP8<QFormat>)
-        pair = Operand<::Part<format::e4m3, 4>, QkFormat, false>(pair, 0, 0).pairs[0];
+      if constexpr (IS_FP8<QFormat>) pair = Operand<Fp8Word, QkFormat, false>(pair, 0, 0).pairs[0];
     }
   }
 

@@ -9,7 +9,7 @@
 //            along the keys and merge their outputs in the epilogue;
 //   wide     DEPTH warps for each 16 rows, since one warp cannot hold over 256 channels. Each takes part of
 //            the channels, and they add up their S for every tile.
-#include "attention/common/split_kv_merge.cuh"
+#include "attention/common/pass.cuh"
 #include "attention/mma/gemm.cuh"
 #include "attention/mma/prefetch.cuh"
 
@@ -154,11 +154,11 @@ DEVICE void epilogue(const Params &p, const Item &item, const Role &role, const 
   SplitKvMerge merge(p, item, item.partial);
   if (role.turns > 1) {
     Partials turns = {shared_memory(), role.turns, item.heads * item.rows};
-    __syncthreads();
+    sync_threads<THREADS>(0);
     write_rows(item, role, O, states, [&](int index, SoftmaxState state, bool leads) {
       return Destination::to_partial(turns.row(role.turn, role.head * item.rows + index), state, leads);
     });
-    __syncthreads();
+    sync_threads<THREADS>(0);
     constexpr int VECTORS = TEAMS > 2 && DEPTH == 1 ? 1 : 4;
     merge_vectors<THREADS, VECTORS, TEAMS, true>(p, item, turns, merge.partial, {0, turns.rows}, threadIdx.x);
   } else {
@@ -167,16 +167,16 @@ DEVICE void epilogue(const Params &p, const Item &item, const Role &role, const 
     });
   }
   merge.run<THREADS>(p, item, {int(threadIdx.x), 0});
-  if (role.turns > 1 && item.next) __syncthreads();
+  if (role.turns > 1 && item.next) sync_threads<THREADS>(0);
 }
 
 // For each tile j of keys: S = Q K_j^T;  P = exp2(S - row_max), with O rescaled if row_max rose;  O += P V_j.
 DEVICE void mainloop(const Params &p, const Item &item) {
   Role role(item);
   int kv_head = item.first_head + role.head;
-  if (GATHERS) begin_pass(p); // the kernel before may have written the indices
+  if (GATHERS) begin_pass(); // the kernel before may have written the indices
   Pipeline pipeline(p, item, role);
-  begin_pass(p); // as late as can be, since a brief launch is a chain of round trips to memory
+  begin_pass(); // as late as can be, since a brief launch is a chain of round trips to memory
   pipeline.load_first(p, item, role);
   Queries Q;
   Q.load(p, item, kv_head, role.first_row, role.depth);
@@ -222,17 +222,20 @@ DEVICE void mainloop(const Params &p, const Item &item) {
   epilogue(p, item, RECOMPUTES ? Role(item) : role, O, softmax.states);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    attention(const __grid_constant__ Params p) {
-  prefetch_first_item<THREADS>(p);
+DEVICE void run_items(const Params &p) {
   wait_for_tables(p);
   Item item = *first_item(p);
   bool may_pad = RECOMPUTES || has_padding(p); // after a merge, L1 would no longer have the header
   if (!batch_fits(p)) item.rows = 0;
-  if (yield_to_second_pass(p)) return;
-  if (!item.rows) begin_pass(p);
+  if (!item.rows) begin_pass();
   for (; item.rows; item = item.next ? *item_at(p, item.next) : Item{}) mainloop(p, item);
-  end_pass(p);
   if (LIKELY(!may_pad)) return;
-  write_padding(p, (blockIdx.x * THREADS + threadIdx.x) / WARP, gridDim.x * (THREADS / WARP));
+  write_padding(p, threadIdx.x / WARP, THREADS / WARP);
+}
+
+using Arguments = Params;
+
+DEVICE void run(const Params &p) {
+  prefetch_first_item<THREADS>(p);
+  run_items(p);
 }

@@ -2,8 +2,6 @@
 //
 // That kernel may be writing the tables. They mostly stay as they were, as in all of a model's layers but the
 // first, so the prefetch reads them anyway: past L1, which must not keep them, and checking each index.
-#pragma once
-#include "attention/common/kv.cuh"
 
 template <class T>
 DEVICE T peek(const Params &p, const T *at) {
@@ -56,6 +54,7 @@ DEVICE void prefetch_first_item(const Params &p) {
 #pragma unroll
   for (int i = 0; i < sizeof item / sizeof(int4); i++)
     reinterpret_cast<int4 *>(&item)[i] = peek(p, reinterpret_cast<const int4 *>(first_item(p)) + i);
+  if (PASSES > 1 && item.rows > TILE_Q) return;
   if (Walk::IS_DENSE && p.page_ids == p.tables) {
     int rows = rows_to_prefetch(item);
     if (threadIdx.x < rows) prefetch_key(p, item, threadIdx.x);

@@ -74,7 +74,7 @@ struct Balancer {
   static_assert(2 * sizeof(i64) + 4 * sizeof(int) == FIRT_UPDATE_BYTES_PER_BLOCK, "the host gives this much");
 
   i64 *lengths;                  // of each work tile, or 0 once it is dealt
-  int blocks, count, open_count; // blocks that get work; work tiles
+  int blocks, count, open_count; // of this pass; work tiles
   int item_keys, least;          // an item's fixed cost; the shortest split
   float keys_per_ns, share;      // of the time, for each block
   float stretch = 0; // each block's part of the line, if nothing was dealt; `open` and `ends` are then unused
@@ -142,8 +142,6 @@ struct Balancer {
 
   // Makes an item of each work tile, in the order of requests, then KV heads, then tiles from the last.
   DEVICE void list_work_tiles() {
-    int first_sms = u.overlap ? firt_first_pass_sms(u.scheduler, totals.weights, u.sms) : 0;
-    blocks = (pass == 0 && first_sms ? first_sms : u.sms - first_sms) * scheduler.blocks_per_sm;
     keys_per_ns = 1 / firt_key_ns(&scheduler, blocks);
     item_keys = max(int(FIRT_ITEM_NS * keys_per_ns), 1);
     least = max(int(firt_least_split(&scheduler, full_rows())), scheduler.tile_kv);
@@ -357,8 +355,8 @@ struct Balancer {
 
   // Splits come last in a block, which can then linger to help with their merge.
   DEVICE void write_first_items() const {
-    firt_item *firsts = items + (pass ? u.sms * u.scheduler[0].blocks_per_sm : 0);
-    for (int block = threadIdx.x; block < all_blocks; block += THREADS) {
+    firt_item *firsts = items + (pass ? all_blocks - blocks : 0);
+    for (int block = threadIdx.x; block < blocks; block += THREADS) {
       if (last_dealt[block]) items[last_dealt[block]].next = first_cut[block];
       int first = last_dealt[block] ? first_dealt[block] : first_cut[block];
       firsts[block] = first ? items[first] : firt_item{};
@@ -368,8 +366,10 @@ struct Balancer {
   DEVICE void run() {
     if (!record_requests()) return;
     weigh_requests();
+    int first_blocks = firt_first_pass_sms(u.scheduler, totals.weights, u.sms) * scheduler.blocks_per_sm;
+    blocks = pass ? all_blocks - first_blocks : first_blocks;
+    if (blocks == 0) return;
     list_work_tiles();
-    if (pass == 0 && threadIdx.x == 0) u.header->first_is_idle = count == 0;
     if (count > 0) {
       float even = even_share();
       if (should_deal() && !(even && even < totals.longest))

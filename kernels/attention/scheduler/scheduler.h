@@ -167,10 +167,14 @@ FIRT_SHARED int firt_mask_fits(firt_mask_shape shape, const firt_request *reques
          (shape.columns == firt_kept_keys(request) && (!shape.rows || shape.rows == request->q_len));
 }
 
+FIRT_SHARED int firt_pass_takes(const firt_scheduler *r, int request_rows) {
+  return request_rows >= r->least_rows && request_rows <= r->most_rows;
+}
+
 // The rows of a request for each KV head, or 0 if it belongs to the other pass.
 FIRT_SHARED int firt_rows_in_pass(const firt_scheduler *r, const firt_request *request) {
   int rows = request->q_len * r->group;
-  return rows >= r->least_rows && rows <= r->most_rows ? rows : 0;
+  return firt_pass_takes(r, rows) ? rows : 0;
 }
 
 // With indices: the tiles of rows that a query has for each KV head.
@@ -257,10 +261,10 @@ FIRT_SHARED firt_cost firt_most_for_heads(firt_cost share, firt_cost slack) {
   return share + (slack < (firt_cost)0.4 * share ? slack : (firt_cost)0.4 * share);
 }
 
-// Decode fills the memory bus with about half of the SMs, so two passes that run at once divide the SMs,
-// and prefill's arithmetic hides behind decode's reading. Returns the first's part, or 0 if each takes all.
+// Decode fills the memory bus with about half of the SMs, so two passes divide the SMs, and prefill's
+// arithmetic hides behind decode's reading. Returns the first's part, whose blocks come first in the grid.
 FIRT_SHARED int firt_first_pass_sms(const firt_scheduler scheduler[2], const long long weights[2], int sms) {
-  if (sms < 2 || !weights[0] || !weights[1]) return 0;
+  if (!weights[0] || !weights[1]) return weights[1] ? 0 : sms;
   firt_cost first = (firt_cost)weights[0] * firt_key_ns(&scheduler[0], 1) / scheduler[0].blocks_per_sm;
   const firt_cost CROWDING = (firt_cost)1.14; // beside prefill, an SM reads more slowly than alone
   firt_cost second =

@@ -4,8 +4,12 @@
 // The first launch classifies tiles, a warp to each. The second compacts each tile of rows' classes into a
 // list, and makes a copy of each item that walks it. A split takes the same share of the list as it had of
 // the keys, so the planned balance holds wherever rows see about as much as each other.
-#include "attention/common/logits.cuh"
+// clang-format off
 #include "attention/scheduler/tile_lists.h"
+#include "attention/common/work.cuh"
+#include "attention/common/broadcast.cuh"
+#include "attention/common/logits.cuh"
+// clang-format on
 
 using Lists = firt_tile_lists_params;
 constexpr int WARPS = FIRT_TILE_LISTS_WARPS;
@@ -180,15 +184,15 @@ DEVICE Item list_tiles(const Lists &l, Item item) {
 
 DEVICE void copy_item(const Lists &l, const Item *item) {
   Item copy = list_tiles(l, *item);
-  if (copy.next) copy.next += l.copies;
-  if (lane_index() == 0) const_cast<Item *>(item)[l.copies] = copy;
+  if (copy.next) copy.next += l.attention.copies;
+  if (lane_index() == 0) const_cast<Item *>(item)[l.attention.copies] = copy;
 }
 
 // The plan's own copy of a mask changes only at an update, which clears the header. So its lists serve until
 // then, or until a run brings another mask. Each launch reads one flag and writes the other, so that none
 // races with itself.
 DEVICE bool is_up_to_date(const Lists &l, bool is_planned) {
-  int *listed = const_cast<int *>(header(l.attention).listed[l.attention.second_pass]);
+  int *listed = const_cast<int *>(header(l.attention).listed[l.pass]);
   bool is_listed = is_planned && __ldcg(&listed[l.compacts]);
   if (blockIdx.x + blockIdx.y + threadIdx.x == 0)
     listed[!l.compacts] = l.compacts ? is_planned && batch_fits(l.attention) : is_listed;
@@ -205,9 +209,10 @@ extern "C" __global__ void __launch_bounds__(WARPS *WARP, FIRT_TILE_LISTS_BLOCKS
   bool is_planned = !BIAS && p.mask.is_flat;
   if (is_planned || !l.compacts) wait_for_predecessor(), release_successor();
   if (is_up_to_date(l, is_planned)) return;
-  const Item *item = first_item(p);
-  if (!item->rows || !batch_fits(p)) {
-    if (l.compacts && threadIdx.x == 0) const_cast<Item *>(item)[l.copies] = {};
+  const Item *item = planned_item(p);
+  bool is_own = firt_pass_takes(&l.scheduler, max(item->q_len * l.scheduler.group, 1));
+  if (!is_own || !item->rows || !batch_fits(p)) {
+    if (is_own && l.compacts && threadIdx.x == 0) const_cast<Item *>(item)[p.copies] = {};
     return wait_for_predecessor();
   }
   int warp = warp_index() * gridDim.y + blockIdx.y, warps = gridDim.y * WARPS, turns = 0;

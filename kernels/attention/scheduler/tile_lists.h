@@ -9,14 +9,14 @@
 enum { FIRT_TILE_LISTS_WARPS = 8, FIRT_TILE_LISTS_BLOCKS = 3 };
 
 typedef struct firt_tile_lists_params {
-  firt_attention_params attention; // with the items as they were planned
+  firt_attention_params attention;
   firt_scheduler scheduler;
   unsigned char *classes; // [lists, length]
   unsigned first_entry;   // in the tables, of the entries: [lists, length]
   int length;             // a multiple of 16
   int by_head;            // each KV head has lists of its own
-  int copies;             // from an item's index to that of its copy
-  int compacts;           // this is the second launch
+  int pass;
+  int compacts; // this is the second launch
 } firt_tile_lists_params;
 
 // A tile of rows has one list, or one for each KV head. Their numbers have gaps, so that no prefix sum is

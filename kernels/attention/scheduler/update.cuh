@@ -90,7 +90,7 @@ DEVICE void write_header(const Update &u, i64 keys) {
   u64 first_fault = __ldcg(&header.first_fault);
   int kv_reach = __ldcg(&header.reach_so_far);
   int q_begin = has_rows ? entry_of(rows, 0) : 0, q_end = has_rows ? entry_of(rows, u.requests) : u.requests;
-  // `balanced` and `first_is_idle` are the balancers' to write.
+  // `balanced` is the balancers' to write.
   header.q_begin = q_begin, header.q_end = q_end, header.kv_reach = kv_reach;
   header.requests = u.requests, header.positions = u.positions, header.q_len = q_len, header.kv_len = kv_len;
   header.ranges = u.ranges;

@@ -65,7 +65,7 @@ typedef struct firt_update_params {
   long long kv_tokens;
   int packs; // the requests could pass kv_tokens, so keys are counted, and page ids lie end to end
   firt_scheduler scheduler[2];
-  int passes, sms, overlap;
+  int passes, sms;
   firt_tables_header *header;
   int pages, ranges, positions; // the index of the first of each; the last is 0 without q_start and kv_skip
   int pages_each;               // the room for a request's page ids, unless they are packed

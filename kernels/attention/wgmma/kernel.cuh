@@ -2,6 +2,8 @@
 //
 // A producer warpgroup streams tiles of Q, K and V through pipelines in shared memory. Each of one to three
 // consumer warpgroups takes 64 of the TILE_Q rows, and keeps their S, P and O in registers.
+#include "attention/common/pass.cuh"
+
 #if DEPTH > 1
 #include "attention/wgmma/mainloop_wide.cuh"
 #else
@@ -20,11 +22,11 @@
 #include "attention/wgmma/cp_async_loader.cuh"
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    attention(const __grid_constant__ firt_mapped_params all) {
+using Arguments = firt_mapped_params;
+
+DEVICE void run(const Arguments &all) {
   const Params &p = all.params;
   wait_for_tables(p);
-  if (uniform(yield_to_second_pass(p))) return; // before all else, since decode waits for these blocks
   const Item *item = first_item(p);
   if (threadIdx.x == 0) init_pipelines();
   if (BOX_KEYS && threadIdx.x == WARP && item->first_key < item->end_key) {
@@ -34,12 +36,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   if (!uniform(item->rows * batch_fits(p))) item = nullptr;
   __syncthreads();
-  begin_pass(p);
+  begin_pass();
   int warp = warp_index();
   if (warp < 4) {
     if (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
     produce(all, item, warp);
-    end_pass(p);
   } else {
     if (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     mainloop(p, item, warp - 4);

@@ -1,6 +1,5 @@
 // The producer's work on rows of queries, which Q_THREADS of its threads share.
 #pragma once
-#include "attention/common/epilogue.cuh"
 #include "attention/wgmma/pipeline.cuh"
 
 struct QueryLoader {
@@ -67,7 +66,7 @@ struct QueryLoader {
   }
 
   static DEVICE void finish(const Params &p) {
-    write_padding(p, (blockIdx.x * Q_THREADS + thread()) / WARP, gridDim.x * (Q_THREADS / WARP));
+    write_padding(p, thread() / WARP, Q_THREADS / WARP);
     commit_copies();
     wait_for_copies<0>(); // a thread must outlive its copies
   }

@@ -4,7 +4,6 @@
 // + 3. ldmatrix leaves V's keys in the first order too, so P needs no shuffle.
 #pragma once
 #include "attention/wgmma/pipeline.cuh"
-#include "ptx/mma.cuh"
 
 struct Transposer {
   static constexpr int WARP_KEYS = TILE_KV / 2, CHUNKS = V_DIM / CHUNK;

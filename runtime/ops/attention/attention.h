@@ -140,9 +140,9 @@ static inline int firt_depth(const firt_problem *problem) {
   return problem->dim + 2 * problem->v_dim <= 4 * FIRT_NARROW_DIM ? 2 : 4;
 }
 
-// The most rows for which attention is bound by memory, and takes a kernel that is built for that.
+// The most rows that take a kernel which is built for decode. With more, wgmma is up to 30% quicker.
 static inline int firt_decode_rows(const firt_problem *problem) {
-  return (int)firt_min(64 / firt_depth(problem), firt_kv_bits(problem->k.dtype) < 16 ? 32 : 64);
+  return (int)firt_min(64 / firt_depth(problem), 32);
 }
 
 // The 16-bit type that goes with the queries.
@@ -320,11 +320,10 @@ static inline int firt_tile_key_bytes(const firt_problem *problem, const firt_ti
 
 // heuristics.c, which is pure: it is tested with no GPU
 
-// One launch.
+// The part of a kernel that takes requests of some sizes.
 typedef struct firt_pass {
   firt_tiling tiling;
   firt_scheduler scheduler;
-  int blocks;
   int64_t lists, list_length; // with lists_tiles
   int partial_rows;           // the most rows that a split has, all its heads counted
   int64_t splits, partials;   // the most results that merges read, and the room for those
@@ -333,9 +332,10 @@ typedef struct firt_pass {
 // Decode wants small tiles of rows and prefill large ones, so a mixed batch takes two passes.
 typedef struct firt_passes {
   int count;
-  firt_pass each[2]; // the larger tiles first
-  bool overlap;      // two passes can run at the same time
-  int sms;
+  firt_pass each[2];   // the larger tiles first
+  int sms;             // that a launch may use
+  int blocks;          // which the passes divide. Each needs one, so on a single SM they take two launches.
+  int threads, shared; // of a block
 } firt_passes;
 
 extern const firt_kernel_family *const firt_families[]; // the preferred last, and then NULL
@@ -359,11 +359,11 @@ typedef struct firt_schedule_size {
 } firt_schedule_size;
 
 typedef struct firt_schedule {
-  firt_item *items; // the first item of each block of each pass, then all the others
+  firt_item *items; // the first item of each block, then all the others
   firt_merge *merges;
   firt_schedule_size size;  // of the last batch
   firt_schedule_size limit; // of any batch within the bounds
-  bool is_idle[2];          // the last batch has no work for a pass
+  int blocks[2];            // that each pass has in the last batch
   firt_listed_tile *tiles;  // the rest is scratch memory
   int *last_items;
   uint64_t *order, *heap;
@@ -376,7 +376,7 @@ typedef firt_status firt_tile_filter(void *context, const firt_scheduler *schedu
 // The most work tiles that a pass can have.
 int64_t firt_work_tile_limit(const firt_scheduler *scheduler, const firt_capacity *capacity);
 // Sets the pass's `splits` and `partials`, and its scheduler's `own_partials`.
-void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds);
+void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds, int64_t blocks);
 firt_status firt_schedule_init(firt_schedule *schedule, const firt_bounds *bounds, const firt_passes *passes);
 // For a batch within the bounds. It allocates nothing, and only `filter`, which may be NULL, can fail.
 firt_status firt_schedule_batch(firt_schedule *schedule, const firt_passes *passes, const firt_batch *batch,
@@ -445,7 +445,7 @@ typedef struct firt_last_run {
 } firt_last_run;
 
 // For a run that has copied nothing.
-void firt_remember_run(firt_last_run *last, const firt_operands *o, const firt_mapped_params *arguments,
+void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_attention_params *const *params,
                        int passes);
 // Does what firt_check_run() would, if the inputs are like the last run's.
 bool firt_recall_inputs(const firt_last_run *last, firt_operands *o);
@@ -463,7 +463,7 @@ typedef struct firt_gpu_plan {
   firt_passes passes;
   firt_schedule schedule;
   firt_workspace workspace;
-  struct firt_kernel *kernels[2], *listers[2], *updater, *block_mask;
+  struct firt_kernel *kernel, *listers[2], *updater, *block_mask;
   int64_t generation;              // when their sources were last hashed
   firt_attention_params params[2]; // all that planning fixes; a run fills in the rest
   firt_async_error *mailbox;
@@ -472,7 +472,7 @@ typedef struct firt_gpu_plan {
 } firt_gpu_plan;
 
 // The source of a kernel, for the caller to free; NULL, with a message, if memory is short.
-char *firt_attention_stub(const firt_problem *problem, const firt_tiling *tiling);
+char *firt_attention_stub(const firt_problem *problem, const firt_passes *passes);
 
 // Chooses kernels for `bounds`, schedules the first batch, and sizes the workspace. It touches no GPU.
 firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds *bounds,

@@ -37,7 +37,6 @@ static firt_attention_params fixed_params(const firt_gpu_plan *plan, int index) 
       .planned = (firt_mod_value *)(memory + workspace->values),
       .partials = partials + (workspace->partials[index] - workspace->partials[0]),
       .partial_rows = pass->partial_rows,
-      .first_item = index ? plan->passes.each[0].blocks : 0,
       .group = divisor(firt_group(problem)),
       .page = divisor(problem->page ? problem->page : 1),
       .chunk = divisor(firt_given_or(firt_window_of(problem).chunk, 1)),
@@ -76,10 +75,10 @@ firt_status firt_gpu_plan_create(const firt_problem *problem, const firt_bounds 
   return status;
 }
 
-// Stubs: the sources that the JIT compiles, each a configuration, one #include, and the user's mods
+// Stubs: the sources that the JIT compiles, each a configuration, some #includes, and the user's mods
 
 static firt_text new_source(const firt_problem *problem) {
-  size_t capacity = 2048 + firt_mods_size(problem->mods);
+  size_t capacity = 4096 + firt_mods_size(problem->mods);
   char *data = malloc(capacity);
   if (!data) firt_set_error("out of host memory for a kernel's source");
   return firt_text_start(data, data ? capacity : 0);
@@ -92,40 +91,31 @@ static void define_parts(firt_text *source, char name, const firt_kv_encoding *e
   firt_text_add(source, "\n#define %c_TAIL %s, %d\n", name, firt_kv_type(e->tail_dtype), e->tail);
 }
 
-// A stub's macros, which its #include must follow.
-static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
+typedef struct macro {
+  const char *name;
+  int value;
+} macro;
+
+// The start of a stub: the macros that hold for all its passes, and the code that they share.
+static firt_text describe_problem(const firt_problem *problem, int passes, int blocks_per_sm) {
   firt_kv_format format = problem->options.kv_format;
   firt_dtype out = problem->out_dtype == FIRT_F32 ? firt_wide_dtype(problem) : problem->out_dtype;
-  const struct {
-    const char *name;
-    int value;
-  } formats[] = {{"Q", problem->q_dtype}, {"QK", t->qk}, {"P", t->p}, {"OUT", out}},
-    numbers[] = {{"DIM", problem->dim},
-                 {"V_DIM", problem->v_dim},
-                 {"PAGED", problem->page > 0},
-                 {"MLA", problem->mla},
-                 {"SEGMENTS", t->segments},
-                 {"LISTS_TILES", t->lists_tiles},
-                 {"TILE_Q", t->tile_q},
-                 {"TILE_KV", t->tile_kv},
-                 {"STAGES", t->stages},
-                 {"TEAMS", t->teams},
-                 {"DEPTH", t->depth},
-                 {"BOX_KEYS", t->box_keys},
-                 {"EIGHT_ROWS", t->eight_rows},
-                 {"BLOCKS_PER_SM", t->blocks_per_sm},
-                 {"SHARED_BYTES", t->shared},
-                 {"CONVERTS", t->converts},
-                 {"LANDINGS", t->landings},
-                 {"KV_STEP", problem->kv_step},
-                 {"INDEX_BLOCK", problem->index_block},
-                 {"ALL_SLOTS", problem->all_slots},
-                 {"SCALE_TENSORS", problem->scale_tensors},
-                 {"PACKED", firt_is_packed(format)},
-                 {"KV_ALIGNMENT", firt_kv_alignment(format, problem->page)}};
+  const macro numbers[] = {{"PASSES", passes},
+                           {"BLOCKS_PER_SM", blocks_per_sm},
+                           {"DIM", problem->dim},
+                           {"V_DIM", problem->v_dim},
+                           {"PAGED", problem->page > 0},
+                           {"MLA", problem->mla},
+                           {"KV_STEP", problem->kv_step},
+                           {"INDEX_BLOCK", problem->index_block},
+                           {"ALL_SLOTS", problem->all_slots},
+                           {"SCALE_TENSORS", problem->scale_tensors},
+                           {"PACKED", firt_is_packed(format)},
+                           {"KV_ALIGNMENT", firt_kv_alignment(format, problem->page)}};
   firt_text source = new_source(problem);
-  for (int i = 0; i < FIRT_COUNT(formats); i++)
-    firt_text_add(&source, "#define %s_FORMAT %s\n", formats[i].name, firt_dtype_name(formats[i].value));
+  firt_text_add(&source, "#define Q_FORMAT %s\n#define OUT_FORMAT %s\n#define BIAS_TYPE %s\n",
+                firt_dtype_name(problem->q_dtype), firt_dtype_name(out),
+                firt_element_type(firt_bias_operand(problem)));
   define_parts(&source, 'K', &problem->k);
   define_parts(&source, 'V', &problem->v);
   for (int i = 0; i < FIRT_COUNT(numbers); i++)
@@ -133,17 +123,39 @@ static firt_text configure(const firt_problem *problem, const firt_tiling *t) {
   for (int i = 0; i < FIRT_FIELD_COUNT; i++)
     if (firt_fields[i].macro)
       firt_text_add(&source, "#define %s %d\n", firt_fields[i].id, (int)(problem->fields >> i & 1));
-  firt_text_add(&source, "#define KEY_WALK %s\n",
-                FIRT_HAS(problem, GATHERS)                      ? "GatherWalk"
-                : FIRT_HAS(problem, MASK_MOD) || t->lists_tiles ? "BlockMaskWalk"
-                                                                : "RangeWalk");
-  firt_text_add(&source, "#define BIAS_TYPE %s\n", firt_element_type(firt_bias_operand(problem)));
+  firt_text_add(&source, "#include \"attention/common/base.cuh\"\n");
   return source;
 }
 
-char *firt_attention_stub(const firt_problem *problem, const firt_tiling *t) {
-  firt_text source = configure(problem, t);
-  firt_text_add(&source, "#include \"attention/%s/kernel.cuh\"\n", t->family->name);
+// Includes `folder`'s `file` under a tiling's macros.
+static void add_tiled(firt_text *source, const firt_problem *problem, const firt_tiling *t,
+                      const char *folder, const char *file) {
+  const macro numbers[] = {
+      {"SEGMENTS", t->segments},   {"LISTS_TILES", t->lists_tiles}, {"TILE_Q", t->tile_q},
+      {"TILE_KV", t->tile_kv},     {"STAGES", t->stages},           {"TEAMS", t->teams},
+      {"DEPTH", t->depth},         {"BOX_KEYS", t->box_keys},       {"EIGHT_ROWS", t->eight_rows},
+      {"SHARED_BYTES", t->shared}, {"CONVERTS", t->converts},       {"LANDINGS", t->landings}};
+  const char *walk = FIRT_HAS(problem, GATHERS)                      ? "GatherWalk"
+                     : FIRT_HAS(problem, MASK_MOD) || t->lists_tiles ? "BlockMaskWalk"
+                                                                     : "RangeWalk";
+  firt_text_add(source,
+                "using QkFormat = format::%s;\nusing PFormat = format::%s;\nusing Walk = struct %s;\n",
+                firt_dtype_name(t->qk), firt_dtype_name(t->p), walk);
+  for (int i = 0; i < FIRT_COUNT(numbers); i++)
+    firt_text_add(source, "#define %s %d\n", numbers[i].name, numbers[i].value);
+  firt_text_add(source, "#include \"attention/%s/%s\"\n", folder, file);
+  for (int i = 0; i < FIRT_COUNT(numbers); i++) firt_text_add(source, "#undef %s\n", numbers[i].name);
+}
+
+char *firt_attention_stub(const firt_problem *problem, const firt_passes *passes) {
+  firt_text source = describe_problem(problem, passes->count, passes->each[0].tiling.blocks_per_sm);
+  for (int i = 0; i < passes->count; i++) {
+    const firt_tiling *tiling = &passes->each[i].tiling;
+    firt_text_add(&source, "namespace %s_pass {\n", i ? "second" : "first");
+    add_tiled(&source, problem, tiling, tiling->family->name, "kernel.cuh");
+    firt_text_add(&source, "}\n");
+  }
+  firt_text_add(&source, "#include \"attention/entry.cuh\"\n");
   firt_mods_write(problem->mods, true, &source);
   return source.data;
 }
@@ -162,9 +174,9 @@ static char *tile_lists_stub(const firt_problem *problem, const firt_tiling *t) 
                               .fields =
                                   problem->fields & (FIRT_BIT(MASK) | FIRT_BIT(BIAS) | FIRT_BIT(Q_START) |
                                                      FIRT_BIT(KV_SKIP) | FIRT_BIT(ATTENTION_CHUNK))};
-  firt_text source = configure(
-      &rules, &(firt_tiling){.qk = FIRT_BF16, .p = FIRT_BF16, .tile_kv = t->tile_kv, .lists_tiles = true});
-  firt_text_add(&source, "#include \"attention/scheduler/tile_lists.cuh\"\n");
+  const firt_tiling tiling = {.qk = FIRT_BF16, .p = FIRT_BF16, .tile_kv = t->tile_kv, .lists_tiles = true};
+  firt_text source = describe_problem(&rules, 1, 1);
+  add_tiled(&source, &rules, &tiling, "scheduler", "tile_lists.cuh");
   return source.data;
 }
 
@@ -175,12 +187,13 @@ static char *block_mask_stub(const firt_problem *problem) {
   return source.data;
 }
 
-// Takes over `stub`. `tiling` is NULL for a kernel that is of no family.
-static firt_status compile(const firt_gpu_plan *plan, char *stub, const char *name, const firt_tiling *tiling,
+// Takes over `stub`. `passes` is NULL for a kernel that is of no family.
+static firt_status compile(const firt_gpu_plan *plan, char *stub, const char *name, const firt_passes *passes,
                            firt_kernel **kernel) {
   if (!stub) return FIRT_OUT_OF_MEMORY;
-  firt_status status = firt_kernel_get_fresh(plan->problem.device, stub, name, tiling ? tiling->shared : 0,
-                                             tiling && tiling->family->stays_optimised, kernel);
+  firt_status status =
+      firt_kernel_get_fresh(plan->problem.device, stub, name, passes ? passes->shared : 0,
+                            passes && passes->each[0].tiling.family->stays_optimised, kernel);
   free(stub);
   return status;
 }
@@ -190,16 +203,17 @@ firt_status firt_gpu_plan_compile(firt_gpu_plan *plan) {
   int64_t generation = firt_jit_generation();
   if (FIRT_HAS(problem, MASK_MOD))
     FIRT_TRY(compile(plan, block_mask_stub(problem), "block_mask", NULL, &plan->block_mask));
+  FIRT_TRY(
+      compile(plan, firt_attention_stub(problem, &plan->passes), "attention", &plan->passes, &plan->kernel));
   for (int i = 0; i < plan->passes.count; i++) {
     const firt_tiling *tiling = &plan->passes.each[i].tiling;
-    FIRT_TRY(compile(plan, firt_attention_stub(problem, tiling), "attention", tiling, &plan->kernels[i]));
     if (tiling->lists_tiles)
       FIRT_TRY(compile(plan, tile_lists_stub(problem, tiling), "tile_lists", NULL, &plan->listers[i]));
   }
-  int most_blocks = (int)firt_max(plan->passes.each[0].blocks, plan->passes.each[1].blocks);
   if (FIRT_HAS(problem, DEVICE_UPDATES))
     FIRT_TRY(firt_kernel_get_fresh(problem->device, "#include \"attention/scheduler/update.cuh\"\n", "update",
-                                   (most_blocks + 1) * FIRT_UPDATE_BYTES_PER_BLOCK, false, &plan->updater));
+                                   (plan->passes.blocks + 1) * FIRT_UPDATE_BYTES_PER_BLOCK, false,
+                                   &plan->updater));
   plan->generation = generation;
   return FIRT_OK;
 }
@@ -332,7 +346,7 @@ void firt_gpu_plan_unstage(firt_gpu_plan *plan, const firt_batch *loaded) {
 
 // Zeros are a batch with no work, so a graph that still runs an invalidated plan gives empty rows.
 static void blank(const firt_gpu_plan *plan, firt_stream *stream) {
-  size_t items = (size_t)plan->passes.each[0].blocks + (size_t)plan->passes.each[1].blocks;
+  size_t items = (size_t)plan->passes.blocks;
   firt_memset(plan->workspace.memory, &(char){0}, 1, sizeof(firt_tables_header) + items * sizeof(firt_item),
               stream);
 }
@@ -354,7 +368,7 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   update.q_len = (int)capacity->q_len;
   update.kv_len = (int)capacity->kv_len;
   update.pages_each = update.page ? (int)firt_divide_up(update.kv_len, update.page) : 0;
-  int64_t slot = passes->each[0].blocks + passes->each[1].blocks, merge = firt_first_merge(limit);
+  int64_t slot = passes->blocks, merge = firt_first_merge(limit);
   for (int i = 0; i < passes->count; i++) {
     update.scheduler[i] = passes->each[i].scheduler;
     update.first_slots[i] = (int)slot, update.first_merges[i] = (int)merge;
@@ -362,8 +376,7 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
     merge += passes->each[i].splits / 2;
   }
   update.passes = passes->count;
-  update.sms = passes->sms;
-  update.overlap = passes->overlap;
+  update.sms = passes->blocks / passes->each[0].tiling.blocks_per_sm;
   update.header = (firt_tables_header *)memory;
   update.pages = (int)firt_first_page(limit);
   update.has_q_start = FIRT_HAS(&plan->problem, Q_START);

@@ -127,9 +127,12 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
                        problem->kv_heads, tiling->teams);
   pass->scheduler = scheduler_for(problem, device, tiling,
                                   rows <= tiling->tile_q && !(gathers && bounds->capacity.q_len > 1));
-  pass->scheduler.item_keys = (int)(FIRT_ITEM_NS / firt_key_ns(&pass->scheduler, 1) / tiling->teams);
+  pass->scheduler.item_keys = // never 0, so that a pass with work has a weight, and gets blocks
+      (int)firt_max(1, (int64_t)(FIRT_ITEM_NS / firt_key_ns(&pass->scheduler, 1) / tiling->teams));
   choose_lists(problem, &bounds->capacity, pass);
-  pass->blocks = passes->sms * tiling->blocks_per_sm;
+  passes->blocks = (int)firt_max(passes->sms, passes->count) * tiling->blocks_per_sm;
+  passes->threads = (int)firt_max(passes->threads, tiling->threads);
+  passes->shared = (int)firt_max(passes->shared, tiling->shared);
   int64_t split_rows =
       firt_min(firt_sharing_rows(problem, &bounds->capacity), firt_most_split_rows(&pass->scheduler));
   pass->partial_rows =
@@ -192,10 +195,9 @@ firt_status firt_choose_passes(const firt_problem *problem, const firt_bounds *b
     return firt_fail(FIRT_UNSUPPORTED, "%lld tokens of %d heads are more than the 2^31 rows that a GPU takes",
                      (long long)bounds->capacity.q_tokens, problem->q_heads);
   *passes = (firt_passes){
-      .overlap = device->arch >= 90 && !FIRT_HAS(problem, NO_PDL),
       .sms = problem->options.sms ? (int)firt_min(problem->options.sms, device->sms) : device->sms,
   };
   FIRT_TRY(add_passes(problem, bounds, device, passes));
-  for (int i = 0; i < passes->count; i++) firt_limit_splits(&passes->each[i], bounds);
+  for (int i = 0; i < passes->count; i++) firt_limit_splits(&passes->each[i], bounds, passes->blocks);
   return FIRT_OK;
 }

@@ -1,4 +1,4 @@
-// A run on a GPU: its tensors as the kernels' arguments, and the launch of each pass.
+// A run on a GPU: its tensors as the kernels' arguments, and their launches.
 #include <math.h>
 #include <string.h>
 
@@ -120,6 +120,7 @@ static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, fi
   unsigned sharers = FIRT_TILE_LISTS_BLOCKS - FIRT_HAS(&plan->problem, BIAS);
   const firt_pass *pass = &plan->passes.each[index];
   const firt_workspace *workspace = &plan->workspace;
+  params->copies = (int)(((size_t)workspace->copies - sizeof(firt_tables_header)) / sizeof(firt_item));
   firt_tile_lists_params lists = {
       .attention = *params,
       .scheduler = pass->scheduler,
@@ -127,15 +128,13 @@ static firt_status list_tiles(const firt_gpu_plan *plan, int index, bool pdl, fi
       .first_entry = (unsigned)(workspace->entries[index] / (int64_t)sizeof(int32_t)),
       .length = (int)pass->list_length,
       .by_head = plan->problem.hides_by_head,
-      .copies = (int)(((size_t)workspace->copies - sizeof(firt_tables_header)) / sizeof(firt_item))};
-  lists.attention.second_pass = index; // even if the first is left out
+      .pass = index};
   for (; lists.compacts < 2; lists.compacts++) {
-    firt_geometry geometry = {.grid = {(unsigned)pass->blocks, lists.compacts ? 1 : sharers, 1},
+    firt_geometry geometry = {.grid = {(unsigned)plan->passes.blocks, lists.compacts ? 1 : sharers, 1},
                               .block = {FIRT_TILE_LISTS_WARPS * FIRT_WARP, 1, 1},
                               .pdl = pdl};
     FIRT_TRY(firt_kernel_launch_any(plan->listers[index], &geometry, (void *[]){&lists}, stream));
   }
-  params->first_item += lists.copies;
   return FIRT_OK;
 }
 
@@ -149,39 +148,37 @@ static uint64_t capture_to_follow(const firt_gpu_plan *plan, const firt_stream *
 static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, const firt_copies *made,
                                  bool repeats, bool is_known, firt_stream *stream) {
   if (plan->generation != firt_jit_generation()) FIRT_TRY(catch_up(plan));
-  firt_mapped_params arguments[2];
-  int first = 0, end = plan->passes.count;
-  for (int i = 0; i < end; i++) {
-    const firt_tiling *tiling = &plan->passes.each[i].tiling;
-    // Stale bytes in the padding before the maps could pass for pointers. Other kernels take no maps.
-    if (tiling->family->prepare) memset(&arguments[i], 0, sizeof arguments[i]);
+  const firt_passes *passes = &plan->passes;
+  const firt_tiling *tiling = &passes->each[0].tiling;
+  firt_mixed_params arguments;
+  firt_attention_params *const params[] = {&arguments.first.params, &arguments.second};
+  // Stale bytes in the maps and the padding could pass for pointers. Other kernels take neither.
+  if (tiling->family->prepare || passes->count == 2) memset(&arguments, 0, sizeof arguments);
+  for (int i = 0; i < passes->count; i++) {
     if (repeats) {
-      firt_recall_params(&plan->last_run, i, o, &arguments[i].params);
+      firt_recall_params(&plan->last_run, i, o, params[i]);
     } else {
-      arguments[i].params = plan->params[i];
-      FIRT_TRY(complete_params(&plan->problem, o, made, &arguments[i].params));
+      *params[i] = plan->params[i];
+      FIRT_TRY(complete_params(&plan->problem, o, made, params[i]));
     }
-    if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments[i]));
   }
+  if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments.first));
   if (!repeats && made->count == 0 && !plan->bounds.fixed)
-    firt_remember_run(&plan->last_run, o, arguments, end);
+    firt_remember_run(&plan->last_run, o, params, passes->count);
   FIRT_TRY(declare_uses(plan, o, made, stream));
-  // A pass with no work is left out, unless a later update may give it some.
-  if (end == 2 && is_known && !firt_stream_was_capturing(stream)) {
-    end -= plan->schedule.is_idle[1];
-    first = end == 2 && plan->schedule.is_idle[0];
-  }
-  if (end - first == 2) arguments[0].params.first_of_two = arguments[1].params.second_pass = true;
   uint64_t capture = capture_to_follow(plan, stream);
-  for (int i = first; i < end && capture && capture == plan->run_capture && !made->page_ids; i++)
-    arguments[i].params.device_updates = false;
-  for (int i = first; i < end; i++)
-    if (plan->listers[i]) FIRT_TRY(list_tiles(plan, i, !o->layer.no_pdl, &arguments[i].params, stream));
-  for (int i = first; i < end; i++) {
-    const firt_pass *pass = &plan->passes.each[i];
-    firt_launch launch = {
-        .grid = (unsigned)pass->blocks, .block = (unsigned)pass->tiling.threads, .pdl = !o->layer.no_pdl};
-    FIRT_TRY(firt_kernel_launch(plan->kernels[i], &launch, &arguments[i], stream));
+  bool may_change = !is_known || firt_stream_was_capturing(stream);
+  for (int i = 0; i < passes->count; i++) {
+    if (capture && capture == plan->run_capture && !made->page_ids) params[i]->device_updates = false;
+    if (plan->listers[i] && (plan->schedule.blocks[i] || may_change))
+      FIRT_TRY(list_tiles(plan, i, !o->layer.no_pdl, params[i], stream));
+  }
+  firt_launch launch = {.grid = (unsigned)(passes->sms * tiling->blocks_per_sm),
+                        .block = (unsigned)passes->threads,
+                        .pdl = !o->layer.no_pdl};
+  for (int first = 0; first < passes->blocks; first += (int)launch.grid) {
+    params[0]->first_item = params[1]->first_item = first;
+    FIRT_TRY(firt_kernel_launch(plan->kernel, &launch, &arguments, stream));
   }
   plan->run_capture = capture;
   return FIRT_OK;

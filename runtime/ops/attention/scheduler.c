@@ -142,14 +142,13 @@ static int64_t invariant_splits(const firt_scheduler *scheduler, const firt_boun
   return (int64_t)splits * scheduler->kv_heads * firt_divide_up(rows, scheduler->tile_q);
 }
 
-void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds) {
+void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds, int64_t blocks) {
   firt_scheduler *scheduler = &pass->scheduler;
   int keys = scheduler->gathers ? scheduler->places : (int)bounds->capacity.kv_len;
   int most = firt_fixed_splits(scheduler, (int)firt_max(scheduler->least_rows, scheduler->group),
                                firt_whole_tiles(scheduler, keys)); // as mask_mod counts keys
   if (most == 0) {
-    pass->partials = pass->splits =
-        5 * (int64_t)pass->blocks / 2; // a cut fills a block and leaves a rest; trees add a few
+    pass->partials = pass->splits = 5 * blocks / 2; // a cut fills a block and leaves a rest; trees add a few
     return;
   }
   most = (int)firt_min(most, firt_divide_up(keys, scheduler->tile_kv));
@@ -157,23 +156,21 @@ void firt_limit_splits(firt_pass *pass, const firt_bounds *bounds) {
                  : scheduler->splits ? firt_work_tile_limit(scheduler, &bounds->capacity) * partials_for(most)
                                      : invariant_splits(scheduler, bounds, most);
   // Each block has partials of its own, and as many again serve a work tile that it shares with the next.
-  pass->partials = scheduler->invariant
-                       ? firt_min(pass->splits, 2 * (int64_t)pass->blocks * partials_for(most))
-                       : pass->splits;
+  pass->partials =
+      scheduler->invariant ? firt_min(pass->splits, 2 * blocks * partials_for(most)) : pass->splits;
   scheduler->own_partials = pass->partials < pass->splits ? partials_for(most) : 0;
 }
 
 firt_status firt_schedule_init(firt_schedule *s, const firt_bounds *bounds, const firt_passes *passes) {
-  *s = (firt_schedule){0};
-  int64_t tiles = 1, blocks = 1;
+  *s = (firt_schedule){.limit.items = passes->blocks};
+  int64_t tiles = 1;
   for (int i = 0; i < passes->count; i++) {
     const firt_pass *pass = &passes->each[i];
     int64_t own = firt_work_tile_limit(&pass->scheduler, &bounds->capacity);
     s->limit.partials[i] = pass->partials;
-    s->limit.items += pass->blocks + own + pass->splits;
+    s->limit.items += own + pass->splits;
     s->limit.merges += pass->splits / 2;
     tiles = firt_max(tiles, own);
-    blocks = firt_max(blocks, pass->blocks);
     if (s->limit.items > MAX_ITEMS || s->limit.partials[i] * pass->partial_rows > INT32_MAX)
       return firt_fail(
           FIRT_UNSUPPORTED,
@@ -183,8 +180,8 @@ firt_status firt_schedule_init(firt_schedule *s, const firt_bounds *bounds, cons
   s->items = malloc((size_t)(s->limit.items + 1) * sizeof *s->items);
   s->merges = malloc((size_t)(s->limit.merges + 1) * sizeof *s->merges);
   s->tiles = malloc((size_t)tiles * sizeof *s->tiles);
-  s->last_items = malloc((size_t)blocks * sizeof *s->last_items);
-  s->heap = malloc((size_t)blocks * sizeof *s->heap);
+  s->last_items = malloc((size_t)passes->blocks * sizeof *s->last_items);
+  s->heap = malloc((size_t)passes->blocks * sizeof *s->heap);
   s->order = malloc((size_t)(bounds->capacity.requests + 1) * sizeof *s->order);
   if (s->items && s->merges && s->tiles && s->last_items && s->heap && s->order) return FIRT_OK;
   firt_schedule_free(s);
@@ -328,7 +325,6 @@ static firt_status balance_pass(balance *b, const firt_batch *batch, int64_t wei
   for (const firt_listed_tile *listed = s->tiles; listed < end; listed++)
     total +=
         tile_ns(b, &listed->tile, fixed_splits(b, &batch->requests[listed->tile.request], &listed->tile));
-  s->is_idle[b->pass] = count == 0;
   b->share = total / b->blocks;
   b->untouched = b->blocks;
   for (int block = 0; block < b->blocks; block++) {
@@ -344,22 +340,22 @@ firt_status firt_schedule_batch(firt_schedule *s, const firt_passes *passes, con
                                 firt_tile_filter *filter, void *context) {
   const firt_scheduler scheduler[2] = {passes->each[0].scheduler, passes->each[1].scheduler};
   long long weights[2] = {0};
-  s->size = (firt_schedule_size){0};
+  s->size = (firt_schedule_size){.items = passes->blocks};
   for (int i = 0; i < passes->count; i++) {
     weights[i] = total_weight(&scheduler[i], batch);
-    s->size.items += passes->each[i].blocks;
-    s->size.partials[i] = (int64_t)passes->each[i].blocks * scheduler[i].own_partials;
+    s->size.partials[i] = (int64_t)passes->blocks * scheduler[i].own_partials;
   }
   memset(s->items, 0, (size_t)s->size.items * sizeof *s->items);
-  int first_sms = passes->overlap ? firt_first_pass_sms(scheduler, weights, passes->sms) : 0;
+  int each_sm = scheduler[0].blocks_per_sm;
+  s->blocks[0] = firt_first_pass_sms(scheduler, weights, passes->blocks / each_sm) * each_sm;
+  s->blocks[1] = passes->blocks - s->blocks[0];
   for (int i = 0; i < passes->count; i++) {
-    int sms = i == 0 && first_sms ? first_sms : passes->sms - first_sms;
     balance pass = {.schedule = s,
                     .scheduler = &scheduler[i],
                     .pass = i,
-                    .first_item = i ? passes->each[0].blocks : 0,
-                    .blocks = sms * scheduler[i].blocks_per_sm};
-    FIRT_TRY(balance_pass(&pass, batch, weights[i], filter, context));
+                    .first_item = i ? s->blocks[0] : 0,
+                    .blocks = s->blocks[i]};
+    if (pass.blocks) FIRT_TRY(balance_pass(&pass, batch, weights[i], filter, context));
   }
   return FIRT_OK;
 }

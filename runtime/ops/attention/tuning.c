@@ -79,9 +79,9 @@ static tally count_work(const firt_gpu_plan *gpu, int index) {
   const firt_pass *pass = &gpu->passes.each[index];
   const firt_item *items = gpu->schedule.items;
   tally work = {0};
-  for (int block = 0; block < pass->blocks; block++) {
+  for (int block = 0; block < gpu->schedule.blocks[index]; block++) {
     int64_t keys = 0;
-    const firt_item *item = &items[(index ? gpu->passes.each[0].blocks : 0) + block];
+    const firt_item *item = &items[(index ? gpu->schedule.blocks[0] : 0) + block];
     work.busy_blocks += item->rows > 0;
     for (; item && item->rows; item = item->next ? &items[item->next] : NULL) {
       work.items++;
@@ -131,7 +131,7 @@ static void explain_pass(const firt_plan *plan, int index, firt_text *text) {
     firt_text_add(text,
                   "  mask     a run first lists the tiles that it shows; the figures below count them all\n");
   firt_text_add(text, "  splits   %d of %d items are pieces of a range of keys\n", work.splits, work.items);
-  firt_text_add(text, "  balance  %d of %d blocks have work", work.busy_blocks, pass->blocks);
+  firt_text_add(text, "  balance  %d of %d blocks have work", work.busy_blocks, plan->gpu->passes.blocks);
   if (work.keys)
     firt_text_add(text, "; the busiest has %.2f times their mean, and takes about %.0f us",
                   (double)work.most_keys * work.busy_blocks / (double)work.keys,
@@ -150,9 +150,7 @@ static void explain(const firt_plan *plan, firt_text *text) {
                 (double)gpu->workspace.bytes / (1 << 20));
   if (plan->tuned) firt_text_add(text, "its config is the winner in a file of tuning results\n");
   for (int i = 0; i < gpu->passes.count; i++) explain_pass(plan, i, text);
-  if (gpu->passes.count == 2)
-    firt_text_add(text, "the passes %s\n",
-                  gpu->passes.overlap ? "divide the SMs, and run at the same time" : "run in turn");
+  if (gpu->passes.count == 2) firt_text_add(text, "the passes are one kernel, and divide its blocks\n");
   if (plan->updated_on_device)
     firt_text_add(text, "these are the host's last tables; an update on the device has come since\n");
 }
@@ -211,7 +209,7 @@ static void add_schedules(listing *list) {
   int64_t tiles = firt_max(1, firt_work_tile_limit(&pass->scheduler, capacity));
   int64_t most =
       firt_min(firt_divide_up(firt_most_keys(&list->plan->problem, capacity), pass->scheduler.tile_kv),
-               firt_max(1, 8 * (int64_t)pass->blocks / tiles));
+               firt_max(1, 8 * (int64_t)list->plan->gpu->passes.blocks / tiles));
   for (int splits = 1; splits <= most; splits *= 2) add_if_legal(list, (firt_config){.splits = splits});
   for (int heads = 1; pass->scheduler.teams > 1 && heads <= pass->scheduler.teams; heads *= 2)
     add_if_legal(list, (firt_config){.heads = heads});

@@ -251,8 +251,7 @@ static int64_t write_tables(char *to, const firt_problem *problem, const firt_ba
                                  .q_end = batch->q_end,
                                  .q_len = batch->q_len,
                                  .kv_len = batch->kv_len,
-                                 .kv_reach = (int)firt_min(batch->kv_reach, INT32_MAX),
-                                 .first_is_idle = schedule->is_idle[0]};
+                                 .kv_reach = (int)firt_min(batch->kv_reach, INT32_MAX)};
   firt_item *items = (firt_item *)(header + 1);
   int first_merge = (int)firt_first_merge(size), first_page = (int)firt_first_page(size);
   for (int64_t i = 0; i < size->items; i++) {

@@ -51,19 +51,19 @@ describe("through the double, a run after a like one", function()
     ]]
     assert.equal(16, #found)
     for i = 1, #found, 2 do
-      assert.equal(2, select(2, found[i]:gsub("double: bytes", "")))
+      assert.equal(1, select(2, found[i]:gsub("double: bytes", "")))
       assert.equal(found[i + 1], found[i])
       assert.is_true(i == 1 or found[i] ~= found[1])
     end
   end)
 
-  it("launches the same pass after an update that a page id failed", function()
+  it("has the same launch and schedule after an update that a page id failed", function()
     local found = launches [[
       local cache, capacity = new { 40, 16, 2, 128 }, { requests = 64, q_tokens = 2048, q_len = 2048, kv_len = 8192 }
       local pages = { 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12 }
       plan = fi.plan(a[1], cache, cache, { qo_indptr = { 0, 201 }, block_table = { pages }, kv_lens = { 201 }, capacity = capacity })
       for _, id in ipairs { 40, -1 } do
-        fi.sync() io.stderr:write "<<\n" run { a[1], cache, cache, a[4] } fi.sync() io.stderr:write ">>\n"
+        fi.sync() io.stderr:write "<<\n" run { a[1], cache, cache, a[4] } fi.sync() io.stderr:write(plan:explain(), "\n>>\n")
         pages[3] = id
         local tables = { qo_indptr = { 0, 1 }, block_table = fi.tensor({ pages }, "i32", { device = "cpu" }), kv_lens = { 201 } }
         refuses("block_table[1][3] is " .. id, plan.update, plan, tables)
@@ -71,7 +71,7 @@ describe("through the double, a run after a like one", function()
       pages[3] = 38
       plan:update { qo_indptr = { 0, 1 }, block_table = fi.tensor({ pages }, "i32", { device = "cpu" }), kv_lens = { 201 } }
       refuses("the plan's tables need 39", run, { a[1], cache:narrow(1, 1, 38), cache:narrow(1, 1, 38) })
-      io.stderr:write "<<\n" run { a[1], cache, cache, a[4] } fi.sync() io.stderr:write ">>\n"
+      io.stderr:write "<<\n" run { a[1], cache, cache, a[4] } fi.sync() io.stderr:write(plan:explain(), "\n>>\n")
     ]]
     assert.equal(found[1], found[2])
     assert.not_equal(found[1], found[3])

@@ -1,4 +1,4 @@
--- Long requests, the memory that plans take, and batches that take two launches.
+-- Long requests, the memory that plans take, and batches that take two passes.
 local common = require "spec.support.common"
 local devices = require "spec.support.devices"
 local fi = require "fi"
@@ -159,7 +159,7 @@ describe("attention", function()
       ["long decode"] = { q_lens = { 1, 1, 40, 1, 1 }, kv_lens = { 30000, 9000, 40, 0, 21001 } },
     } do
       for family, config in pairs(FAMILIES) do
-        it(("keeps two launches with a %s in order with their neighbours, in %s"):format(name, family), function()
+        it(("keeps two passes with a %s in order with their neighbours, in %s"):format(name, family), function()
           local problem = problems.build({ device = device }, {
             q_lens = batch.q_lens,
             kv_lens = batch.kv_lens,

@@ -113,9 +113,12 @@ typedef void visitor(const trial *t, int pass, int block, const firt_item *item,
 
 // Follows the lists as the kernels do.
 static void each_item(const trial *t, visitor *visit, void *context) {
-  for (int pass = 0, first = 0; pass < t->passes.count; first += t->passes.each[pass++].blocks)
-    for (int block = 0; block < t->passes.each[pass].blocks; block++)
+  CHECK_EQUAL(t->schedule.blocks[0] + t->schedule.blocks[1], t->passes.blocks);
+  for (int pass = 0, first = 0; pass < t->passes.count; first += t->schedule.blocks[pass++])
+    for (int block = 0; block < t->schedule.blocks[pass]; block++)
       for (const firt_item *item = &t->schedule.items[first + block]; item->rows;) {
+        int rows = item->q_len * firt_group(&t->problem);
+        CHECK_EQUAL(pass, t->passes.count == 2 && rows <= t->passes.each[1].tiling.tile_q);
         visit(t, pass, block, item, context);
         if (!item->next) break;
         CHECK(item->next < t->schedule.size.items);
@@ -210,7 +213,7 @@ static void record_merges(const trial *t, int pass, int block, const firt_item *
 static void check_own_partials(const trial *t, int pass, int block, const firt_item *item, void *reused) {
   const firt_pass *own = &t->passes.each[pass];
   int each = own->scheduler.own_partials;
-  if (item->partial < 0 || item->partial >= own->blocks * each) return;
+  if (item->partial < 0 || item->partial >= t->passes.blocks * each) return;
   const firt_merge *merge = &t->schedule.merges[item->merge];
   const firt_merge *root = merge->partial < 0 ? merge : &t->schedule.merges[merge->merge];
   CHECK(item->partial / each == block && (root->first_partial + root->count - 1) / each == block);
@@ -237,7 +240,7 @@ static void check_merges(const trial *t) {
   int64_t reused = 0;
   each_item(t, check_own_partials, &reused);
   for (int i = 0; i < t->passes.count; i++)
-    partials += (int64_t)t->passes.each[i].blocks * t->passes.each[i].scheduler.own_partials;
+    partials += (int64_t)t->passes.blocks * t->passes.each[i].scheduler.own_partials;
   CHECK_EQUAL(partials - reused, s->size.partials[0] + s->size.partials[1]);
   CHECK(s->size.items <= s->limit.items && s->size.merges <= s->limit.merges);
   CHECK(s->size.partials[0] <= s->limit.partials[0] && s->size.partials[1] <= s->limit.partials[1]);

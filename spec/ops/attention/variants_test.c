@@ -26,6 +26,8 @@ typedef struct variant {
   firt_problem problem;
 } variant;
 
+enum { MIXED = 0 }; // a q_len that stands for prompts and decode in one plan
+
 #define MLA(heads) .mla = true, .q_heads = (heads), .kv_heads = 1, .dim = 576, .v_dim = 512, .page = 64
 
 static firt_problem completed(firt_problem problem) {
@@ -43,15 +45,19 @@ static firt_problem completed(firt_problem problem) {
   return problem;
 }
 
-static firt_tiling choose(const firt_problem *problem, int q_len, const firt_device_info *device) {
+static firt_passes choose(const firt_problem *problem, int q_len, const firt_device_info *device) {
   enum { REQUESTS = 64, KV_LEN = 4096 };
-  firt_bounds bounds = {
-      .capacity = {
-          .requests = REQUESTS, .q_tokens = (int64_t)REQUESTS * q_len, .q_len = q_len, .kv_len = KV_LEN}};
+  bool mixes = q_len == MIXED;
+  if (mixes) q_len = 1024;
+  firt_bounds bounds = {.capacity = {.requests = REQUESTS,
+                                     .q_tokens = (int64_t)REQUESTS * q_len,
+                                     .q_len = q_len,
+                                     .kv_len = KV_LEN},
+                        .declared = mixes};
   firt_passes passes;
   jit_ok(firt_choose_passes(problem, &bounds, device, &passes));
-  CHECK_EQUAL(passes.count, 1);
-  return passes.each[0].tiling;
+  CHECK_EQUAL(passes.count, 1 + mixes);
+  return passes;
 }
 
 static const firt_binary *compile(const char *text, const char *name, int arch) {
@@ -72,19 +78,20 @@ static long reported(const char *log, const char *tile) {
 // Compiles the variant, checks that a launch of it fits the card, and returns ptxas's report.
 static const char *build(const variant *v, const firt_device_info *device) {
   firt_problem problem = completed(v->problem);
-  firt_tiling tiling = choose(&problem, v->q_len, device);
+  firt_passes passes = choose(&problem, v->q_len, device);
+  firt_tiling tiling = passes.each[0].tiling;
   if (tiling.family->id != v->family) FAIL("%s went to the %s family", v->name, tiling.family->name);
-  char *stub = firt_attention_stub(&problem, &tiling);
+  char *stub = firt_attention_stub(&problem, &passes);
   CHECK(stub);
   const char *log = compile(stub, "attention", device->arch)->log;
   free(stub);
   CHECK_CONTAINS(log, firt_target_of(device->arch).name);
-  long shared = tiling.shared + reported(log, " bytes smem"), registers = reported(log, " registers");
+  long shared = passes.shared + reported(log, " bytes smem"), registers = reported(log, " registers");
   if (shared > device->shared_per_block ||
       (shared + RESERVED_SHARED) * tiling.blocks_per_sm > device->shared_per_sm)
     FAIL("%s needs %ld bytes of shared memory for each of %d blocks", v->name, shared, tiling.blocks_per_sm);
-  if (registers == 0 || registers * tiling.threads * tiling.blocks_per_sm > 64L * KIB)
-    FAIL("%s needs %ld registers for each of %d threads", v->name, registers, tiling.threads);
+  if (registers == 0 || registers * passes.threads * tiling.blocks_per_sm > 64L * KIB)
+    FAIL("%s needs %ld registers for each of %d threads", v->name, registers, passes.threads);
   return log;
 }
 
@@ -173,11 +180,23 @@ TEST(hopper_prefill_that_hides_keys_is_flawless) {
   });
 }
 
+TEST(hopper_kernels_of_two_passes_are_flawless) {
+  expect_flawless_on_hopper((const variant[]){
+      {"both at D 64", FIRT_WGMMA, MIXED, {.dim = 64, .page = 16}},
+      {"both at D 128", FIRT_WGMMA, MIXED, {.page = 16}},
+      {"both of e4m3", FIRT_WGMMA, MIXED, {.k.dtype = FIRT_E4M3, .page = 16}},
+      {"both for MLA of 16 heads", FIRT_WGMMA, MIXED, {MLA(16)}},
+      {"both by mma.sync", FIRT_MMA, MIXED, {.config.family = FIRT_MMA}},
+      {0},
+  });
+}
+
 TEST(variants_fit_sm_80) {
   expect_to_fit(card(80, 108, 164), (const variant[]){
                                         {"decode of e4m3", FIRT_MMA, 1, {.k.dtype = FIRT_E4M3, .page = 16}},
                                         {"prefill at D 128", FIRT_MMA, 1024, {.dim = 128}},
                                         {"MLA of 16 heads", FIRT_MMA, 1, {MLA(16)}},
+                                        {"both at D 128", FIRT_MMA, MIXED, {.page = 16}},
                                         {0},
                                     });
 }
