@@ -38,13 +38,6 @@ typedef struct firt_transpose_arguments {
   firt_walk planes; // the other axes, of `to` and `from`
 } firt_transpose_arguments;
 
-typedef struct firt_convert_arguments {
-  void *to;
-  const void *from;
-  firt_format to_format, from_format;
-  firt_walk walk;
-} firt_convert_arguments;
-
 typedef struct firt_allclose_arguments {
   const void *a, *b;
   firt_format a_format, b_format;

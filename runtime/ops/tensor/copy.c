@@ -7,8 +7,6 @@
 
 // Copies on one device
 
-enum { SMALL = 1 << 16 }; // elements, of a copy that is not worth a kernel of its own
-
 typedef struct copy_operands {
   firt_tensor *to, *from;
 } copy_operands;
@@ -43,9 +41,9 @@ static firt_status launch_move(const firt_op *op, firt_move_arguments *move, fir
 }
 
 // The axis along which the source is dense, if the destination is dense along another and tiles would be full
-// enough; otherwise 0.
+// enough; otherwise 0. A small copy is not worth another compile.
 static int transposed_axis(const firt_walk *walk) {
-  enum { SHORTEST = FIRT_SIDE / 4 };
+  enum { SMALL = 1 << 16, SHORTEST = FIRT_SIDE / 4 };
   const firt_axis *x = &walk->axes[0];
   if (walk->count <= SMALL || x->stride.a != 1 || x->stride.b <= 1 || x->size.value < SHORTEST) return 0;
   for (int y = 1; y < walk->dims; y++)
@@ -83,18 +81,10 @@ static firt_status launch_transpose(const firt_op *op, copy_operands operands, c
       op, firt_instance("transpose<%s, %d>", words[size], steps % FIRT_PACK ? 1 : FIRT_PACK).text, &launch);
 }
 
-// One kernel converts between any dtypes, at under half the speed of one that is compiled for the pair.
-static firt_status launch_convert(const firt_op *op, copy_operands operands, const firt_walk *walk) {
-  firt_tensor *to = operands.to, *from = operands.from;
-  if (walk->count > SMALL) {
-    firt_term x = firt_term_of(&(firt_map_input){"x", {FIRT_VALUE_TENSOR, .tensor = from}}, &to->layout, 0);
-    return firt_launch_elementwise(op, &(firt_elementwise){"cast", "tensor/map.cuh", "x", &x, 1, .out = to});
-  }
-  firt_convert_arguments arguments = {to->data, from->data, *firt_format_of(to->layout.dtype),
-                                      *firt_format_of(from->layout.dtype), *walk};
-  firt_launch_config launch = {FIRT_STUB("tensor/convert.cuh"), &arguments, .items = walk->count,
-                               .items_per_block = FIRT_TILE};
-  return firt_op_launch(op, "convert", &launch);
+// Each pair of dtypes has a kernel: one that branched on them would run at under half the speed.
+static firt_status launch_convert(const firt_op *op, firt_tensor *to, firt_tensor *from) {
+  firt_term x = firt_term_of(&(firt_map_input){"x", {FIRT_VALUE_TENSOR, .tensor = from}}, &to->layout, 0);
+  return firt_launch_elementwise(op, &(firt_elementwise){"convert", "tensor/map.cuh", "x", &x, 1, .out = to});
 }
 
 static firt_status launch_copy(firt_tensor *to, firt_tensor *from, firt_stream *stream) {
@@ -103,7 +93,7 @@ static firt_status launch_copy(firt_tensor *to, firt_tensor *from, firt_stream *
   if (dtype == from->layout.dtype && firt_walk_is_dense(&walk))
     return firt_transfer(to, from, bytes_of(to), stream);
   firt_op op = {to->layout.device, stream, .count = 2, .uses = {{to, true}, {from, false}}};
-  if (dtype != from->layout.dtype) return launch_convert(&op, (copy_operands){to, from}, &walk);
+  if (dtype != from->layout.dtype) return launch_convert(&op, to, from);
   int y_axis = transposed_axis(&walk);
   if (y_axis) return launch_transpose(&op, (copy_operands){to, from}, &walk, y_axis);
   return launch_move(&op, &(firt_move_arguments){.to = to->data, .from = from->data, .walk = walk}, dtype);

@@ -331,7 +331,7 @@ end)
 devices.gpu(function(device)
   local FLOATS = { "f16", "bf16", "f32", "f64", "e4m3", "e5m2", "e8m0" }
   local ALL = { "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool", table.unpack(FLOATS) }
-  local CPU, HALF = { device = "cpu", seed = 1 }, (1 << 15) + 24
+  local CPU, HALF = { device = "cpu", seed = 1 }, 5003
 
   -- As integers, so that the sign of zero counts. All NaNs are alike.
   local function bits_of(tensor)
@@ -340,7 +340,7 @@ devices.gpu(function(device)
   end
 
   for _, from in ipairs(ALL) do
-    it("converts a large tensor of " .. from .. " to each dtype as the CPU does", function()
+    it("converts any bits of " .. from .. " to each dtype as the CPU does", function()
       local any_bits = fi.randint(256, { 8 * HALF }, "u8", CPU):view(from):narrow(1, 1, HALF)
       local source = fi.cat { any_bits, (fi.randn({ HALF }, "f64", CPU) * 100):to(from) }
       local on_gpu = source:to(device)
