@@ -105,9 +105,9 @@ static void explain_choice(const firt_plan *plan, int index, firt_text *text) {
     firt_text_add(text, "each query gathers up to %d keys for the %d heads of a group", problem->places,
                   firt_group(problem));
   else
-    firt_text_add(text, "requests have up to %lld rows (queries x %d heads of a group), so %s bounds them",
-                  (long long)rows, firt_group(problem),
-                  rows <= firt_decode_rows(problem) ? "memory" : "arithmetic");
+    firt_text_add(
+        text, "requests have up to %lld rows (queries x %d heads of a group), which suit tiles for %s",
+        (long long)rows, firt_group(problem), rows <= firt_decode_rows(problem) ? "decode" : "prefill");
   const firt_kernel_family *family = pass->tiling.family;
   bool was_free = !problem->config.family && rows > firt_decode_rows(problem);
   for (const firt_kernel_family *const *better = firt_families + family->id; was_free && *better; better++) {
@@ -123,9 +123,9 @@ static void explain_pass(const firt_plan *plan, int index, firt_text *text) {
   const firt_tiling *t = &pass->tiling;
   tally work = count_work(plan->gpu, index);
   firt_text_add(text, "pass %d: %s\n", index + 1, t->family->name);
-  firt_text_add(
-      text, "  tiles    %d rows x %d keys, stages %d, teams %d; a block has %d threads and %d KiB shared\n",
-      t->tile_q, t->tile_kv, t->stages, t->teams, t->threads, t->shared / 1024);
+  firt_text_add(text,
+                "  tiles    %d rows x %d keys, stages %d, teams %d; they take %d threads and %d KiB shared\n",
+                t->tile_q, t->tile_kv, t->stages, t->teams, t->threads, t->shared / 1024);
   explain_choice(plan, index, text);
   if (t->lists_tiles)
     firt_text_add(text,
@@ -235,7 +235,8 @@ firt_status firt_plan_configs(firt_plan *plan, firt_config *configs, int capacit
 
 // The stored winner
 
-#define INCLUDE_FAMILY(name) "#include \"attention/" #name "/kernel.cuh\"\n"
+#define INCLUDE(file) "#include \"attention/" file ".cuh\"\n"
+#define INCLUDE_FAMILY(name) INCLUDE(#name "/kernel")
 
 // The digest covers every family and the plan's mods, whatever it has chosen.
 static firt_status make_key(const firt_plan *plan, firt_tuning_key *key) {
@@ -243,8 +244,8 @@ static firt_status make_key(const firt_plan *plan, firt_tuning_key *key) {
   char problem[sizeof key->problem], *text = NULL;
   firt_text line = firt_text_start(problem, sizeof problem);
   write_plan_key(&plan->problem, &plan->bounds, &line);
-  if (asprintf(&text, FIRT_FAMILIES(INCLUDE_FAMILY) "%s\n%s\n", mods && mods->score ? mods->score : "",
-               mods && mods->mask ? mods->mask : "") < 0)
+  if (asprintf(&text, INCLUDE("common/base") FIRT_FAMILIES(INCLUDE_FAMILY) INCLUDE("entry") "%s\n%s\n",
+               mods && mods->score ? mods->score : "", mods && mods->mask ? mods->mask : "") < 0)
     return firt_out_of_host_memory();
   firt_status status = firt_make_tuning_key(plan->problem.device,
                                             &(firt_source){.text = text, .name = "attention"}, problem, key);

@@ -27,9 +27,6 @@ function common.edit(path, marker, addition)
   assert(output:write(source:sub(1, line_end), addition, "\n", source:sub(line_end + 1)))
 end
 
--- Every attention kernel's softmax goes through this function.
-common.EXPONENTIAL = { file = "/kernels/ptx/base.cuh", marker = "DEVICE float exp2_approx(float x) {" }
-
 ---@param holds boolean
 ---@param claim string
 ---@return boolean holds

@@ -22,7 +22,7 @@ local function check(row, path)
 
   print(row.name .. " before:", time())
   local began, before = fi.now(), fi.jit_counts().compiled
-  common.edit(path, common.EXPONENTIAL.marker, "  x = fminf(x, 126.0f);")
+  common.edit(path, "DEVICE float exp2_approx(float x) {", "  x = fminf(x, 126.0f);")
   print(row.name .. " after: ", time())
   local seconds, compiled = fi.now() - began, fi.jit_counts().compiled - before
   local claim = "the new time of %s came %.1f s after the edit, with %d compiles; the goal is %d"
@@ -37,7 +37,7 @@ end
 return function(arguments)
   local met = true
   for _, row in ipairs(ROWS) do
-    met = check(row, arguments.scratch .. common.EXPONENTIAL.file) and met
+    met = check(row, arguments.scratch .. "/kernels/ptx/base.cuh") and met
   end
   return met
 end

@@ -15,7 +15,7 @@ local ROW = {
   causal = true,
 }
 local PLANTED = { family = "mma", tile_q = 16, tile_kv = 32, stages = 2, teams = 4, blocks = 1 }
-local FAULT = "#if TILE_Q == 16 && TILE_KV == 32 && STAGES == 2 && TEAMS == 4\n  x *= 0.95f;\n#endif"
+local FAULT = "#if TILE_Q == 16 && TILE_KV == 32 && STAGES == 2 && TEAMS == 4\n  low *= 0.9f;\n#endif"
 
 ---@param config table
 ---@return boolean
@@ -65,7 +65,7 @@ end
 ---@param arguments { scratch: string, out: string }
 ---@return boolean met
 return function(arguments)
-  common.edit(arguments.scratch .. common.EXPONENTIAL.file, common.EXPONENTIAL.marker, FAULT)
+  common.edit(arguments.scratch .. "/kernels/attention/common/softmax.cuh", "float high = exp2_approx(", FAULT)
   local work, options, sets = common.problem(ROW)
   local q, k, v = sets[1].q, sets[1].k, assert(sets[1].v)
   local began, before = fi.now(), fi.jit_counts().compiled

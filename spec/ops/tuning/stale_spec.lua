@@ -213,6 +213,22 @@ describe("a tuning file", function()
     assert.equal("true\t" .. plain .. "\n", result.out, result.err)
   end)
 
+  local with_sources = require("lfs").attributes "kernels" and it or pending
+  with_sources("gives plans another key after an edit to any file of their kernel", function()
+    assert(os.execute("cp -r kernels " .. shell.quote(folder.path)))
+    local script = [[
+      local q = fi.empty({ 8, 8, 64 }, "f16")
+      local function key() return require("fi.native.tuning").plan_key(fi.plan(q, q, q)).kernel end
+      for _, name in ipairs { "ptx/wgmma", "attention/common/mods", "attention/common/kv", "attention/entry" } do
+        local before = key()
+        assert(io.open("kernels/" .. name .. ".cuh", "a")):write("// edited\n"):close()
+        io.write(key() == before and name or "")
+      end
+    ]]
+    local result = folder:run { "-e", script, env = common.merge(shell.on_double, { FIRT_KERNEL_PATH = "kernels" }) }
+    assert.same({ 0, "" }, { result.code, result.out }, result.err)
+  end)
+
   devices.each(function(device)
     it("gives attention no time from other lengths under the same key", function()
       local heads = device == "cpu" and 1 or 8

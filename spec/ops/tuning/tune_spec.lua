@@ -516,7 +516,7 @@ end
         "kv_len=4096",
         "pass 1: mma",
         "16 rows x",
-        "memory bounds",
+        "suit tiles for decode",
         "8 of 8 items",
         "8 of 132 blocks",
       } do
