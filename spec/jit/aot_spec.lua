@@ -113,6 +113,21 @@ describe("a folder of kernels", function()
     assert.equal("8086878990100103120121", (scratch.run { "--compile-kernels", "out", "-e", code }))
   end)
 
+  it("has a default list with the passes of an engine's plans", function()
+    local code = [[
+      local plan, listed = fi.plan, {}
+      function fi.plan(...) listed[plan(...).kernels] = true end
+      require "fi.lists.common"
+      local q, k = fi.empty({ 1, 32, 128 }, "bf16"), fi.empty({ 1, 16, 8, 128 }, "bf16")
+      for _, q_len in ipairs { 1, 16, 2048 } do
+        local capacity = { requests = 256, q_tokens = 4096, q_len = q_len, kv_len = 8192 }
+        local kernels = plan(q, k, k, { block_table = { { 0 } }, kv_lens = { 1 }, capacity = capacity }).kernels
+        print(listed[kernels] or kernels)
+      end
+      os.exit(100)]]
+    assert.equal(("true\n"):rep(6), (compile("80 90a", "-e", code)))
+  end)
+
   local with_makefile = lfs.attributes "Makefile" and it or pending
   with_makefile("needs ARCHS from a debugging build's make", function()
     local function refusal(...)

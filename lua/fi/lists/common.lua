@@ -53,7 +53,10 @@ local function attention(problem)
     end
     local k = cache(dim)
     local v = problem.mla and k:narrow(4, 1, v_dim) or cache(v_dim)
-    fi.plan(fi.empty({ requests * q_len, 16, dim }, problem.dtype), k, v, options)
+    local q = fi.empty({ requests * q_len, 16, dim }, problem.dtype)
+    fi.plan(q, k, v, options)
+    options.capacity = { requests = requests } -- for any such batch, so with a pass for decode too
+    fi.plan(q, k, v, options)
   end
 end
 
@@ -83,16 +86,18 @@ for _, dtype in ipairs(FLOATS) do
   for _, x in ipairs { dense, dense:transpose(1, 3) } do
     x:fill(1)
     fi.allclose(x, x:clone())
-    for _, other in ipairs(FLOATS) do
-      x:to(other)
-    end
   end
-  dense:to("e4m3"):to(dtype)
 
   local lse = fi.empty { 64, 8 }
   fi.merge_state(dense, lse, dense, lse)
   for _, states in ipairs { 2, 64 } do
     fi.merge_states(dense:view { -1, states, 8, 128 }, lse:view { -1, states, 8 })
+  end
+end
+local CONVERTED = { "e4m3", "i32", "i64", table.unpack(FLOATS) }
+for _, from in ipairs(CONVERTED) do
+  for _, to in ipairs(CONVERTED) do
+    fi.empty({ 1 }, from):to(to)
   end
 end
 for _, base in ipairs { "2", "e" } do

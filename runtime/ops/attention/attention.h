@@ -3,7 +3,7 @@
 //   check.c, cache.c, mods.c    arguments become a problem
 //   tables.c, broadcast.c       tables of any form become a batch, which bias and mask must fit
 //   capacity.c                  bounds the batches that may follow
-//   heuristics.c                chooses one or two kernels; mma.c and wgmma.c describe the families
+//   heuristics.c                chooses one or two passes; mma.c and wgmma.c describe the families
 //   scheduler.c                 cuts the batch into work items, and balances them over the SMs
 //   gpu.c, workspace.c          compile the kernels, and load the items
 //   operands.c                  checks a run's tensors against the problem, unless last_run.c knows them
@@ -140,9 +140,11 @@ static inline int firt_depth(const firt_problem *problem) {
   return problem->dim + 2 * problem->v_dim <= 4 * FIRT_NARROW_DIM ? 2 : 4;
 }
 
-// The most rows that take a kernel which is built for decode. With more, wgmma is up to 30% quicker.
+// The most rows that take tiles which are built for decode. From 33 rows on wgmma is quicker, but a single
+// query must have the same tiles beside prefill as alone, and a second pass is always mma's.
 static inline int firt_decode_rows(const firt_problem *problem) {
-  return (int)firt_min(64 / firt_depth(problem), 32);
+  bool has_large_group = firt_group(problem) > 32 && firt_kv_bits(problem->k.dtype) == 16;
+  return (int)firt_min(64 / firt_depth(problem), has_large_group ? 64 : 32);
 }
 
 // The 16-bit type that goes with the queries.
@@ -260,7 +262,7 @@ typedef struct firt_workload {
   bool is_short; // no row sees more than the narrowest tile of keys
 } firt_workload;
 
-// The compile-time shape of a kernel. kernels/attention/common/work.cuh says what each part means.
+// The compile-time shape of a pass. kernels/attention/common/work.cuh says what each part means.
 typedef struct firt_tiling {
   const firt_kernel_family *family;
   firt_dtype qk, p; // the operands of Q K^T, and of P V
@@ -277,7 +279,7 @@ typedef struct firt_tiling {
 
 typedef void firt_config_visitor(void *context, firt_config config);
 
-// All that the rest of the host knows of a family. Its kernel is kernels/attention/NAME/kernel.cuh.
+// All that the rest of the host knows of a family. Its code is kernels/attention/NAME/kernel.cuh.
 struct firt_kernel_family {
   firt_family id;
   const char *name;

@@ -1,4 +1,4 @@
-// Which kernels a plan launches, and what their work costs: a pure function of the problem and the device.
+// Which passes a plan has, and what their work costs: a pure function of the problem and the device.
 #include "attention/scheduler/tile_lists.h"
 #include "base/error.h"
 #include "ops/attention/attention.h"
@@ -108,7 +108,8 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   int64_t most_keys = firt_most_keys(problem, &bounds->capacity);
   double keys = (double)(gathers ? bounds->capacity.q_tokens : bounds->capacity.requests) *
                 (double)most_keys * problem->kv_heads;
-  bool is_brief = !FIRT_HAS(problem, BATCH_INVARIANT) && keys * key_bytes(problem) < BRIEF_BYTES;
+  bool is_brief =
+      !FIRT_HAS(problem, BATCH_INVARIANT) && passes->count == 1 && keys * key_bytes(problem) < BRIEF_BYTES;
   int chunk = firt_given_or(problem->options.attention_chunk, FIRT_MAX_LENGTH);
   bool is_long = !FIRT_HAS(problem, BATCH_INVARIANT) && most_keys >= 2048 &&
                  firt_min(problem->window_left, chunk / 2) >= 512;
@@ -144,8 +145,8 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   return FIRT_OK;
 }
 
-// Whether a batch that fills the capacity may have enough keys in requests of at most `rows` rows to repay a
-// launch. Beside many long prompts those weigh little.
+// Whether a batch that fills the capacity may have enough keys in requests of at most `rows` rows to repay
+// compiling a second pass. Beside many long prompts those weigh little.
 static bool may_mix(const firt_problem *problem, const firt_capacity *capacity, int64_t rows) {
   int64_t others = capacity->requests - 1;
   double channels = (double)(others * capacity->kv_len) * problem->kv_heads * (problem->dim + problem->v_dim);
@@ -163,13 +164,13 @@ static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *
   while (rows < firt_group(problem)) rows *= 2;
   if (FIRT_HAS(problem, BATCH_INVARIANT)) return rows;
   if (config->tile_kv || config->stages || config->teams || config->heads || config->blocks)
-    return 0; // it is for one kernel
+    return 0; // it is for one pass
   bool is_for_any_batch = bounds->declared || FIRT_HAS(problem, DEVICE_UPDATES);
   return (is_for_any_batch ? bounds->capacity.requests > 1 : may_mix(problem, &bounds->capacity, rows)) ? rows
                                                                                                         : 0;
 }
 
-// With batch_invariant a request's kernel must not depend on the capacity, so there are just two: one
+// With batch_invariant a request's pass must not depend on the capacity, so there are just two: one
 // for decode, and one for all the rest. With indices, every query is like one of decode.
 static firt_status add_passes(const firt_problem *problem, const firt_bounds *bounds,
                               const firt_device_info *device, firt_passes *passes) {

@@ -25,6 +25,7 @@ local VARIANTS = {
   ["D 512"] = { dim = 512 },
   ["MLA"] = { dim = 576, kv_heads = 1, options = { scale = 0.05 } },
   ["32 heads in a group"] = { q_heads = 32, kv_heads = 1 },
+  ["48 heads in a group"] = { q_heads = 48, kv_heads = 1, dim = 128 },
   ["FP8 keys"] = { dim = 128, dtype = "bf16", kv_dtype = "e4m3" },
   ["FP8 queries"] = { dim = 128, dtype = "e4m3" },
   ["NVFP4"] = { dim = 128, dtype = "bf16", kv_format = "fp4", block = 16, scale_dtype = "e4m3" },
