@@ -79,9 +79,10 @@ struct Posted {
   }
 };
 
-// One thread's part in the steps of a tile.
-template <class Type, class Out, int WIDTH, int HELD, bool ALONG, bool SPLIT>
+// One thread's part in the steps of a tile. It looks back at up to LOOKS segments.
+template <class Type, class Out, int WIDTH, int HELD, bool ALONG, int LOOKS>
 struct Scan {
+  static constexpr bool SPLIT = LOOKS > 0;
   using Wide = decltype(Total<Type>::widened(0));
   using Held = Vector<Type, WIDTH>;
   static constexpr int RUN = ALONG ? WIDTH : 1, COLUMNS = WIDTH / RUN, TEAMS = FIRT_THREADS / WARP;
@@ -109,6 +110,14 @@ struct Scan {
   const Team team = ALONG ? Team{place % WARP, min(bits, 5)} : Team{0, 0};
   const int rank = place >> team.bits, teams = 1 << (bits - team.bits), step = RUN << team.bits;
 
+  // Across rows a warp reads only 128 bytes at each address, and another block soon wants the next ones.
+  static DEVICE void load_vector(Held &vector, const void *from) {
+    if constexpr (COLUMNS > 1 && Held::BYTES == 4)
+      asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(vector.words[0]) : "l"(from));
+    else
+      vector.load(from);
+  }
+
   // The zeros past a row's end only reach sums that are past it too.
   DEVICE Target load(Bunch (&held)[HELD / BUNCHED], int tile) const {
     i64 split = SPLIT ? firt_divide(tile, &arguments.groups) : 0;
@@ -119,7 +128,7 @@ struct Scan {
     int left = number < arguments.rows.count ? min(arguments.length - first, i64(HELD * step)) : 0;
 #pragma unroll
     for (int i = 0; i < HELD; i++, from += step * steps().a)
-      if (i * step < left) held[i / BUNCHED].vectors[i % BUNCHED].load(from);
+      if (i * step < left) load_vector(held[i / BUNCHED].vectors[i % BUNCHED], from);
     return {static_cast<Out *>(arguments.to) + at.b + first * steps().b, left};
   }
 
@@ -159,9 +168,9 @@ struct Scan {
   // Merrill and Garland's decoupled look-back stops at the first running total that is ready, so its rounding
   // depends on timing. This one always takes that of `window` segments back, and the own totals since.
   DEVICE void share_look_back(Shared &shared, int tile) const {
-    const Posted<Wide> *posts[FIRT_IN_FLIGHT];
+    const Posted<Wide> *posts[LOOKS];
 #pragma unroll
-    for (int i = 0; i < FIRT_IN_FLIGHT; i++) {
+    for (int i = 0; i < LOOKS; i++) {
       int back = 1 + place + (i << bits),
           earlier = tile - min(back, arguments.window) * int(arguments.groups.value);
       posts[i] =
@@ -255,15 +264,15 @@ struct Scan {
   }
 };
 
-template <class Type, class Out, int WIDTH, int HELD, bool ALONG, bool SPLIT>
-__global__ void __launch_bounds__(FIRT_THREADS, !SPLIT                ? 4
-                                                : ALONG || WIDTH == 1 ? 3
-                                                                      : 2)
+template <class Type, class Out, int WIDTH, int HELD, bool ALONG, int LOOKS>
+__global__ void __launch_bounds__(FIRT_THREADS, LOOKS == 0                                 ? 4
+                                                : ALONG || WIDTH * LOOKS <= FIRT_IN_FLIGHT ? 3
+                                                                                           : 2)
     cumsum(const __grid_constant__ firt_cumsum_arguments arguments) {
-  const Scan<Type, Out, WIDTH, HELD, ALONG, SPLIT> scan = {arguments};
+  const Scan<Type, Out, WIDTH, HELD, ALONG, LOOKS> scan = {arguments};
   wait_for_predecessor();
   release_successor();
-  if constexpr (SPLIT)
+  if constexpr (LOOKS > 0)
     scan.run_split();
   else
     scan.run_whole();

@@ -344,14 +344,15 @@ static firt_status scan_reference(const void *arguments) {
 
 // How threads hold a tile; the names are those of cumsum.cuh.
 typedef struct scan_tiling {
-  int width, held;
-  bool along, split;
+  int width, held, looks;
+  bool along;
 } scan_tiling;
 
 // Neighbouring threads go whichever way memory is closer together. Across rows, a tile is narrow and long,
 // since each of its rows posts two sums. The tiles depend on the problem alone, and so do the bits.
 static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *arguments) {
   enum { BYTES_ALONG = 128, MOST_ALONG = 16, BYTES_ACROSS = 144, MOST_ACROSS = 36 }; // that a thread holds
+  enum { MOST_POSTS = 16 };                                                          // that it reads
   enum { WINDOW = 768 }; // tiles: twice those that a GPU loads at once, so the running totals have come too
   _Static_assert(FIRT_PACK == FIRT_WIDE / sizeof(float), "the width is that of f32");
   const firt_layout *from = &scan->from->layout;
@@ -374,8 +375,11 @@ static scan_tiling tile_scan(const scan_operands *scan, firt_cumsum_arguments *a
   arguments->lane_bits = bits;
   arguments->groups = firt_divisor_of(groups);
   arguments->tiles = (int)(groups * segments);
-  arguments->window = (int)firt_min((WINDOW - 1) / groups + 1, FIRT_IN_FLIGHT << bits);
-  return (scan_tiling){width, (int)held, along, segments > 1};
+  // Few columns have many segments in flight, and a window that is too short makes each wait for another.
+  int64_t window = (WINDOW - 1) / groups + 1;
+  int looks = !along && window > FIRT_IN_FLIGHT << bits ? MOST_POSTS / width : FIRT_IN_FLIGHT;
+  arguments->window = (int)firt_min(window, looks << bits);
+  return (scan_tiling){width, (int)held, segments > 1 ? looks : 0, along};
 }
 
 static firt_status launch_scan(firt_op *op, const scan_operands *scan) {
@@ -385,7 +389,7 @@ static firt_status launch_scan(firt_op *op, const scan_operands *scan) {
   scan_tiling tiling = tile_scan(scan, &arguments);
   firt_launch_config launch = {FIRT_STUB("tensor/cumsum.cuh"), &arguments, .items = arguments.tiles,
                                .items_per_block = 1};
-  if (tiling.split) {
+  if (tiling.looks) {
     int64_t sums =
         2 * launch.items * (FIRT_THREADS >> arguments.lane_bits) * (tiling.along ? 1 : tiling.width);
     firt_tensor *room = NULL;
@@ -397,7 +401,7 @@ static firt_status launch_scan(firt_op *op, const scan_operands *scan) {
   }
   firt_kernel_name kernel = firt_instance("cumsum<%s, %s, %d, %d, %d, %d>", firt_element_type(dtype),
                                           firt_element_type(scan->out->layout.dtype), tiling.width,
-                                          tiling.held, tiling.along, tiling.split);
+                                          tiling.held, tiling.along, tiling.looks);
   return firt_op_launch(op, kernel.text, &launch);
 }
 

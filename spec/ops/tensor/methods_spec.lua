@@ -118,6 +118,10 @@ devices.gpu(function(device)
       minus_one[1]:fill(-1)
       agree("a total of -1", { minus_one }, method("cumsum", 1))
       agree("bf16 columns", { whole({ 9000, 68 }, "bf16") }, method("cumsum", 1))
+      for _, dtype in ipairs { "f32", "bf16", "i16" } do
+        agree(dtype .. " columns longer than a look-back", { whole({ 40000, 34 }, dtype) }, method("cumsum", 1))
+        agree(dtype .. " columns in many tiles", { whole({ 900, 1602 }, dtype) }, method("cumsum", 1))
+      end
       agree("in place", { whole { 9000, 40 } }, function(x) return x:cumsum(1, { out = x }) end)
     end)
 
