@@ -73,6 +73,7 @@ struct Balancer {
   int *const open = first_cut + all_blocks;
   static_assert(2 * sizeof(i64) + 4 * sizeof(int) == FIRT_UPDATE_BYTES_PER_BLOCK, "the host gives this much");
 
+  const firt_scheduler *costs;   // of each pass, in this batch
   i64 *lengths;                  // of each work tile, or 0 once it is dealt
   int blocks, count, open_count; // of this pass; work tiles
   int item_keys, least;          // an item's fixed cost; the shortest split
@@ -80,11 +81,11 @@ struct Balancer {
   float stretch = 0; // each block's part of the line, if nothing was dealt; `open` and `ends` are then unused
 
   DEVICE int full_rows() const {
-    return scheduler.reads_once || scheduler.gathers ? min(scheduler.group, scheduler.tile_q)
-                                                     : scheduler.tile_q;
+    return costs[pass].reads_once || scheduler.gathers ? min(scheduler.group, scheduler.tile_q)
+                                                       : scheduler.tile_q;
   }
   DEVICE float slack() const {
-    return firt_slack_ns(&scheduler, full_rows(), share / keys_per_ns) * keys_per_ns;
+    return firt_slack_ns(costs + pass, full_rows(), share / keys_per_ns) * keys_per_ns;
   }
 
   // Returns whether there is work to do. Bad tables leave none, since the checkers refuse them and nobody
@@ -114,6 +115,7 @@ struct Balancer {
     for (int block = threadIdx.x; block < all_blocks; block += THREADS)
       times[block] = last_dealt[block] = first_dealt[block] = first_cut[block] = 0;
     i64 weights[2] = {};
+    bool rereads = false;
 #pragma unroll 1
     for (int i = threadIdx.x; i < u.requests; i += THREADS) {
       const firt_request_record record = records[i];
@@ -123,10 +125,11 @@ struct Balancer {
         int mean = mean_weight(u.scheduler[each], record.request, tiles);
         i64 weight = i64(mean) * tiles * scheduler.kv_heads;
         if (each == pass) tilings[i] = {tiles, mean};
+        rereads |= tiles > 1;
         weights[0] += each ? 0 : weight, weights[1] += each ? weight : 0;
       }
     }
-    __syncthreads();
+    costs = __syncthreads_or(rereads) ? u.scheduler : u.streaming;
     add_to(totals.weights[0], weights[0]);
     if (u.passes > 1) add_to(totals.weights[1], weights[1]);
     if (u.packs && u.page)
@@ -142,7 +145,7 @@ struct Balancer {
 
   // Makes an item of each work tile, in the order of requests, then KV heads, then tiles from the last.
   DEVICE void list_work_tiles() {
-    keys_per_ns = 1 / firt_key_ns(&scheduler, blocks);
+    keys_per_ns = 1 / firt_key_ns(costs + pass, blocks);
     item_keys = max(int(FIRT_ITEM_NS * keys_per_ns), 1);
     least = max(int(firt_least_split(&scheduler, full_rows())), scheduler.tile_kv);
     share = float(totals.weights[pass]) / blocks;
@@ -175,7 +178,7 @@ struct Balancer {
 
   // Very many brief work tiles balance well on the line, and would take many rounds.
   DEVICE bool should_deal() const {
-    return !scheduler.reads_once && !scheduler.splits && !scheduler.invariant &&
+    return !costs[pass].reads_once && !scheduler.splits && !scheduler.invariant &&
            (count <= THREADS || totals.length >= i64(4) * item_keys * count);
   }
 
@@ -366,7 +369,7 @@ struct Balancer {
   DEVICE void run() {
     if (!record_requests()) return;
     weigh_requests();
-    int first_blocks = firt_first_pass_sms(u.scheduler, totals.weights, u.sms) * scheduler.blocks_per_sm;
+    int first_blocks = firt_first_pass_sms(costs, totals.weights, u.sms) * scheduler.blocks_per_sm;
     blocks = pass ? all_blocks - first_blocks : first_blocks;
     if (blocks == 0) return;
     list_work_tiles();

@@ -65,6 +65,7 @@ typedef struct firt_update_params {
   long long kv_tokens;
   int packs; // the requests could pass kv_tokens, so keys are counted, and page ids lie end to end
   firt_scheduler scheduler[2];
+  firt_scheduler streaming[2]; // the same, for a batch that reads its keys once
   int passes, sms;
   firt_tables_header *header;
   int pages, ranges, positions; // the index of the first of each; the last is 0 without q_start and kv_skip

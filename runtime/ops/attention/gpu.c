@@ -370,7 +370,8 @@ static firt_status queue_update(firt_gpu_plan *plan, const firt_tables *tables, 
   update.pages_each = update.page ? (int)firt_divide_up(update.kv_len, update.page) : 0;
   int64_t slot = passes->blocks, merge = firt_first_merge(limit);
   for (int i = 0; i < passes->count; i++) {
-    update.scheduler[i] = passes->each[i].scheduler;
+    update.scheduler[i] = update.streaming[i] = passes->each[i].scheduler;
+    update.streaming[i].reads_once = true;
     update.first_slots[i] = (int)slot, update.first_merges[i] = (int)merge;
     slot += firt_work_tile_limit(&update.scheduler[i], capacity) + passes->each[i].splits;
     merge += passes->each[i].splits / 2;

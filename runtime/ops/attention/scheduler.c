@@ -30,13 +30,16 @@ int64_t firt_work_tile_limit(const firt_scheduler *scheduler, const firt_capacit
   return firt_min(capacity->requests * firt_min(each, INT32_MAX), in_all) * scheduler->kv_heads;
 }
 
-// The firt_weight of all the work tiles, each head counted.
-static int64_t total_weight(const firt_scheduler *scheduler, const firt_batch *batch) {
+// The firt_weight of all the work tiles, each head counted. A batch with one tile of rows in each request
+// reads its keys once, and so is balanced as in a plan whose capacity allows no other.
+static int64_t weigh_batch(firt_scheduler *scheduler, const firt_batch *batch) {
   int64_t weight = 0;
+  scheduler->reads_once = true;
   for (const firt_request *request = batch->requests; request < batch->requests + batch->count; request++)
     for (int row = firt_rows_in_pass(scheduler, request); row > 0;) {
       firt_work_tile tile = firt_work_tile_ending_at(scheduler, request, row);
       row = tile.first_row;
+      scheduler->reads_once &= row == 0;
       weight += firt_weight(scheduler, &tile);
     }
   return weight * scheduler->kv_heads;
@@ -338,11 +341,11 @@ static firt_status balance_pass(balance *b, const firt_batch *batch, int64_t wei
 
 firt_status firt_schedule_batch(firt_schedule *s, const firt_passes *passes, const firt_batch *batch,
                                 firt_tile_filter *filter, void *context) {
-  const firt_scheduler scheduler[2] = {passes->each[0].scheduler, passes->each[1].scheduler};
+  firt_scheduler scheduler[2] = {passes->each[0].scheduler, passes->each[1].scheduler};
   long long weights[2] = {0};
   s->size = (firt_schedule_size){.items = passes->blocks};
   for (int i = 0; i < passes->count; i++) {
-    weights[i] = total_weight(&scheduler[i], batch);
+    weights[i] = weigh_batch(&scheduler[i], batch);
     s->size.partials[i] = (int64_t)passes->blocks * scheduler[i].own_partials;
   }
   memset(s->items, 0, (size_t)s->size.items * sizeof *s->items);

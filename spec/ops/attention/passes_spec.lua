@@ -29,7 +29,7 @@ local VARIANTS = {
   ["FP8 keys"] = { dim = 128, dtype = "bf16", kv_dtype = "e4m3" },
   ["FP8 queries"] = { dim = 128, dtype = "e4m3" },
   ["NVFP4"] = { dim = 128, dtype = "bf16", kv_format = "fp4", block = 16, scale_dtype = "e4m3" },
-  ["a window and sinks"] = { sinks = true, options = { window_left = 100 } },
+  ["a window and sinks"] = { sinks = { 3, -1, 0, 2, 5, -4, 1, 1 }, options = { window_left = 100 } },
   ["batch_invariant"] = { options = { batch_invariant = true } },
   ["the mma family"] = { options = { config = { family = "mma" } } },
   ["two blocks on an SM"] = { options = { batch_invariant = true, config = { blocks = 2 } } },

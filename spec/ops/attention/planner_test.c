@@ -365,6 +365,21 @@ TEST(short_prompts_beside_decode_get_enough_sms) {
   firt_schedule_free(&t.schedule);
 }
 
+TEST(decode_of_a_large_group_has_the_same_items_in_a_plan_that_can_prefill) {
+  trial alone = {.problem = plain_problem(32, 1)};
+  alone.problem.mla = true, alone.problem.dim = alone.problem.k.channels = 576, alone.problem.v_dim = 512;
+  trial mixed = alone;
+  mixed.bounds = (firt_bounds){.capacity.q_len = 16, .declared = true};
+  add_requests(&alone, 16, 1, 1024), plan(&alone, &CARDS[0]);
+  add_requests(&mixed, 16, 1, 1024), plan(&mixed, &CARDS[0]);
+  CHECK(alone.passes.each[0].scheduler.reads_once && !mixed.passes.each[0].scheduler.reads_once);
+  CHECK_EQUAL(mixed.schedule.size.items, alone.schedule.size.items);
+  for (int i = 0; i < alone.schedule.size.items; i++)
+    CHECK_EQUAL(mixed.schedule.items[i].end_key, alone.schedule.items[i].end_key);
+  firt_schedule_free(&alone.schedule);
+  firt_schedule_free(&mixed.schedule);
+}
+
 TEST(batch_invariant_blocks_reuse_their_partials_and_stay_balanced) {
   for (int round = 0; round < 100; round++) {
     trial t = {.problem = plain_problem(8 * PICK(4, 16), 8)};
