@@ -437,6 +437,10 @@ firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *p
 
 // last_run.c
 
+static inline firt_attention_params *firt_params_of(firt_mixed_params *arguments, int pass) {
+  return pass ? &arguments->second : &arguments->first.params;
+}
+
 typedef struct firt_last_run {
   int64_t number; // from 1; 0 while there is none
   bool v_starts_k;
@@ -447,8 +451,7 @@ typedef struct firt_last_run {
 } firt_last_run;
 
 // For a run that has copied nothing.
-void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_attention_params *const *params,
-                       int passes);
+void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_mixed_params *arguments, int passes);
 // Does what firt_check_run() would, if the inputs are like the last run's.
 bool firt_recall_inputs(const firt_last_run *last, firt_operands *o);
 // Whether the results are too, so that the params can be recalled.
