@@ -7,6 +7,7 @@
 
 extern "C" __global__ void __launch_bounds__(first_pass::THREADS, BLOCKS_PER_SM)
     attention(const __grid_constant__ first_pass::Arguments arguments) {
+  first_pass::prefetch(reinterpret_cast<const firt_attention_params &>(arguments));
   first_pass::run(arguments);
 }
 
@@ -21,7 +22,9 @@ constexpr int THREADS =
 template <int USED>
 DEVICE void keep_threads() {
   constexpr int GROUPS = THREADS / WARPGROUP, KEPT = (USED + WARPGROUP - 1) / WARPGROUP, FEWEST = 24;
-  if constexpr (GROUPS > 2) {
+  static_assert(KEPT <= 2 || USED == THREADS,
+                "a pass that moves registers itself counts on the whole block's");
+  if constexpr (GROUPS > 2 && KEPT < GROUPS) {
     constexpr int POOL = 512 / GROUPS / 8 * 8 * GROUPS,
                   SHARE = (POOL - (GROUPS - KEPT) * FEWEST) / KEPT / 8 * 8;
     if (warp_index() >= KEPT * WARPGROUP / WARP) shrink_registers<FEWEST>(), end_thread();
@@ -32,14 +35,14 @@ DEVICE void keep_threads() {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     attention(const __grid_constant__ firt_mixed_params both) {
-  const firt_attention_params &p = both.second;
-  if (threadIdx.x < second_pass::THREADS) second_pass::prefetch_first_item<second_pass::THREADS>(p);
+  const firt_attention_params &p = both.each[1].params;
+  if (threadIdx.x < second_pass::THREADS) second_pass::prefetch(p);
   if (p.device_updates) wait_for_predecessor();
   if (LIKELY(!uniform(second_pass::is_for_first_pass(p)))) {
     keep_threads<second_pass::THREADS>();
-    second_pass::run_items(p);
+    second_pass::run(reinterpret_cast<const second_pass::Arguments &>(both.each[1]));
   } else if (first_pass::THREADS == THREADS || warp_index() < first_pass::THREADS / WARP) {
-    first_pass::run(reinterpret_cast<const first_pass::Arguments &>(both.first));
+    first_pass::run(reinterpret_cast<const first_pass::Arguments &>(both.each[0]));
   }
 }
 

@@ -181,10 +181,9 @@ typedef struct firt_mapped_params {
   firt_tensor_map k_map, v_map, rope_map;
 } firt_mapped_params;
 
-// What a kernel of two passes takes. The second is always of the mma family.
+// What a kernel of two passes takes.
 typedef struct firt_mixed_params {
-  firt_mapped_params first;
-  firt_attention_params second;
+  firt_mapped_params each[2];
 } firt_mixed_params;
 
 #endif

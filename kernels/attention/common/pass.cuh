@@ -1,5 +1,6 @@
 // The steps that every family takes, each building on those above it. They depend on the sizes of the tiles,
-// so each pass includes them anew in its own namespace, and they have no include guards.
+// so each pass includes them anew in its own namespace, and they have no include guards. Nor have a family's
+// own files.
 // clang-format off
 #include "attention/common/work.cuh"
 #include "attention/common/broadcast.cuh"

@@ -222,7 +222,11 @@ DEVICE void mainloop(const Params &p, const Item &item) {
   epilogue(p, item, RECOMPUTES ? Role(item) : role, O, softmax.states);
 }
 
-DEVICE void run_items(const Params &p) {
+using Arguments = Params;
+
+DEVICE void prefetch(const Params &p) { prefetch_first_item<THREADS>(p); }
+
+DEVICE void run(const Arguments &p) {
   wait_for_tables(p);
   Item item = *first_item(p);
   bool may_pad = RECOMPUTES || has_padding(p); // after a merge, L1 would no longer have the header
@@ -231,11 +235,4 @@ DEVICE void run_items(const Params &p) {
   for (; item.rows; item = item.next ? *item_at(p, item.next) : Item{}) mainloop(p, item);
   if (LIKELY(!may_pad)) return;
   write_padding(p, threadIdx.x / WARP, THREADS / WARP);
-}
-
-using Arguments = Params;
-
-DEVICE void run(const Params &p) {
-  prefetch_first_item<THREADS>(p);
-  run_items(p);
 }

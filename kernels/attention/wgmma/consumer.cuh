@@ -1,6 +1,4 @@
 // A consumer warpgroup's steps: its two GEMMs, clearing values that no query may see, and its epilogue.
-#pragma once
-#include "attention/wgmma/pipeline.cuh"
 
 // The channels of V that one consumer takes, rounded up to a width that ptx/wgmma.cuh has.
 constexpr int OUT_PANELS = divide_up(V_DIM, 64 * DEPTH), OUT_COLUMNS = DEPTH == 1 && V_DIM > 64 && V_DIM <= 96

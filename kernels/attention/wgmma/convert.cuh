@@ -1,5 +1,4 @@
 // How a producer takes rows through registers and converts them, and asks L2 for later ones.
-#pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
 constexpr int LOADING_REGISTERS = PRODUCER_REGISTERS - 40;

@@ -3,7 +3,6 @@
 //
 // A tile goes from global memory through registers, since the GEMMs leave shared memory no bandwidth for a
 // second pass. Registers hold too little to hide the latency of DRAM, so L2 is asked for the next tile.
-#pragma once
 #include "attention/wgmma/convert.cuh"
 
 DEVICE void produce(const firt_mapped_params &all, const Item *items, int) {

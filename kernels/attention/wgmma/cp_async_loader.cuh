@@ -2,7 +2,6 @@
 //
 // One warp cannot issue a tile's copies in time, so all four share each tile, and take K, V and Q in the
 // order in which the consumers need them. A tile is handed over a round after its copies began.
-#pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
 DEVICE void produce(const firt_mapped_params &all, const Item *items, int) {

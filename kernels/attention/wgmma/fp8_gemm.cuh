@@ -4,7 +4,6 @@
 // only one, which is then added to O in f32. Each tile's P can then have a scale of its own, which suits
 // e4m3's narrow range. Scaled by the row's maximum, a long context behind one dominant key would round to
 // zero.
-#pragma once
 #include "attention/wgmma/consumer.cuh"
 
 // Each row of a tile is scaled by its own maximum, which e4m3 then holds exactly. What is rare is looked for

@@ -3,6 +3,7 @@
 // A producer warpgroup streams tiles of Q, K and V through pipelines in shared memory. Each of one to three
 // consumer warpgroups takes 64 of the TILE_Q rows, and keeps their S, P and O in registers.
 #include "attention/common/pass.cuh"
+#include "attention/wgmma/pipeline.cuh"
 
 #if DEPTH > 1
 #include "attention/wgmma/mainloop_wide.cuh"
@@ -24,6 +25,8 @@
 
 using Arguments = firt_mapped_params;
 
+DEVICE void prefetch(const Params &) {} // the producer runs ahead instead
+
 DEVICE void run(const Arguments &all) {
   const Params &p = all.params;
   wait_for_tables(p);
@@ -35,7 +38,7 @@ DEVICE void run(const Arguments &all) {
     if (!MLA) prefetch_tensor_map(&all.v_map);
   }
   if (!uniform(item->rows * batch_fits(p))) item = nullptr;
-  __syncthreads();
+  sync_threads<THREADS>(0);
   begin_pass();
   int warp = warp_index();
   if (warp < 4) {

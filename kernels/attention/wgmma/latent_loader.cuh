@@ -4,7 +4,6 @@
 // that could have come earlier. A row's index, its page and its bytes therefore each load a tile before the
 // next step needs them. 16-bit rows then come by cp.async, which tells the consumers itself. Packed rows are
 // converted in registers.
-#pragma once
 #include "attention/wgmma/convert.cuh"
 
 // Has L2 fetch the whole line. The next panel's load then needs no trip to DRAM of its own.

@@ -5,7 +5,6 @@
 // The tensor cores must never wait for a softmax. So a consumer issues this tile's P V together with the next
 // tile's Q K^T, and the consumers take turns at that: one's softmax overlaps another's GEMMs. The overlap
 // carries on from one work item to the next, which is what makes short requests fast.
-#pragma once
 #include "attention/wgmma/fp8_gemm.cuh"
 
 template <bool FP8>

@@ -11,7 +11,6 @@
 //   leader                   | softmax of S_j       |
 //
 // That leaves the follower's part half a round in which to reload, so Q K^T takes this late part last.
-#pragma once
 #include "attention/wgmma/consumer.cuh"
 
 // What the leader tells the follower. A thread writes to, or reads from, the thread in the same place of the

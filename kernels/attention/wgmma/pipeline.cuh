@@ -2,7 +2,6 @@
 //
 // BOX_KEYS are the keys in one TMA copy, or 0 if K and V come another way. The stub also defines
 // LANDINGS, the stages in which FP8 waits for the widening loader, or 0 for another loader.
-#pragma once
 
 #define LATENT_LOADER (GATHERS && MLA && DEPTH > 1 && (!CONVERTS || PACKED))
 

@@ -1,6 +1,4 @@
 // The producer's work on rows of queries, which Q_THREADS of its threads share.
-#pragma once
-#include "attention/wgmma/pipeline.cuh"
 
 struct QueryLoader {
   static constexpr bool WIDENS =

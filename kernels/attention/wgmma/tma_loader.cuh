@@ -1,5 +1,4 @@
 // The TMA loader: one warp streams K, one V, and two Q, so that no pipeline waits behind another.
-#pragma once
 #include "attention/wgmma/q_loader.cuh"
 #include "attention/wgmma/transposer.cuh"
 

@@ -2,8 +2,6 @@
 //
 // Of 16 keys, a lane's part of S is 2t, 2t + 1, 2t + 8 and 2t + 9, where the left operand of P V has 4t to 4t
 // + 3. ldmatrix leaves V's keys in the first order too, so P needs no shuffle.
-#pragma once
-#include "attention/wgmma/pipeline.cuh"
 
 struct Transposer {
   static constexpr int WARP_KEYS = TILE_KV / 2, CHUNKS = V_DIM / CHUNK;

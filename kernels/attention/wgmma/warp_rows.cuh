@@ -1,5 +1,4 @@
 // How the four warps of a producer that does without TMA share the rows of a tile.
-#pragma once
 #include "attention/wgmma/q_loader.cuh"
 
 constexpr int WARP_ROWS = WARP / PANEL_CHUNKS, ROWS_AT_ONCE = 4 * WARP_ROWS, ROUNDS = TILE_KV / ROWS_AT_ONCE;

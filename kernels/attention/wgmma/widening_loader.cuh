@@ -2,7 +2,6 @@
 //
 // Each warp has a quarter of a tile's rows. It fetches their bytes to a landing place, LANDINGS tiles ahead,
 // and widens them from there into the pipeline, a row for each lane. No warp waits for another.
-#pragma once
 #include "attention/wgmma/warp_rows.cuh"
 
 constexpr int WARP_KEYS = TILE_KV / 4;

@@ -140,11 +140,10 @@ static inline int firt_depth(const firt_problem *problem) {
   return problem->dim + 2 * problem->v_dim <= 4 * FIRT_NARROW_DIM ? 2 : 4;
 }
 
-// The most rows that take tiles which are built for decode. From 33 rows on wgmma is quicker, but a single
-// query must have the same tiles beside prefill as alone, and a second pass is always mma's.
+// The most rows that take tiles which are built for decode: those of a short draft, or of one query.
+enum { FIRT_FEW_ROWS = 32 }; // with more, wgmma is the quicker family
 static inline int firt_decode_rows(const firt_problem *problem) {
-  bool has_large_group = firt_group(problem) > 32 && firt_kv_bits(problem->k.dtype) == 16;
-  return (int)firt_min(64 / firt_depth(problem), has_large_group ? 64 : 32);
+  return (int)firt_min(64 / firt_depth(problem), firt_group(problem) > FIRT_FEW_ROWS ? 64 : FIRT_FEW_ROWS);
 }
 
 // The 16-bit type that goes with the queries.
@@ -437,10 +436,6 @@ firt_status firt_workspace_load(firt_workspace *workspace, const firt_problem *p
 
 // last_run.c
 
-static inline firt_attention_params *firt_params_of(firt_mixed_params *arguments, int pass) {
-  return pass ? &arguments->second : &arguments->first.params;
-}
-
 typedef struct firt_last_run {
   int64_t number; // from 1; 0 while there is none
   bool v_starts_k;
@@ -451,7 +446,8 @@ typedef struct firt_last_run {
 } firt_last_run;
 
 // For a run that has copied nothing.
-void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_mixed_params *arguments, int passes);
+void firt_remember_run(firt_last_run *last, const firt_operands *o, const firt_mapped_params *arguments,
+                       int passes);
 // Does what firt_check_run() would, if the inputs are like the last run's.
 bool firt_recall_inputs(const firt_last_run *last, firt_operands *o);
 // Whether the results are too, so that the params can be recalled.

@@ -33,7 +33,8 @@ firt_status firt_choose_tiling(const firt_problem *problem, const firt_device_in
     if (!obstacle) return family->choose(problem, device, workload, tiling);
     return firt_fail(FIRT_UNSUPPORTED, "the %s family cannot take this problem: %s", family->name, obstacle);
   }
-  bool is_decode = workload.rows <= firt_decode_rows(problem) && !problem->config.tile_q;
+  bool is_decode =
+      workload.rows <= firt_min(firt_decode_rows(problem), FIRT_FEW_ROWS) && !problem->config.tile_q;
   for (int i = FIRT_COUNT(firt_families) - 2; i > 0; i--) {
     family = firt_families[i];
     if ((is_decode && !family->decodes) || family->obstacle(problem, device)) continue;
@@ -101,6 +102,18 @@ static void choose_lists(const firt_problem *problem, const firt_capacity *capac
   scheduler->lists_tiles = pass->tiling.lists_tiles;
 }
 
+static bool is_for_any_batch(const firt_problem *problem, const firt_bounds *bounds) {
+  return bounds->declared || FIRT_HAS(problem, DEVICE_UPDATES);
+}
+
+// A group that is too large for a second pass decodes in the first, where a tile for long prompts would be
+// half empty.
+static int64_t rows_to_suit(const firt_problem *problem, const firt_bounds *bounds, int64_t rows) {
+  bool decodes_here = firt_group(problem) > firt_decode_rows(problem) && is_for_any_batch(problem, bounds) &&
+                      bounds->capacity.requests > 1 && !FIRT_HAS(problem, BATCH_INVARIANT);
+  return decodes_here ? firt_min(rows, firt_max(firt_group(problem), 128)) : rows;
+}
+
 static firt_status add_pass(const firt_problem *problem, const firt_bounds *bounds,
                             const firt_device_info *device, int64_t rows, firt_passes *passes) {
   firt_pass *pass = &passes->each[passes->count++];
@@ -116,8 +129,8 @@ static firt_status add_pass(const firt_problem *problem, const firt_bounds *boun
   bool is_small =
       !FIRT_HAS(problem, BATCH_INVARIANT) && bounds->capacity.q_tokens * problem->q_heads < SMALL_ROWS;
   bool is_short = !FIRT_HAS(problem, BATCH_INVARIANT) && most_keys <= 64;
-  FIRT_TRY(firt_choose_tiling(problem, device, (firt_workload){rows, is_long, is_small, is_brief, is_short},
-                              &pass->tiling));
+  firt_workload workload = {rows_to_suit(problem, bounds, rows), is_long, is_small, is_brief, is_short};
+  FIRT_TRY(firt_choose_tiling(problem, device, workload, &pass->tiling));
   const firt_tiling *tiling = &pass->tiling;
   int64_t span = firt_min(chunk, (int64_t)problem->window_left + problem->window_right);
   pass->tiling.segments = tiling->p != FIRT_E4M3 && // whose sums have two levels anyway
@@ -165,9 +178,8 @@ static int64_t second_pass_rows(const firt_problem *problem, const firt_bounds *
   if (FIRT_HAS(problem, BATCH_INVARIANT)) return rows;
   if (config->tile_kv || config->stages || config->teams || config->heads || config->blocks)
     return 0; // it is for one pass
-  bool is_for_any_batch = bounds->declared || FIRT_HAS(problem, DEVICE_UPDATES);
-  return (is_for_any_batch ? bounds->capacity.requests > 1 : may_mix(problem, &bounds->capacity, rows)) ? rows
-                                                                                                        : 0;
+  if (is_for_any_batch(problem, bounds)) return bounds->capacity.requests > 1 ? rows : 0;
+  return may_mix(problem, &bounds->capacity, rows) ? rows : 0;
 }
 
 // With batch_invariant a request's pass must not depend on the capacity, so there are just two: one

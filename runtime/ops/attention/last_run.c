@@ -22,7 +22,7 @@ static bool stands_in(const firt_tensor *tensor, const firt_layout *layout) {
 }
 
 // Any tensor but q, k and v has checks of its own, and an empty k has no address to show a latent by.
-void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_mixed_params *arguments,
+void firt_remember_run(firt_last_run *last, const firt_operands *o, const firt_mapped_params *arguments,
                        int passes) {
   firt_inputs inputs;
   firt_list_inputs(o, &inputs);
@@ -33,7 +33,7 @@ void firt_remember_run(firt_last_run *last, const firt_operands *o, firt_mixed_p
   last->v_starts_k = o->v->data == o->k->data;
   const firt_tensor *tensors[] = {o->q, o->k, o->v, o->out, o->lse};
   for (int i = Q; i <= LSE; i++) last->layouts[i] = tensors[i] ? tensors[i]->layout : (firt_layout){0};
-  for (int i = 0; i < passes; i++) last->params[i] = *firt_params_of(arguments, i);
+  for (int i = 0; i < passes; i++) last->params[i] = arguments[i].params;
 }
 
 bool firt_recall_inputs(const firt_last_run *last, firt_operands *o) {

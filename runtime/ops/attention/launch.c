@@ -149,37 +149,38 @@ static firt_status launch_passes(firt_gpu_plan *plan, const firt_operands *o, co
                                  bool repeats, bool is_known, firt_stream *stream) {
   if (plan->generation != firt_jit_generation()) FIRT_TRY(catch_up(plan));
   const firt_passes *passes = &plan->passes;
-  const firt_tiling *tiling = &passes->each[0].tiling;
-  firt_mixed_params arguments;
-  // Stale bytes in the maps and the padding could pass for pointers. Other kernels take neither.
-  if (tiling->family->prepare || passes->count == 2) memset(&arguments, 0, sizeof arguments);
+  firt_mixed_params both; // of which a kernel of one pass takes the start
+  firt_mapped_params *arguments = both.each;
   for (int i = 0; i < passes->count; i++) {
-    firt_attention_params *params = firt_params_of(&arguments, i);
+    const firt_tiling *tiling = &passes->each[i].tiling;
+    // Stale bytes in the maps and the padding before them could pass for pointers. Other kernels take
+    // neither.
+    if (tiling->family->prepare || passes->count == 2) memset(&arguments[i], 0, sizeof arguments[i]);
     if (repeats) {
-      firt_recall_params(&plan->last_run, i, o, params);
+      firt_recall_params(&plan->last_run, i, o, &arguments[i].params);
     } else {
-      *params = plan->params[i];
-      FIRT_TRY(complete_params(&plan->problem, o, made, params));
+      arguments[i].params = plan->params[i];
+      FIRT_TRY(complete_params(&plan->problem, o, made, &arguments[i].params));
     }
+    if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments[i]));
   }
-  if (tiling->family->prepare) FIRT_TRY(tiling->family->prepare(&plan->problem, tiling, o, &arguments.first));
   if (!repeats && made->count == 0 && !plan->bounds.fixed)
-    firt_remember_run(&plan->last_run, o, &arguments, passes->count);
+    firt_remember_run(&plan->last_run, o, arguments, passes->count);
   FIRT_TRY(declare_uses(plan, o, made, stream));
   uint64_t capture = capture_to_follow(plan, stream);
   bool may_change = !is_known || firt_stream_was_capturing(stream);
   for (int i = 0; i < passes->count; i++) {
-    firt_attention_params *params = firt_params_of(&arguments, i);
+    firt_attention_params *params = &arguments[i].params;
     if (capture && capture == plan->run_capture && !made->page_ids) params->device_updates = false;
     if (plan->listers[i] && (plan->schedule.blocks[i] || may_change))
       FIRT_TRY(list_tiles(plan, i, !o->layer.no_pdl, params, stream));
   }
-  firt_launch launch = {.grid = (unsigned)(passes->sms * tiling->blocks_per_sm),
+  firt_launch launch = {.grid = (unsigned)(passes->sms * passes->each[0].tiling.blocks_per_sm),
                         .block = (unsigned)passes->threads,
                         .pdl = !o->layer.no_pdl};
   for (int first = 0; first < passes->blocks; first += (int)launch.grid) {
-    arguments.first.params.first_item = arguments.second.first_item = first;
-    FIRT_TRY(firt_kernel_launch(plan->kernel, &launch, &arguments, stream));
+    arguments[0].params.first_item = arguments[1].params.first_item = first;
+    FIRT_TRY(firt_kernel_launch(plan->kernel, &launch, &both, stream));
   }
   plan->run_capture = capture;
   return FIRT_OK;

@@ -88,8 +88,6 @@ static void choose_operands(const firt_problem *problem, firt_tiling *t) {
 static int default_consumers(const firt_problem *problem, firt_workload workload, const firt_tiling *t) {
   if (t->depth > 1) return 2;
   if (workload.rows <= WARPGROUP_ROWS) return 1;
-  if (firt_group(problem) > WARPGROUP_ROWS)
-    return 2; // such decode has no pass of its own, nor rows for three
   // The second accumulator, or the producer, needs the registers.
   if (t->p == FIRT_E4M3 || (t->converts && (!may_land(problem, t) || problem->v_dim > 64))) return 2;
   if (firt_has_mask_or_bias(problem)) return 2;         // a mask's blocks are likely to be powers of two

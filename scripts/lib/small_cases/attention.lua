@@ -62,6 +62,7 @@ return {
     { kv_lens = { 300, 200, 5 }, mask = 0.7, rows = 90, options = { batch_invariant = true, sms = 1 } }
   ),
   two_passes_wide = case(prefill, {}, { kv_lens = { 300, 200, 5 }, dim = 256, options = { sms = 4 } }, ON_DEVICE),
+  two_passes_wgmma = case(prefill, {}, { kv_lens = { 300, 200, 5 }, q_heads = 80, options = { sms = 8 } }, ON_DEVICE),
   wgmma_ragged = case(prefill, { family = "wgmma" }, { form = "ragged", dim = 64, options = { sms = 2 } }),
   wgmma_pages = case(prefill, { family = "wgmma", splits = 2 }, { options = { sms = 2 } }),
   wgmma_rows = case(prefill, { family = "wgmma" }, { page = 1, options = { sms = 2 } }),

@@ -26,6 +26,14 @@ local VARIANTS = {
   ["MLA"] = { dim = 576, kv_heads = 1, options = { scale = 0.05 } },
   ["32 heads in a group"] = { q_heads = 32, kv_heads = 1 },
   ["48 heads in a group"] = { q_heads = 48, kv_heads = 1, dim = 128 },
+  ["64 heads on FP8 keys"] = { q_heads = 64, kv_heads = 1, dim = 256, dtype = "bf16", kv_dtype = "e4m3" },
+  ["40 heads of FP8 queries"] = { q_heads = 40, kv_heads = 1, dim = 128, dtype = "e4m3" },
+  ["48 heads in pages of 1"] = { q_heads = 48, kv_heads = 1, page = 1, options = { batch_invariant = true } },
+  ["two consumers in each pass"] = {
+    q_heads = 48,
+    kv_heads = 1,
+    options = { batch_invariant = true, config = { tile_kv = 64 } },
+  },
   ["FP8 keys"] = { dim = 128, dtype = "bf16", kv_dtype = "e4m3" },
   ["FP8 queries"] = { dim = 128, dtype = "e4m3" },
   ["NVFP4"] = { dim = 128, dtype = "bf16", kv_format = "fp4", block = 16, scale_dtype = "e4m3" },
@@ -56,7 +64,7 @@ describe("a plan of two passes", function()
         local steps, captured = batches_of(variant), batches_of(variant)[1]
         for _, sms in ipairs { 1, 3, 1000 } do
           local plan <close> = captured:plan { capacity = CAPACITY, device_updates = true, sms = sms }
-          assert.matches("; mma: ", plan.kernels)
+          assert.matches("; %a+: ", plan.kernels)
           local out, lse = captured:poisoned()
           local graph <close> = fi.capture(function() captured:run_plan(plan, { out = out, lse = lse }) end)
           for i, step in ipairs(steps) do

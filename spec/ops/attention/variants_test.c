@@ -186,6 +186,7 @@ TEST(hopper_kernels_of_two_passes_are_flawless) {
       {"both at D 128", FIRT_WGMMA, MIXED, {.page = 16}},
       {"both of e4m3", FIRT_WGMMA, MIXED, {.k.dtype = FIRT_E4M3, .page = 16}},
       {"both for MLA of 16 heads", FIRT_WGMMA, MIXED, {MLA(16)}},
+      {"both by wgmma", FIRT_WGMMA, MIXED, {.q_heads = 64, .kv_heads = 1, .k.dtype = FIRT_E4M3, .page = 16}},
       {"both by mma.sync", FIRT_MMA, MIXED, {.config.family = FIRT_MMA}},
       {0},
   });
