@@ -17,7 +17,7 @@ local BATCHES = {
   { q_lens = { 1, 20, 1 }, kv_lens = { 800, 0, 900 } },
 }
 
--- Between them they pair each of wgmma's loaders and block sizes with each of decode's.
+-- They differ in the passes' families, loaders and numbers of threads.
 local VARIANTS = {
   ["pages of 16"] = {},
   ["pages of 1 at D 128"] = { page = 1, dim = 128 },
